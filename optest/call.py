@@ -1,0 +1,143 @@
+"""An op bound to a test's attrs and slot layout: between the kernels' convention and named arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from optest.errors import ContractError
+from optest.kernel import Arrays, Kernel, Subject
+from optest.registry import REQUIRED, Function, Op, Parameters
+
+# For each slot: its array's name, its arrays' names if it is a list, or None if it is absent.
+Layout: TypeAlias = tuple[str | tuple[str, ...] | None, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One declared use of an op. The methods move any values: NumPy's, a framework's or traced ones."""
+
+    op: Op
+    attrs: dict[str, Any]  # complete: the test's, then the defaults
+    layout: Layout
+    subject: Subject
+    # Inner names that the test gave to list-valued outputs. Others are named like Out[0].
+    output_names: Mapping[str, tuple[str, ...]]
+
+    def arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """Named inputs as forward's positional arguments."""
+        return [
+            None if names is None else inputs[names] if isinstance(names, str) else [inputs[n] for n in names]
+            for names in self.layout
+        ]
+
+    def named_outputs(self, returned: Any, *, partial: bool = False) -> dict[str, Any]:
+        """What forward returned, by name. With ``partial``, trailing outputs may be left out."""
+        slots = self.op.outputs
+        if len(slots) == 1:
+            lone = isinstance(returned, tuple) and not self._is_list(slots[0].name)
+            values = returned if lone else (returned,)
+        else:
+            values = returned if isinstance(returned, tuple | list) else (returned,)
+        if len(values) > len(slots) or (len(values) < len(slots) and not partial):
+            due = ", ".join(slot.name for slot in slots)
+            raise ContractError(
+                f"forward returned {_describe(returned)}, but "
+                + (f"a tuple of {len(slots)} ({due}) is due" if len(slots) > 1 else f"one array ({due}) is due")
+            )
+        named: dict[str, Any] = {}
+        for slot, value in zip(slots, values, strict=False):
+            if isinstance(value, list | tuple):
+                named.update(zip(self._inner_names(slot.name, len(value)), value, strict=True))
+            elif value is not None:
+                named[slot.name] = value
+            elif not (slot.optional or partial):
+                raise ContractError(f"forward returned None for {slot.name}")
+        return named
+
+    def nested_outputs(self, named: Mapping[str, Any]) -> Any:
+        """The reverse of ``named_outputs``: backward's ``out`` or ``dout``."""
+        values = [
+            named[slot.name]
+            if slot.name in named
+            else [named[name] for name in self.members(slot.name, named)] or ([] if slot.is_list else None)
+            for slot in self.op.outputs
+        ]
+        return values[0] if len(values) == 1 else tuple(values)
+
+    def members(self, slot: str, named: Mapping[str, Any]) -> list[str]:
+        """The names in ``named`` of the arrays of an output slot."""
+        given = self.output_names.get(slot, ())
+        return [name for name in named if name == slot or name in given or name.startswith(f"{slot}[")]
+
+    def named_gradients(self, returned: Any) -> dict[str, Any]:
+        """What backward returned, by input name."""
+        slots = self.op.inputs
+        if len(slots) == 1:
+            wrapped = isinstance(returned, tuple) and len(returned) == 1
+            if wrapped and not isinstance(self.layout[0], str):
+                wrapped = isinstance(returned[0], list | tuple)
+            returned = returned if wrapped else (returned,)
+        if not isinstance(returned, tuple | list) or len(returned) != len(slots):
+            raise ContractError(
+                f"backward returned {_describe(returned)}, but a tuple with one entry per input "
+                f"({', '.join(slot.name for slot in slots)}) is due, with None where there is no gradient"
+            )
+        return dict(self._gradients(returned))
+
+    def kernel(self, name: str, forward: Function, backward: Function | None, **traits: Any) -> Kernel:
+        """Bind NumPy kernels in the registry's convention. ``traits`` are ``Kernel``'s other fields."""
+        count = len(self.layout)
+        forward_attrs = self.attrs if forward is self.op.forward else self.attrs_for(forward, count)
+
+        def run_forward(inputs: Arrays) -> Arrays:
+            return self.named_outputs(forward(*self.arguments(inputs), **forward_attrs))
+
+        if backward is None:
+            return Kernel(name, run_forward, None, **traits)
+        backward_attrs = self.attrs_for(backward, count + 2)
+
+        def run_backward(douts: Arrays, outs: Arrays, inputs: Arrays) -> dict[str, Any]:
+            arguments = self.nested_outputs(douts), self.nested_outputs(outs), *self.arguments(inputs)
+            return self.named_gradients(backward(*arguments, **backward_attrs))
+
+        return Kernel(name, run_forward, run_backward, **traits)
+
+    def attrs_for(self, function: Function, arrays: int) -> dict[str, Any]:
+        """The attrs that ``function`` names after its first ``arrays`` parameters."""
+        parameters = Parameters.of(function, arrays)
+        for name, default in parameters.attrs.items():
+            if default is REQUIRED and name not in self.attrs:
+                raise TypeError(
+                    f"{getattr(function, '__name__', 'a kernel')} takes {name!r}, which is no attr of op "
+                    f"{self.op.name!r} (its attrs: {', '.join(self.attrs) or 'none'}); "
+                    f"it gets {arrays} array argument{'s' * (arrays != 1)} by position"
+                )
+        return parameters.pick(self.attrs)
+
+    def _is_list(self, slot: str) -> bool:
+        return slot in self.output_names or any(s.is_list for s in self.op.outputs if s.name == slot)
+
+    def _inner_names(self, slot: str, count: int) -> tuple[str, ...]:
+        names = self.output_names.get(slot) or tuple(f"{slot}[{i}]" for i in range(count))
+        if len(names) != count:
+            raise ContractError(f"forward returned {count} arrays for {slot}, but the test expects {len(names)}")
+        return names
+
+    def _gradients(self, returned: tuple[Any, ...] | list[Any]) -> Iterator[tuple[str, Any]]:
+        for slot, names, value in zip(self.op.inputs, self.layout, returned, strict=True):
+            if isinstance(names, str):
+                yield names, value
+            elif names and value is not None:
+                if not isinstance(value, list | tuple) or len(value) != len(names):
+                    raise ContractError(
+                        f"backward returned {_describe(value)} for {slot.name}, but a list of {len(names)} is due"
+                    )
+                yield from zip(names, value, strict=True)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "a bare array" if hasattr(value, "shape") else repr(value)[:40]

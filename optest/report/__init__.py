@@ -1,0 +1,1 @@
+"""Results into text and HTML, and the diagnosis of a failure."""

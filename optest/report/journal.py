@@ -1,0 +1,35 @@
+"""Lets a test runner watch the checks that run in its process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from optest.results import Result
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One implementation's result in one check."""
+
+    result: Result
+    message: str  # the failure's or the warning's text; empty for a plain pass
+
+
+_listeners: list[Callable[[Entry], None]] = []
+
+
+@contextmanager
+def listening(listener: Callable[[Entry], None]) -> Iterator[None]:
+    """Call ``listener`` with each entry, before the check raises or warns."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def record(entry: Entry) -> None:
+    for listener in _listeners:
+        listener(entry)

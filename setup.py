@@ -1,0 +1,5 @@
+"""For tools that expect this file; the metadata is in pyproject.toml."""
+
+from setuptools import setup
+
+setup()
