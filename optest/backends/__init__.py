@@ -1,0 +1,7 @@
+"""Other frameworks' functions as kernels over NumPy arrays. No framework is imported until it is used."""
+
+from optest.backends.devices import device_of, same_device
+from optest.backends.implementations import implementation_kernel, unavailable
+from optest.backends.python_api import python_api_kernel
+
+__all__ = ["device_of", "implementation_kernel", "python_api_kernel", "same_device", "unavailable"]

@@ -1,0 +1,100 @@
+"""What optest needs from a framework, and where each framework's answer is."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
+
+from optest.dtypes import Array, DType
+
+T = TypeVar("T")
+Tensors: TypeAlias = dict[str, Any]
+Named: TypeAlias = Callable[[Tensors], Tensors]
+
+
+class Adapter(ABC):
+    """One framework. Its module is the only one that imports it."""
+
+    name: str
+    # Tensors take the strides of the arrays that they are made from.
+    keeps_strides = False
+    # Tensors can be overwritten, say whether they want a gradient, and have an identity.
+    mutable = True
+    # Classes whose instances keep tensors in ``_parameters`` and ``_buffers``.
+    module_types: tuple[type, ...] = ()
+
+    @abstractmethod
+    def is_tensor(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def dtype_of(self, tensor: Any) -> DType | None:
+        """The dtype, or None if no NumPy array can stand for the tensor."""
+
+    @abstractmethod
+    def native_dtype(self, dtype: DType) -> Any: ...
+
+    @abstractmethod
+    def place_of(self, tensor: Any) -> Any: ...
+
+    @abstractmethod
+    def has_device(self, device: str) -> bool: ...
+
+    @abstractmethod
+    def from_numpy(self, array: Array, device: str) -> Any: ...
+
+    @abstractmethod
+    def to_numpy(self, tensor: Any) -> Array: ...
+
+    @abstractmethod
+    def calling(self, device: str, seed: int) -> AbstractContextManager[Callable[[], bool]]:
+        """Seed the generators and switch gradients on, then put all back.
+
+        Gives a function that tells whether random numbers that depend on memory layout were drawn.
+        """
+
+    @abstractmethod
+    def vjp(
+        self, function: Named, inputs: Tensors, wrt: Collection[str], cotangents: Tensors, *, graph: bool
+    ) -> Tensors:
+        """Pull some outputs' cotangents back to ``wrt``. A gradient that is zero may be left out.
+
+        With ``graph``, the gradients can be differentiated in turn.
+        """
+
+    @abstractmethod
+    def zeros_like(self, tensor: Any) -> Any: ...
+
+    def track(self, tensor: Any) -> Any:
+        """The tensor as one that wants a gradient and may be worked on in place."""
+        return tensor
+
+    def requires_grad(self, tensor: Any) -> bool:
+        return False
+
+    def history(self, tensor: Any) -> object:
+        """A value that changes when autograd records an in-place step on the tensor."""
+        return None
+
+    def shares_memory(self, device: str) -> bool:
+        """True if writing to a tensor writes to the array that it was made from."""
+        return False
+
+    def attempt(self, run: Callable[[], T], inputs: Mapping[str, Array]) -> T:
+        """Make one call of a kernel on ``inputs``."""
+        return run()
+
+    def signatures(self, function: Any) -> list[inspect.Signature]:
+        """The overloads of a compiled function of the framework's own."""
+        return []
+
+
+@cache
+def adapter_for(framework: str) -> Adapter:
+    """Import ``framework`` and give its adapter."""
+    adapter: Adapter = importlib.import_module(f"optest.backends.{framework}_adapter").ADAPTER
+    return adapter

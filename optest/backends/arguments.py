@@ -1,0 +1,61 @@
+"""The arguments of a plain call ``fn(*args, **kwargs)``, with their arrays taken out and named."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from optest.backends import state, trees
+from optest.backends.detect import signature_of
+from optest.kernel import Arrays, Kernel
+from optest.registry import Function
+
+__unittest = True
+__tracebackhide__ = True
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A call as a kernel, with its data."""
+
+    kernel: Kernel
+    inputs: Arrays
+    checked: tuple[str, ...]
+    outputs: tuple[str, ...] | None = None  # those that have a gradient, if not every floating one
+
+
+class Arguments:
+    """Paths start at the parameters' names: ``x``, ``weights[0]``, ``batch['image']``."""
+
+    def __init__(self, fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.fn = fn
+        self.positional = list(zip(_parameter_names(fn, len(args), kwargs), args, strict=True))
+        self.keywords = dict(kwargs)
+        roots = [*self.positional, *kwargs.items()]
+        self.leaves = dict(leaf for path, root in roots for leaf in trees.leaves(root, path))
+        self.generators = [value for value in self.leaves.values() if state.is_generator(value)]
+        self.out = "result" if any(path == "out" for path, _ in roots) else "out"
+
+    def filler(
+        self, names: Mapping[str, str]
+    ) -> Callable[[Mapping[str, Any]], tuple[list[Any], dict[str, Any]]]:
+        """A function from named arrays to ``args`` and ``kwargs``. ``names`` has the name at each path."""
+        args = [trees.template(root, path, names) for path, root in self.positional]
+        kwargs = {path: trees.template(root, path, names) for path, root in self.keywords.items()}
+        return lambda named: (
+            [build(named) for build in args],
+            {k: build(named) for k, build in kwargs.items()},
+        )
+
+
+def _parameter_names(fn: Function, count: int, taken: Mapping[str, Any]) -> list[str]:
+    signature = signature_of(fn)
+    names, rest = [], "args"
+    for parameter in signature.parameters.values() if signature else ():
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name + "_" * (parameter.name in taken))
+        elif parameter.kind is parameter.VAR_POSITIONAL:
+            rest = parameter.name
+    rest += "_" * (rest in names or rest in taken)
+    return names[:count] + [f"{rest}[{i}]" for i in range(count - len(names))]

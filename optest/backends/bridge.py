@@ -1,0 +1,210 @@
+"""A framework's function over named tensors, as a kernel over NumPy arrays."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from optest.backends.adapter import Adapter, Named, Tensors
+from optest.dtypes import Array, DType, is_floating
+from optest.errors import ContractError
+from optest.kernel import Arrays, Kernel, grad_name
+
+__unittest = True
+__tracebackhide__ = True
+
+# How the frameworks say that a function takes some argument as a constant, like a loss's class weights.
+_CONSTANT_ARGUMENT = re.compile(
+    r"not differentiable with respect to|derivative for .* is not implemented"
+    r"|ConcretizationTypeError|Tracer\w+ConversionError"
+)
+
+
+@dataclass(frozen=True)
+class Bridge:
+    """Calls ``function`` on NumPy arrays, and differentiates it with its framework's autograd.
+
+    What the function does to its tensors shows in the arrays, so the checks see an overwritten argument.
+    """
+
+    adapter: Adapter
+    function: Named
+    device: str
+    seed: int
+    # The inputs that want a gradient. If None, backward gives one for each floating input that can have one.
+    wrt: tuple[str, ...] | None = None
+    # Inputs that the function may overwrite: it gets copies.
+    private: frozenset[str] = frozenset()
+    # Inputs that live on another device than ``device``.
+    devices: Mapping[str, str] = field(default_factory=dict)
+    # Inputs that the function takes in one memory layout only, with an array that has it.
+    layouts: Mapping[str, Array] = field(default_factory=dict)
+    # Entered round each call, forward and backward together.
+    scope: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def kernel(
+        self,
+        name: str,
+        *,
+        dtypes: tuple[DType, ...] | None = None,
+        contiguous: bool = False,
+        in_place: bool = False,
+    ) -> Kernel:
+        def second_order(checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
+            backward = self._differentiated(checked, outputs)
+            return backward.kernel(name, dtypes=dtypes, contiguous=contiguous, in_place=in_place)
+
+        return Kernel(
+            name,
+            self.forward,
+            self.backward,
+            dtypes=dtypes,
+            device=self.device,
+            contiguous=contiguous or not self.adapter.keeps_strides,
+            in_place=in_place,
+            autograd=True,
+            second_order=second_order,
+        )
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return self._call(self._forward, inputs, {})
+
+    def backward(self, douts: Arrays, outs: Arrays, inputs: Arrays) -> dict[str, Array | None]:
+        # A zero cotangent is left out: times an infinite slope, it would turn every gradient to NaN.
+        if len(douts) > 1:
+            douts = {name: dout for name, dout in douts.items() if np.any(dout)} or douts
+
+        def gradients(wrt: Sequence[str]) -> Arrays:
+            return self._call(partial(self._backward, wrt, outs), inputs, douts)
+
+        wrt = self.wrt or [name for name, array in inputs.items() if is_floating(array.dtype)]
+        try:
+            found = gradients(wrt)
+        except Exception as error:
+            if self.wrt or not _is_constant_argument(error):
+                raise
+            wrt = [name for name in wrt if _is_differentiable(gradients, name)]
+            if not wrt:
+                raise
+            found = gradients(wrt)
+        return {name: found.get(name) for name in inputs}
+
+    def _tensors(self, arrays: Arrays) -> Tensors:
+        tensors = {}
+        for name, given in arrays.items():
+            array = np.asarray(given)
+            if name in self.layouts:
+                array = np.empty_like(self.layouts[name], dtype=array.dtype)
+                array[...] = given
+            elif name in self.private:
+                array = np.array(array)
+            tensors[name] = self.adapter.from_numpy(array, self.devices.get(name, self.device))
+        return tensors
+
+    def _call(self, step: Callable[[Arrays, Arrays], Arrays], inputs: Arrays, douts: Arrays) -> Arrays:
+        """Run ``step`` on arrays as strided as the function can take."""
+        adapter = self.adapter
+        if adapter.keeps_strides and not all(
+            a.flags.c_contiguous for a in (*inputs.values(), *douts.values())
+        ):
+            dense_inputs, dense_douts = _contiguous(inputs), _contiguous(douts)
+            # One that refuses strided inputs may still be handed a strided cotangent, and misread it.
+            for arrays in (inputs, dense_inputs) if douts else (inputs,):
+                with suppress(Exception), adapter.calling(self.device, self.seed) as drew, self.scope():
+                    result = step(arrays, douts)
+                    if not drew():  # random masks are drawn in memory order, so they would be others
+                        return result
+            inputs, douts = dense_inputs, dense_douts
+
+        def run() -> Arrays:
+            with adapter.calling(self.device, self.seed), self.scope():
+                return step(inputs, douts)
+
+        return adapter.attempt(run, inputs)
+
+    def _forward(self, inputs: Arrays, douts: Arrays) -> Arrays:
+        tensors = self._tensors(inputs)
+        tensors.update({name: self.adapter.track(tensors[name]) for name in self.wrt or ()})
+        outputs = self._arrays(self.function(tensors))
+        self._write_back(tensors, inputs)
+        return outputs
+
+    def _backward(self, wrt: Sequence[str], outs: Arrays, inputs: Arrays, douts: Arrays) -> Arrays:
+        handed: Tensors = {}
+        outputs: Tensors = {}
+        before: dict[str, bytes] = {}
+
+        def watched(tensors: Tensors) -> Tensors:
+            handed.update(tensors)
+            outputs.update(self.function(tensors))
+            before.update({name: array.tobytes() for name, array in self._arrays(outputs).items()})
+            return outputs
+
+        cotangents = {name: self.adapter.from_numpy(np.asarray(d), self.device) for name, d in douts.items()}
+        function = watched if self.adapter.mutable else self.function
+        gradients = self._arrays(
+            self.adapter.vjp(function, self._tensors(inputs), wrt, cotangents, graph=False)
+        )
+        self._write_back(handed, inputs)
+        self._write_back(cotangents, douts)
+        # Autograd saves the outputs of its own run of forward, and not ``outs``.
+        for name, array in self._arrays(outputs).items():
+            if name in outs and array.tobytes() != before[name]:
+                _overwrite(outs[name], array)
+        return gradients
+
+    def _arrays(self, tensors: Tensors) -> Arrays:
+        for name, tensor in tensors.items():
+            if not self.adapter.is_tensor(tensor):
+                due = f"a {self.adapter.name} tensor is due"
+                raise ContractError(f"forward returned a {type(tensor).__name__} for {name}, but {due}")
+        return {name: self.adapter.to_numpy(tensor) for name, tensor in tensors.items()}
+
+    def _write_back(self, tensors: Tensors, arrays: Arrays) -> None:
+        if self.adapter.mutable and not self.adapter.shares_memory(self.device):
+            for name in arrays.keys() - self.private:
+                _overwrite(arrays[name], self.adapter.to_numpy(tensors[name]))
+
+    def _differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Bridge:
+        """The backward as a function of its own, of the inputs and the cotangents."""
+        cotangent_names = {name: grad_name(name) for name in outputs}
+
+        def backward(tensors: Tensors) -> Tensors:
+            inputs = {name: t for name, t in tensors.items() if name not in cotangent_names.values()}
+            cotangents = {name: tensors[key] for name, key in cotangent_names.items()}
+            found = self.adapter.vjp(self.function, inputs, checked, cotangents, graph=True)
+            return {
+                grad_name(name): found[name] if name in found else self.adapter.zeros_like(inputs[name])
+                for name in checked
+            }
+
+        return replace(self, function=backward, wrt=(*checked, *cotangent_names.values()))
+
+
+def _contiguous(arrays: Arrays) -> Arrays:
+    return {name: np.array(array, order="C") for name, array in arrays.items()}
+
+
+def _overwrite(target: Any, source: Array) -> None:
+    if isinstance(target, np.ndarray) and target.flags.writeable and target.shape == source.shape:
+        target[...] = source
+
+
+def _is_constant_argument(error: Exception) -> bool:
+    return bool(_CONSTANT_ARGUMENT.search(f"{type(error).__name__}: {error}"))
+
+
+def _is_differentiable(gradients: Callable[[Sequence[str]], Arrays], name: str) -> bool:
+    try:
+        gradients([name])
+    except Exception as error:
+        if _is_constant_argument(error):
+            return False
+        raise
+    return True

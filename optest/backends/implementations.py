@@ -1,0 +1,51 @@
+"""The kernels that users attach to an op with ``Op.implementation``."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from optest.backends.adapter import Tensors, adapter_for
+from optest.backends.bridge import Bridge
+from optest.backends.devices import cuda_device_count, device_of, parse_device
+from optest.call import Call
+from optest.kernel import Kernel
+from optest.registry import Implementation
+
+__unittest = True
+__tracebackhide__ = True
+
+
+def implementation_kernel(call: Call, impl: Implementation) -> Kernel:
+    """``impl`` bound to the attrs and slots of ``call``."""
+    device = device_of(impl.device)
+    if impl.framework == "numpy":
+        return call.kernel(
+            impl.name,
+            impl.forward,
+            impl.backward_kernel,
+            dtypes=impl.dtypes,
+            device=device,
+            contiguous=impl.contiguous,
+            in_place=impl.in_place,
+        )
+    attrs = call.attrs_for(impl.forward, len(call.layout))
+
+    def function(tensors: Tensors) -> Tensors:
+        return call.named_outputs(impl.forward(*call.arguments(tensors), **attrs), partial=True)
+
+    bridge = Bridge(adapter_for(impl.framework), function, device, call.subject.seed)
+    return bridge.kernel(impl.name, dtypes=impl.dtypes, contiguous=impl.contiguous, in_place=impl.in_place)
+
+
+def unavailable(impl: Implementation) -> str | None:
+    """Why ``impl`` cannot run here, or None if it can."""
+    device = device_of(impl.device)
+    if impl.framework == "numpy":
+        # It moves its own data. Only CUDA has a driver that can be asked without a framework.
+        kind, index = parse_device(device)
+        return f"there is no {device} device" if kind == "cuda" and index >= cuda_device_count() else None
+    if find_spec(impl.framework) is None:
+        return f"{impl.framework} is not installed"
+    return (
+        None if adapter_for(impl.framework).has_device(device) else f"{impl.framework} has no {device} device"
+    )

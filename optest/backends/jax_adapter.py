@@ -1,0 +1,103 @@
+"""JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import jax
+import jax.experimental
+import numpy as np
+
+from optest.backends.adapter import Adapter, Named, Tensors
+from optest.backends.devices import parse_device
+from optest.dtypes import KNOWN, Array, DType, is_floating
+
+__unittest = True
+__tracebackhide__ = True
+
+T = TypeVar("T")
+
+_enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+
+
+class Jax(Adapter):
+    name = "jax"
+    mutable = False
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, jax.Array)
+
+    def dtype_of(self, tensor: Any) -> DType | None:
+        dtype = tensor.dtype  # that of a random key is not NumPy's
+        return dtype if isinstance(dtype, np.dtype) and dtype in KNOWN else None
+
+    def native_dtype(self, dtype: DType) -> Any:
+        return dtype
+
+    def place_of(self, tensor: Any) -> Any:
+        return min(tensor.devices(), key=lambda device: device.id)
+
+    def has_device(self, device: str) -> bool:
+        try:
+            _device(device)
+        except (RuntimeError, IndexError):
+            return False
+        return True
+
+    def from_numpy(self, array: Array, device: str) -> Any:
+        # A copy, as the function may donate it. ``calling`` has chosen the device.
+        return jax.numpy.array(array)
+
+    def to_numpy(self, tensor: Any) -> Array:
+        return np.array(tensor)  # a view would be read-only
+
+    @contextmanager
+    def calling(self, device: str, seed: int) -> Iterator[Callable[[], bool]]:
+        with jax.default_device(_device(device)):
+            yield lambda: False
+
+    def attempt(self, run: Callable[[], T], inputs: Mapping[str, Array]) -> T:
+        """Call with x64 on, for narrow inputs too: random numbers differ between the two modes.
+
+        But x64 widens the constants of code that was written without it, which then may fail or give a
+        gradient of the wrong dtype. Such a call is made again as the user would make it.
+        """
+        floating = [array.dtype for array in inputs.values() if is_floating(array.dtype)]
+        if (
+            all(jax.dtypes.canonicalize_dtype(dtype) == dtype for dtype in floating)
+            and not jax.config.jax_enable_x64
+        ):
+            with suppress(Exception), _enable_x64(True):
+                return run()
+            return run()
+        with _enable_x64(True):
+            return run()
+
+    def zeros_like(self, tensor: Any) -> Any:
+        return jax.numpy.zeros_like(tensor)
+
+    def vjp(
+        self, function: Named, inputs: Tensors, wrt: Collection[str], cotangents: Tensors, *, graph: bool
+    ) -> Tensors:
+        def chosen(moving: Tensors) -> Tensors:
+            outputs = function(inputs | moving)
+            return {name: outputs[name] for name in cotangents}
+
+        outputs, backward = jax.vjp(chosen, {name: inputs[name] for name in wrt})
+        # JAX's complex cotangents and gradients are the conjugates of PyTorch's.
+        (gradients,) = backward({n: _conjugate(c).astype(outputs[n].dtype) for n, c in cotangents.items()})
+        return {name: _conjugate(gradient) for name, gradient in gradients.items()}
+
+
+def _conjugate(tensor: Any) -> Any:
+    return tensor.conj() if tensor.dtype.kind == "c" else tensor
+
+
+def _device(device: str) -> Any:
+    kind, index = parse_device(device)
+    return jax.devices("gpu" if kind == "cuda" else kind)[index]
+
+
+ADAPTER = Jax()

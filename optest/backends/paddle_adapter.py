@@ -1,0 +1,116 @@
+"""Paddle, in eager mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+
+from optest.backends.adapter import Adapter, Named, Tensors
+from optest.backends.devices import device_of, parse_device
+from optest.dtypes import BFLOAT16, KNOWN, Array, DType
+
+__unittest = True
+__tracebackhide__ = True
+
+_DTYPES = {f"paddle.{dtype.name}": dtype for dtype in KNOWN}
+
+
+class Paddle(Adapter):
+    name = "paddle"
+    module_types = (paddle.nn.Layer,)
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, paddle.Tensor)
+
+    def dtype_of(self, tensor: Any) -> DType | None:
+        return _DTYPES.get(str(tensor.dtype)) if tensor.is_dense() else None
+
+    def native_dtype(self, dtype: DType) -> Any:
+        return dtype.name
+
+    def place_of(self, tensor: Any) -> Any:
+        return tensor.place
+
+    def has_device(self, device: str) -> bool:
+        present = ["cpu", *paddle.device.get_available_device(), *paddle.device.get_available_custom_device()]
+        return device in map(device_of, present)
+
+    def from_numpy(self, array: Array, device: str) -> Any:
+        # Paddle reads uint16 as the bits of bfloat16.
+        bits = array.view(np.uint16) if array.dtype == BFLOAT16 else array
+        return paddle.to_tensor(bits, place=_spelling(device))
+
+    def to_numpy(self, tensor: Any) -> Array:
+        if tensor.is_selected_rows():  # the gradient of a sparse embedding
+            rows = tensor.get_selected_rows()
+            values = np.array(rows.get_tensor())
+            dense = np.zeros((rows.height(), *values.shape[1:]), values.dtype)
+            np.add.at(dense, rows.rows(), values)
+            return dense
+        array: Array = tensor.numpy()
+        return array.view(BFLOAT16) if self.dtype_of(tensor) is BFLOAT16 else array
+
+    @contextmanager
+    def calling(self, device: str, seed: int) -> Iterator[Callable[[], bool]]:
+        with ExitStack() as stack:
+            before = paddle.get_device()
+            if not paddle.in_dynamic_mode():  # Paddle's op tests switch to static mode on import
+                paddle.disable_static()
+                stack.callback(paddle.enable_static)
+            if device_of(before) != device:
+                paddle.set_device(_spelling(device))
+                stack.callback(paddle.set_device, before)
+            for place in {"cpu", before, _spelling(device)}:
+                stack.callback(paddle.set_rng_state, paddle.get_rng_state(place), place)
+            paddle.seed(seed % 2**31)
+            stack.enter_context(paddle.enable_grad())
+            yield lambda: False
+
+    def track(self, tensor: Any) -> Any:
+        return _leaf(tensor).clone()
+
+    def requires_grad(self, tensor: Any) -> bool:
+        return not tensor.stop_gradient
+
+    def history(self, tensor: Any) -> object:
+        return tensor.inplace_version
+
+    def zeros_like(self, tensor: Any) -> Any:
+        return paddle.zeros_like(tensor)
+
+    def vjp(
+        self, function: Named, inputs: Tensors, wrt: Collection[str], cotangents: Tensors, *, graph: bool
+    ) -> Tensors:
+        leaves = {name: _leaf(inputs[name]) for name in wrt}
+        outputs = function(inputs | {name: leaf.clone() for name, leaf in leaves.items()})
+        live = [name for name in cotangents if not outputs[name].stop_gradient]
+        if not live:
+            return {}
+        gradients = paddle.grad(
+            [outputs[name] for name in live],
+            list(leaves.values()),
+            [cotangents[name] for name in live],
+            allow_unused=True,
+            retain_graph=True,  # a tensor that the function closes over may have a graph, which is not ours
+            create_graph=graph,
+        )
+        return {name: g for name, g in zip(leaves, gradients, strict=True) if g is not None}
+
+
+def _leaf(tensor: Any) -> Any:
+    if tensor.stop_gradient:
+        tensor = tensor.detach()
+        tensor.stop_gradient = False
+    return tensor
+
+
+def _spelling(device: str) -> str:
+    kind, index = parse_device(device)
+    return "cpu" if kind == "cpu" else f"{'gpu' if kind == 'cuda' else kind}:{index}"
+
+
+ADAPTER = Paddle()

@@ -1,0 +1,58 @@
+"""Modules and generators among a function's arguments: lend them to a call, and put them back."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+# Where both torch.nn.Module and paddle.nn.Layer keep their tensors.
+_TABLES = ("_parameters", "_buffers")
+
+
+def module_tensors(module: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each parameter and buffer: its dotted name, the dict that holds it, and its key there."""
+    for prefix, part in _parts(module):
+        for table in (vars(part)[name] for name in _TABLES):
+            for key, tensor in table.items():
+                if tensor is not None:
+                    yield f"{prefix}.{key}".lstrip("."), table, key
+
+
+def is_generator(value: Any) -> bool:
+    kinds = np.random.Generator | np.random.RandomState | random.Random
+    return isinstance(value, kinds) or (type(value).__name__ == "Generator" and hasattr(value, "set_state"))
+
+
+@contextmanager
+def preserved(modules: Sequence[Any], generators: Sequence[Any]) -> Iterator[None]:
+    """Put back the modules' tensors and attributes, and the generators' states."""
+    with ExitStack() as stack:
+        for module in modules:
+            for _, part in _parts(module):
+                for table in (vars(part), *(vars(part)[name] for name in _TABLES)):
+                    stack.callback(_refill, table, dict(table.items()))
+        for generator in generators:
+            if isinstance(generator, np.random.Generator):
+                stack.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+            elif isinstance(generator, random.Random):
+                stack.callback(generator.setstate, generator.getstate())
+            else:
+                stack.callback(generator.set_state, generator.get_state())
+        yield
+
+
+def _parts(module: Any) -> list[tuple[str, Any]]:
+    if hasattr(module, "named_sublayers"):
+        return list(module.named_sublayers(include_self=True))
+    return list(module.named_modules())
+
+
+def _refill(table: Any, items: dict[str, Any]) -> None:
+    if isinstance(table, dict):  # those of a scripted module are not
+        table.clear()
+    for key, value in items.items():
+        table[key] = value

@@ -1,0 +1,196 @@
+"""PyTorch."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from optest.backends.adapter import Adapter, Named, Tensors
+from optest.backends.devices import parse_device
+from optest.dtypes import BFLOAT16, KNOWN, Array, DType
+
+__unittest = True
+__tracebackhide__ = True
+
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in KNOWN if hasattr(torch, dtype.name)}
+
+
+class _Alias(torch.autograd.Function):  # type: ignore[misc]
+    """The same memory as a tensor that is no leaf: autograd forbids in-place work on a leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Any) -> Any:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient
+
+
+class Torch(Adapter):
+    name = "torch"
+    keeps_strides = True
+    module_types = (torch.nn.Module,)
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def dtype_of(self, tensor: Any) -> DType | None:
+        return _DTYPES.get(tensor.dtype) if tensor.layout == torch.strided and not tensor.is_nested else None
+
+    def native_dtype(self, dtype: DType) -> Any:
+        return getattr(torch, dtype.name)
+
+    def place_of(self, tensor: Any) -> Any:
+        return tensor.device
+
+    def has_device(self, device: str) -> bool:
+        kind, index = parse_device(device)
+        module = getattr(torch, kind, None)
+        available = getattr(module, "is_available", lambda: False)()
+        return kind == "cpu" or bool(available and index < getattr(module, "device_count", lambda: 1)())
+
+    def shares_memory(self, device: str) -> bool:
+        return device == "cpu"
+
+    def from_numpy(self, array: Array, device: str) -> Any:
+        if not array.flags.writeable or min(array.strides, default=0) < 0:
+            array = array.copy()
+        if not array.size:  # NumPy gives an empty array strides of zero, which PyTorch reads as overlap
+            tensor = torch.empty(array.shape, dtype=self.native_dtype(array.dtype), device="cpu")
+        elif array.dtype == BFLOAT16:
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+        if device == "cpu":
+            return tensor
+        # ``to`` would close the gaps of a strided array.
+        moved = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+        return moved.copy_(tensor)
+
+    def to_numpy(self, tensor: Any) -> Array:
+        tensor = _plain(tensor.detach())
+        if tensor.dtype == torch.bfloat16:
+            bits: Array = tensor.resolve_neg().view(torch.int16).numpy(force=True)
+            return bits.view(BFLOAT16)
+        array: Array = tensor.numpy(force=True)
+        return array
+
+    @contextmanager
+    def calling(self, device: str, seed: int) -> Iterator[Callable[[], bool]]:
+        generators = _generators(device)
+        saved = [generator.get_state() for generator in generators]
+        try:
+            seeded = [generator.manual_seed(seed).get_state() for generator in generators]
+            with torch.inference_mode(False), torch.enable_grad():
+                yield lambda: not all(map(torch.equal, seeded, (g.get_state() for g in generators)))
+        finally:
+            for generator, state in zip(generators, saved, strict=True):
+                generator.set_state(state)
+
+    def track(self, tensor: Any) -> Any:
+        return _Alias.apply(_leaf(tensor))
+
+    def requires_grad(self, tensor: Any) -> bool:
+        return bool(tensor.requires_grad)
+
+    def history(self, tensor: Any) -> object:
+        return tensor.grad_fn
+
+    def zeros_like(self, tensor: Any) -> Any:
+        return torch.zeros_like(tensor)
+
+    def vjp(
+        self, function: Named, inputs: Tensors, wrt: Collection[str], cotangents: Tensors, *, graph: bool
+    ) -> Tensors:
+        leaves = {name: _leaf(inputs[name]) for name in wrt}
+        outputs = function(inputs | {name: _Alias.apply(leaf) for name, leaf in leaves.items()})
+        live = {name: _plain(outputs[name]) for name in cotangents if outputs[name].requires_grad}
+        if not live:
+            return {}
+        gradients = torch.autograd.grad(
+            list(live.values()),
+            list(leaves.values()),
+            [cotangents[name].to(output.device) for name, output in live.items()],
+            allow_unused=True,
+            create_graph=graph,
+        )
+        return {name: g for name, g in zip(leaves, gradients, strict=True) if g is not None}
+
+    def signatures(self, function: Any) -> list[inspect.Signature]:
+        if hasattr(function, "_schema"):
+            schemas = [function._schema]
+        else:
+            packet = function
+            if not hasattr(function, "overloads"):
+                packet = getattr(torch.ops.aten, getattr(function, "__name__", "unnamed"), None)
+            schemas = [getattr(packet, name)._schema for name in packet.overloads()] if packet else []
+        return [
+            _signature(schema)
+            for schema in schemas
+            if any("Tensor" in str(a.type) for a in schema.arguments)
+            and not any(a.is_out for a in schema.arguments)
+        ]
+
+
+def _leaf(tensor: Any) -> Any:
+    return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+def _plain(tensor: Any) -> Any:
+    """The tensor in a layout and a dtype that NumPy has."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.dtype not in _DTYPES:
+        tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
+    return tensor
+
+
+class _DeviceGenerator:
+    """The default generator of an accelerator, with the methods of ``torch.Generator``."""
+
+    def __init__(self, device: Any) -> None:
+        self.device, self.module = device, getattr(torch, device.type)
+
+    def get_state(self) -> Any:
+        return self.module.get_rng_state(self.device)
+
+    def set_state(self, state: Any) -> None:
+        self.module.set_rng_state(state, self.device)
+
+    def manual_seed(self, seed: int) -> _DeviceGenerator:
+        self.set_state(torch.Generator(self.device).manual_seed(seed).get_state())
+        return self
+
+
+def _generators(device: str) -> list[Any]:
+    kind, index = parse_device(device)
+    if kind == "cuda":
+        torch.cuda.init()
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    return (
+        generators if kind in ("cpu", "cuda") else [*generators, _DeviceGenerator(torch.device(kind, index))]
+    )
+
+
+def _signature(schema: Any) -> inspect.Signature:
+    """An operator's schema as a signature, annotated with the schema's types."""
+    parameter = inspect.Parameter
+    parameters = [
+        parameter(
+            {"self": "input", "from": "from_"}.get(a.name, a.name),
+            parameter.KEYWORD_ONLY if a.kwarg_only else parameter.POSITIONAL_OR_KEYWORD,
+            default=a.default_value if a.has_default_value() else parameter.empty,
+            annotation=str(a.type),
+        )
+        for a in schema.arguments
+    ]
+    return inspect.Signature(parameters, __validate_parameters__=False)
+
+
+ADAPTER = Torch()
