@@ -19,7 +19,7 @@ __tracebackhide__ = True
 
 T = TypeVar("T")
 
-_enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+_enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 
 
 class Jax(Adapter):
