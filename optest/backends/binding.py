@@ -145,7 +145,7 @@ class _Binder:
                 self._set(parameter.name, list(sections) or num)
             elif parameter := self._find(["splitsizeorsections", "indicesorsections"]):
                 sections, num = attrs.pop("sections"), attrs.pop("num")
-                length = self.shape[self.call.attrs.get("axis", 0) if "axis" not in attrs else attrs["axis"]]
+                length = self.shape[attrs.get("axis", self.values.get("axis", 0))]
                 sizes = [length - sum(sections) - 1 if n == -1 else n for n in sections] or [
                     length // num
                 ] * num
@@ -153,6 +153,10 @@ class _Binder:
                 self._set(parameter.name, sizes if by_size else np.cumsum(sizes[:-1]).tolist())
         if "begin_norm_axis" in attrs and (parameter := self._find(["normalizedshape"])):
             self._set(parameter.name, list(self.shape[attrs.pop("begin_norm_axis") :]))
+        algorithm = attrs.get("padding_algorithm")
+        if self.own and algorithm in ("SAME", "VALID") and (parameter := self._find(["padding"])):
+            self._set(parameter.name, attrs.pop("padding_algorithm").lower())
+            attrs.pop("paddings", None)
         if "is_test" in attrs and (parameter := self._find(["training"])):
             self._set(parameter.name, not attrs.pop("is_test") and not attrs.pop("use_global_stats", False))
             attrs.pop("use_global_stats", None)
@@ -185,9 +189,9 @@ class _Binder:
         value, key = self.attrs.pop(name), spellings.key(name)
         if key in spellings.AXIS and isinstance(value, list | tuple | np.ndarray):
             value = tuple(int(axis) for axis in np.ravel(value))
-            if not value and parameter.default is None:
-                value = None
-            elif len(value) == 1 and self.own and spellings.key(parameter.name) in ("axis", "dim"):
+            if not value and self.own and self.call.op.name == "squeeze2":
+                return  # all axes, which is what leaving the argument out means
+            if len(value) == 1 and self.own and spellings.key(parameter.name) in ("axis", "dim"):
                 value = value[0]
         elif key in ("outdtype", "dtype"):
             dtype = spellings.dtype_of_code(value)
@@ -197,6 +201,9 @@ class _Binder:
             value = dtype if dtype is None or numpy else adapter_for(self.framework).native_dtype(dtype)
         elif key == "approximate" and isinstance(value, bool) and self.framework == "torch":
             value = "tanh" if value else "none"
+        elif key == "paddings" and self.own and self.call.op.name == "pad" and self.framework != "paddle":
+            pairs = np.reshape(value, (-1, 2))  # PyTorch's start at the last axis
+            value = pairs[::-1].ravel().tolist() if self.framework == "torch" else pairs.tolist()
         elif key == "paddingidx" and value == -1:
             return
         elif key == "shape" and self.call.op.name == "reshape2" and self.framework != "paddle":
@@ -213,6 +220,8 @@ class _Binder:
             if len(value) != 1:
                 raise MismatchError(f"takes one integer for {parameter.name!r}, not {value!r}")
             return value[0]
+        if isinstance(value, str) and "int" in str(parameter.annotation):
+            raise MismatchError(f"takes no string for {parameter.name!r}")
         if value is None and parameter.annotation == "int":
             raise MismatchError(f"takes one integer for {parameter.name!r}, and cannot work over all axes")
         return value

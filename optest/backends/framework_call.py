@@ -18,7 +18,6 @@ from optest.backends.detect import home_of
 from optest.backends.devices import device_of
 from optest.dtypes import is_floating
 from optest.kernel import Arrays
-from optest.seeding import seeded
 
 __unittest = True
 __tracebackhide__ = True
@@ -149,8 +148,7 @@ def _rehearse(bridge: Bridge, inputs: Arrays) -> tuple[Bridge, tuple[str, ...] |
         return outputs
 
     copies = {name: array.copy() for name, array in inputs.items()}
-    with seeded(bridge.seed):
-        replace(bridge, function=watched).forward(copies)
+    replace(bridge, function=watched).forward(copies)
     constants = inputs.keys() - set(bridge.wrt or ())
     changed = {name for name in constants if copies[name].tobytes() != inputs[name].tobytes()}
     return replace(bridge, private=frozenset(recorded | changed)), tuple(differentiable) or None

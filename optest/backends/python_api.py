@@ -111,12 +111,15 @@ def _binding(call: Call, api: Any, framework: str, given: Collection[str], outpu
 
 
 def _signatures(api: Any, framework: str) -> list[inspect.Signature]:
-    if framework != "numpy" and not inspect.isfunction(api):
+    signature = signature_of(api) or _INPUTS_ONLY
+    if framework != "numpy" and all(
+        p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()
+    ):
         target, preset = (api.func, api.keywords) if isinstance(api, functools.partial) else (api, {})
         overloads = adapter_for(framework).signatures(target) if is_native(target) else []
         if overloads := [_preset(s, preset) for s in overloads if preset.keys() <= s.parameters.keys()]:
             return overloads
-    return [signature_of(api) or _INPUTS_ONLY]
+    return [signature]
 
 
 def _preset(signature: inspect.Signature, keywords: dict[str, Any]) -> inspect.Signature:

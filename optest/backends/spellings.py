@@ -25,8 +25,8 @@ _ATTR_GROUPS = (
     ("transy", "transposey"),
     ("shape", "newshape", "size"),
     ("repeattimes", "reps", "dims"),
-    ("paddings", "padding", "pad"),
-    ("padvalue", "value"),
+    ("paddings", "padding", "pad", "padwidth"),
+    ("padvalue", "value", "constantvalues"),
     ("strides", "stride"),
     ("dilations", "dilation"),
     ("ksize", "kernelsize", "outputsize"),
@@ -76,6 +76,7 @@ def dtype_of_code(code: Any) -> DType | None:
 
 def implied_by_name(function: str) -> dict[str, Any]:
     """The attrs that one op has where the frameworks have a function for each value."""
+    function = function.lstrip("_")
     implied: dict[str, Any] = {}
     if function in ("tril", "triu"):
         implied["lower"] = function == "tril"
