@@ -1,4 +1,4 @@
-"""Partial products that never divide, so that zeros need no special case."""
+"""Products and their gradients. They never divide, so they are right at zeros."""
 
 from __future__ import annotations
 
@@ -12,6 +12,15 @@ from optest.ops._math import count, times
 def shifted(x: Array, first: int) -> Array:
     """``x`` moved one place along its last axis, with ``first`` coming in."""
     return np.concatenate([np.full_like(x[..., :1], first), x[..., :-1]], -1)
+
+
+def product(x: Array, axes: Shape, keepdims: bool) -> Array:
+    """``prod``, where a zero clears an overflow."""
+    products = np.asarray(x.prod(axes, x.dtype, keepdims=keepdims))
+    if np.isfinite(products).all():
+        return products
+    cleared = np.any(x == 0, axes, keepdims=keepdims) & np.isfinite(x).all(axes, keepdims=keepdims)
+    return np.where(cleared, 0, products)
 
 
 def running_product(x: Array) -> Array:

@@ -26,6 +26,8 @@ def _aligned(x: Array, y: Array, axis: int) -> tuple[Array, Array]:
 
 
 def _starting_at(x: Array, axis: int, ndim: int) -> Array:
+    if axis == -1:
+        return x
     start = axis if axis >= 0 else ndim - x.ndim + axis + 1
     shape = (1,) * start + x.shape + (1,) * ndim
     fits = 0 <= start <= ndim and all(size == 1 for size in shape[ndim:])

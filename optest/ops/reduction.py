@@ -8,9 +8,9 @@ import numpy as np
 
 from optest.dtypes import BOOL, FLOATS, KNOWN, Array, is_floating
 from optest.ops._arguments import UNSET, Ints, Shape, coded_dtype, reduced_axes, require
-from optest.ops._math import accumulator, average, count, divide, kept, peak, probabilities, total
+from optest.ops._math import average, count, divide, kept, peak, probabilities, total
 from optest.ops._precision import NUMBERS, REALS, convert, double, widened, widened_grad
-from optest.ops._products import products_of_others
+from optest.ops._products import product, products_of_others
 from optest.registry import register_op
 
 
@@ -138,7 +138,7 @@ def reduce_prod(
     out_dtype: int = UNSET,
 ) -> Any:
     """The product over axes as in `reduce_sum`, in x's dtype. The dtype attrs change nothing."""
-    return x.prod(reduced_axes(dim, x.ndim, reduce_all), accumulator(x), keepdims=keep_dim)
+    return product(double(x), reduced_axes(dim, x.ndim, reduce_all), keep_dim)
 
 
 @reduce_prod.backward
