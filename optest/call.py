@@ -42,9 +42,13 @@ class Call:
             values = returned if isinstance(returned, tuple | list) else (returned,)
         if len(values) > len(slots) or (len(values) < len(slots) and not partial):
             due = ", ".join(slot.name for slot in slots)
-            raise ContractError(
+            raise TypeError(
                 f"forward returned {_describe(returned)}, but "
-                + (f"a tuple of {len(slots)} ({due}) is due" if len(slots) > 1 else f"one array ({due}) is due")
+                + (
+                    f"a tuple of {len(slots)} ({due}) is due"
+                    if len(slots) > 1
+                    else f"one array ({due}) is due"
+                )
             )
         named: dict[str, Any] = {}
         for slot, value in zip(slots, values, strict=False):
@@ -80,7 +84,7 @@ class Call:
                 wrapped = isinstance(returned[0], list | tuple)
             returned = returned if wrapped else (returned,)
         if not isinstance(returned, tuple | list) or len(returned) != len(slots):
-            raise ContractError(
+            raise TypeError(
                 f"backward returned {_describe(returned)}, but a tuple with one entry per input "
                 f"({', '.join(slot.name for slot in slots)}) is due, with None where there is no gradient"
             )
@@ -104,6 +108,18 @@ class Call:
 
         return Kernel(name, run_forward, run_backward, **traits)
 
+    def reference(self, function: Function) -> Kernel:
+        """Bind a test's reference. It may leave out trailing absent inputs, and trailing outputs."""
+        count = len(self.layout)
+        while count and self.layout[count - 1] is None and not _takes_array(function, count - 1, self.attrs):
+            count -= 1
+        attrs = self.attrs_for(function, count)
+
+        def run(inputs: Arrays) -> Arrays:
+            return self.named_outputs(function(*self.arguments(inputs)[:count], **attrs), partial=True)
+
+        return Kernel("reference", run, None)
+
     def attrs_for(self, function: Function, arrays: int) -> dict[str, Any]:
         """The attrs that ``function`` names after its first ``arrays`` parameters."""
         parameters = Parameters.of(function, arrays)
@@ -122,7 +138,9 @@ class Call:
     def _inner_names(self, slot: str, count: int) -> tuple[str, ...]:
         names = self.output_names.get(slot) or tuple(f"{slot}[{i}]" for i in range(count))
         if len(names) != count:
-            raise ContractError(f"forward returned {count} arrays for {slot}, but the test expects {len(names)}")
+            raise ContractError(
+                f"forward returned {count} arrays for {slot}, but the test expects {len(names)}"
+            )
         return names
 
     def _gradients(self, returned: tuple[Any, ...] | list[Any]) -> Iterator[tuple[str, Any]]:
@@ -131,10 +149,15 @@ class Call:
                 yield names, value
             elif names and value is not None:
                 if not isinstance(value, list | tuple) or len(value) != len(names):
-                    raise ContractError(
+                    raise TypeError(
                         f"backward returned {_describe(value)} for {slot.name}, but a list of {len(names)} is due"
                     )
                 yield from zip(names, value, strict=True)
+
+
+def _takes_array(function: Function, position: int, attrs: Mapping[str, Any]) -> bool:
+    positional = Parameters.of(function, 0).positional
+    return position < len(positional) and positional[position] not in attrs
 
 
 def _describe(value: Any) -> str:

@@ -23,7 +23,9 @@ COMPLEX64: DType = np.dtype(np.complex64)
 
 FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
 COMPLEXES = (COMPLEX128, COMPLEX64)
-INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (64, 32, 16, 8))
+INTEGERS: tuple[DType, ...] = tuple(
+    np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (64, 32, 16, 8)
+)
 BOOL: DType = np.dtype(np.bool_)
 KNOWN = (*FLOATS, *COMPLEXES, *INTEGERS, BOOL)
 _INEXACT = frozenset((*FLOATS, *COMPLEXES))
@@ -80,5 +82,5 @@ def underflow(dtype: DType) -> float:
 
 
 def from_bfloat16_bits(bits: Array) -> Array:
-    """Read uint16 values as the bits of bfloat16 values, which is how Paddle stores them."""
+    """Read uint16 values as the bits of bfloat16 values."""
     return np.array(bits, dtype=np.uint16, order="C").view(BFLOAT16)

@@ -16,6 +16,10 @@ class WeakCheckWarning(UserWarning):
 class ContractError(Exception):
     """A kernel returned something of the wrong structure. Checks turn this into a failure."""
 
+    def __init__(self, text: str, tensor: str | None = None, returned: object = None) -> None:
+        super().__init__(text)
+        self.tensor, self.returned = tensor, returned
+
 
 def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> str:
     """Say that ``name`` is no valid ``kind``, and give the nearest name that is."""
@@ -35,6 +39,7 @@ def name_list(names: object, what: str) -> list[str]:
     """Read one name or a collection of names. A set is sorted, so that runs agree."""
     if isinstance(names, str):
         return [names]
-    if not isinstance(names, Iterable) or not all(isinstance(n, str) for n in (listed := list(names))):
+    listed = list(names) if isinstance(names, Iterable) else [names]
+    if not all(isinstance(name, str) for name in listed):
         raise TypeError(f"{what} must be a name, or a list, tuple or set of names, not {names!r}")
     return sorted(listed) if isinstance(names, set | frozenset) else list(dict.fromkeys(listed))

@@ -47,6 +47,7 @@ class Parameters:
     attrs: dict[str, Any]  # name to default, or to REQUIRED
     any_attr: bool
     first_default: int  # position of the first array that has a default
+    positional: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, function: Function, arrays: int) -> Parameters:
@@ -61,7 +62,8 @@ class Parameters:
         named += [p for p in parameters if p.kind is p.KEYWORD_ONLY]
         defaults = (i for i, p in enumerate(positional[:arrays]) if p.default is not p.empty)
         any_attr = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        return cls({p.name: p.default for p in named}, any_attr, next(defaults, arrays))
+        attrs = {p.name: p.default for p in named}
+        return cls(attrs, any_attr, next(defaults, arrays), tuple(p.name for p in positional))
 
     def pick(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         """Those of ``attrs`` that the function names."""
@@ -87,7 +89,9 @@ class Implementation:
     def backward(self, kernel: F) -> F:
         """Decorator: the backward of an implementation that works on NumPy arrays."""
         if self.framework != "numpy":
-            raise TypeError(f"{self.name!r} takes its gradient from {self.framework}'s autograd, not a backward")
+            raise TypeError(
+                f"{self.name!r} takes its gradient from {self.framework}'s autograd, not a backward"
+            )
         self.backward_kernel = _callable(kernel, "backward")
         return kernel
 
@@ -161,7 +165,9 @@ class Op:
                 if value is not None:
                     attrs[name] = value
             elif name not in self.ignored_attrs:
-                raise ValueError(unknown("attr", name, [*declared, *self.ignored_attrs], f"of op {self.name!r}"))
+                raise ValueError(
+                    unknown("attr", name, [*declared, *self.ignored_attrs], f"of op {self.name!r}")
+                )
         for name, value in attrs.items():
             if value is REQUIRED:
                 raise ValueError(f"op {self.name!r} needs the attr {name!r}, which has no default")
@@ -206,7 +212,9 @@ class Op:
         def attach(kernel: Function) -> Implementation:
             label = name or f"{framework}:{device}"
             if label in (OWN_KERNEL, RULE, PYTHON_API):
-                raise ValueError(f"the name {label!r} is taken by a form that every op may have; choose another")
+                raise ValueError(
+                    f"the name {label!r} is taken by a form that every op may have; choose another"
+                )
             if label in self.implementations and not replace:
                 raise ValueError(
                     f"op {self.name!r} already has an implementation {label!r}; "
@@ -252,7 +260,9 @@ def register_op(
         replace: allow ``name`` to be one that you registered before.
     """
     if not isinstance(name, str) or not name:
-        raise TypeError(f"an op's name must be a string, not {name!r}: write @register_op('name', inputs=[...])")
+        raise TypeError(
+            f"an op's name must be a string, not {name!r}: write @register_op('name', inputs=[...])"
+        )
     in_slots, out_slots = _slots(inputs, "inputs"), _slots(outputs, "outputs")
     input_names = [slot.name for slot in in_slots]
     exact_names = name_list(exact, "exact")

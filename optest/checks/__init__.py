@@ -1,0 +1,1 @@
+"""One file a check. Checks return results; they neither raise a verdict nor print."""

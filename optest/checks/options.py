@@ -1,0 +1,60 @@
+"""What a caller may ask of a check, validated."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import isfinite
+from numbers import Real
+
+from optest.errors import unknown
+from optest.kernel import Arrays
+
+TIES = ("any", "strict")
+
+
+def require_number(name: str, value: object, *, positive: bool = False) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not isfinite(value) or value < 0 or (positive and value == 0):
+        rule = "positive" if positive else "non-negative"
+        raise ValueError(f"{name} must be a finite, {rule} number, not {value!r}")
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    atol: float | None = None
+    rtol: float | None = None
+    skipped: frozenset[str] = frozenset()
+    equal_nan: bool = False
+
+    def __post_init__(self) -> None:
+        require_number("atol", self.atol)
+        require_number("rtol", self.rtol)
+
+
+@dataclass(frozen=True)
+class GradOptions:
+    checked: tuple[str, ...]
+    outputs: tuple[str, ...] | None = None  # None: every floating output
+    max_relative_error: float | None = None
+    atol: float | None = None
+    delta: float | None = None
+    exhaustive: bool = False
+    ties: str = "any"
+    in_place: bool = False
+    numeric: bool = True  # false where backward is not forward's derivative by design
+    cotangents: Arrays | None = None  # the user's, one for each of ``outputs``
+    expected: Arrays | None = None  # the user's gradients: for those cotangents, or of the outputs' mean
+
+    def __post_init__(self) -> None:
+        require_number("max_relative_error", self.max_relative_error)
+        require_number("atol", self.atol)
+        require_number("numeric_grad_delta", self.delta, positive=True)
+        if self.ties not in TIES:
+            raise ValueError(unknown("value of ties", self.ties, TIES))
+        if not self.checked:
+            raise ValueError("inputs_to_check is empty: name at least one input whose gradient to check")
+        if self.outputs is not None and not self.outputs:
+            raise ValueError("output_names is empty: name at least one output")

@@ -1,0 +1,168 @@
+"""Precision: backward in the test's dtype against a wider backward whose formula is verified."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from optest import dtypes
+from optest.checks.flat import Flat, coarsest
+from optest.checks.mismatch import mismatch
+from optest.dtypes import Array
+from optest.numerics.bracket import Bracket
+from optest.numerics.function import EPS32, EPS64
+from optest.numerics.rounding import Allowance, rms, settle
+from optest.numerics.sampling import Draws, finite, norm
+from optest.numerics.site import input_scale
+from optest.numerics.tolerance import FLOAT64_ERROR, Tolerance
+from optest.results import Failure
+
+# Allowances, in eps of the element plus its gradient's scale. Right kernels need up to 18 and 3.6.
+FLOAT32_FACTOR, HALF_FACTOR = 48.0, 5.0
+# A 16-bit gradient that is too large or small all over, by this many eps, is not rounded but wrong.
+BIAS = 2.5
+KINK_POINTS = 12
+
+
+@dataclass
+class Precision:
+    """Compares ``narrow``'s gradients with ``wide``'s. They may be two kernels."""
+
+    narrow: Flat
+    wide: Flat
+    tolerance: Tolerance
+    draws: Draws
+    source: str
+    kinks_excuse: bool = True
+    weakness: str | None = None
+
+    @property
+    def eps(self) -> float:
+        exact = self.narrow.runner.subject.exact
+        inputs = {name: a for name, a in self.narrow.inputs.items() if name not in exact}
+        return max(self.narrow.eps, coarsest(inputs))
+
+    @property
+    def resolution(self) -> float:
+        return 2 * BIAS * self.eps if self.eps > EPS32 else 2 * self._share
+
+    @property
+    def _share(self) -> float:
+        # Two float64 kernels may differ as a formula may.
+        return max(self.eps * (HALF_FACTOR if self.eps > EPS32 else FLOAT32_FACTOR), FLOAT64_ERROR)
+
+    def one_signed(self) -> Failure | None:
+        """Sums only grow under a one-signed cotangent, which is where 16 bits give out."""
+        w = self.narrow.y.rounded(0.4 + 0.2 * self.draws.positive(self.narrow.y.size))
+        w = self.narrow.origin.defined_part(self.wide.origin.defined_part(w))
+        truth = self.wide.origin.pullback(w)
+        room = min(dtypes.largest(dtype) for dtype in self.narrow.x.dtypes) / 1.5
+        peak = float(np.abs(finite(truth)).max())
+        if room < peak < room * 2**8:
+            factor = 2.0 ** -np.ceil(np.log2(peak / room))
+            w, truth = w * factor, truth * factor
+        return self.compare(w, self.narrow.origin.pullback(w), truth)
+
+    def compare(self, w: Array, actual: Array, truth: Array, base: Array | None = None) -> Failure | None:
+        """``base`` is the wide backward's gradient for ``w``, where ``truth`` is something else."""
+        loosened = self._share + self.tolerance.relative
+        allowance = Allowance(truth, self.narrow.x, loosened, loosened, self.tolerance.absolute)
+        stages = self._stages(allowance, w, actual, truth if base is None else base)
+        entries = settle(allowance, actual, stages)
+        if entries.size and not self._hidden_by_giants(allowance, actual, entries):
+            summary = "the gradient of {name} is too far from the " + self.source
+            return mismatch("precision", summary, allowance, actual, entries, self.source, (self, w))
+        while self.eps > EPS32 and (biased := self._biased(allowance, actual)):
+            if stage := next(stages, None):
+                stage()
+                continue
+            part, bias = biased
+            summary = (
+                f"the gradient of {{name}} is {abs(bias):.1%} too {'large' if bias > 0 else 'small'} overall"
+            )
+            allowance.plain[:] = allowance.size * BIAS * self.eps + np.finfo(float).tiny
+            allowance.measured[:] = 0
+            entries = part.start + np.flatnonzero(allowance.size[part] >= rms(truth[part]) / 2)
+            failure = mismatch("precision", summary, allowance, actual, entries, self.source, (self, w))
+            return replace(failure, extent="spread over all elements")
+        return None
+
+    def _stages(
+        self, allowance: Allowance, w: Array, actual: Array, base: Array
+    ) -> Iterator[Callable[[], None]]:
+        point, eps = self.wide.origin, self.eps
+        # Each output's size over each input's, summed over the outputs that an element may reach.
+        reach = norm(finite(w * point.y))
+        natural = [
+            reach / input_scale(point.x[part]) / (part.stop - part.start) ** 0.5
+            if part.stop > part.start
+            else 0
+            for part in self.narrow.x.parts
+        ]
+
+        def all_arguments() -> None:
+            shaken = lambda level, salt: point.shaken(w, level, salt)
+            allowance.measure(shaken, base, eps, self.wide.eps, natural, self.draws)
+
+        def saved_arguments() -> None:
+            moved = point.with_rounded_outputs(
+                w, self.narrow.origin.outs, max(eps, 4 * EPS64), self.draws.salt()
+            )
+            change = np.abs(moved - base)
+            # Where the dtype cannot hold ``out``, no gradient can be asked for.
+            allowance.widen(np.where(np.isfinite(change), change, np.inf) * self._share / eps / 2)
+
+        yield from (all_arguments, saved_arguments) * 3
+        if self.kinks_excuse:
+            yield lambda: self._kinks(allowance, w, actual)
+
+    def _kinks(self, allowance: Allowance, w: Array, actual: Array) -> None:
+        """Rounding may put the narrow run on another side of a kink, or give a tie to another element."""
+        x = self.wide.origin.x
+        distance = max(2 * self.eps, 2.0**-40) * (1 if self.eps > EPS32 else 4)
+        size = distance * np.where(x == 0, input_scale(x) * 2.0**-8, np.abs(finite(x)))
+
+        def gradient_at(offset: Array) -> Array:
+            point = self.wide.at(x + offset)
+            return np.full_like(x, np.nan) if point is None else point.pullback(w)
+
+        bracket = Bracket(x, actual, allowance.limit)
+        bracket.add(allowance.truth)
+        offset = size * self.draws.signed(x.size)
+        for sign in (1, -1):
+            bracket.add(gradient_at(sign * offset))
+        bracket.widen(gradient_at, size, self.draws, KINK_POINTS)
+        # Only a jump counts: what changes smoothly has been allowed for.
+        jump = bracket.width > 8 * distance * (allowance.sensitivity + allowance.size)
+        allowance.widen(np.where(jump, 1.5 * bracket.width, 0))
+
+    def _hidden_by_giants(self, allowance: Allowance, actual: Array, entries: Array) -> bool:
+        """Errors within the rounding of a gradient's largest elements pass, with a warning if they are the rule."""
+        error = np.abs(actual - allowance.truth)
+        for name, part, whole in zip(self.narrow.x.names, self.narrow.x.parts, allowance.rms, strict=True):
+            own = entries[(entries >= part.start) & (entries < part.stop)]
+            if not (error[own] <= allowance.limit[own] + self._share * whole).all():
+                return False
+            if own.size > (part.stop - part.start) / 10:
+                self.weakness = (
+                    f"{own.size:,} elements of {name}'s gradient are far from the {self.source}, "
+                    "but within the rounding of its few huge elements"
+                )
+        return True
+
+    def _biased(self, allowance: Allowance, actual: Array) -> tuple[slice, float] | None:
+        limit = allowance.limit
+        for part, dtype in zip(self.narrow.x.parts, self.narrow.x.dtypes, strict=True):
+            usable = np.isfinite(actual[part]) & np.isfinite(limit[part])
+            truth = np.where(usable, finite(allowance.truth[part]), 0)
+            if not (length := norm(truth)):
+                continue
+            unit = truth / length
+            bias = float(np.dot(np.where(usable, finite(actual[part] - truth), 0), unit)) / length
+            measured = np.where(usable, allowance.measured[part], 0) + dtypes.underflow(dtype)
+            chance = norm(allowance.plain[part] * unit) + float(np.dot(measured, np.abs(unit)))
+            if abs(bias) > BIAS * self.eps + self.tolerance.relative + chance / length:
+                return part, bias
+        return None

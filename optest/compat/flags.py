@@ -1,0 +1,101 @@
+"""Paddle's mode flags and execution hints, and what each means here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from optest.errors import unknown
+from optest.registry import Op
+
+# Modes of Paddle's executor. NumPy kernels have one mode, so these are accepted and do nothing.
+INERT_FLAGS = (
+    "check_pir",
+    "check_new_ir",
+    "check_cinn",
+    "check_auto_parallel",
+    "check_pir_onednn",
+    "check_symbol_infer",
+    "inplace_atol",
+    "numeric_place",
+)
+ACTIVE_FLAGS = ("check_dygraph", "check_eager", "check_prim", "check_prim_pir", "only_check_prim")
+
+# Attrs that choose a library or tune it, and never change a result.
+HINTS = (
+    "use_mkldnn",
+    "use_onednn",
+    "use_cudnn",
+    "use_xpu",
+    "mkldnn_data_type",
+    "onednn_data_type",
+    "exhaustive_search",
+    "workspace_size_MB",
+    "use_addto",
+    "force_cpu",
+    "is_test",
+)
+# Attrs that fuse another op in when they are on. Only off are they hints.
+OFF_HINTS = ("fuse_relu_before_depthwise_conv", "fuse_with_relu", "fuse_relu", "use_quantizer")
+
+# The flags that follow the parameters we name, in Paddle's order.
+_PRIM = ("check_dygraph", "check_prim", "check_prim_pir")
+_LATE = ("check_pir", "check_auto_parallel", "check_pir_onednn")
+POSITIONS = {
+    "check_output": (*_PRIM, "inplace_atol", "check_cinn", "only_check_prim", *_LATE, "check_symbol_infer"),
+    "check_output_with_place": (*_PRIM, "only_check_prim", "inplace_atol", "check_cinn", *_LATE),
+    "check_grad": (*_PRIM, "only_check_prim", "atol", "check_cinn", *_LATE),
+    "check_grad_with_place": (*_PRIM, "only_check_prim", "numeric_place", "atol", "check_cinn", *_LATE),
+    "check_output_customized": ("check_pir",),
+}
+
+
+@dataclass(frozen=True)
+class Modes:
+    python_api: bool = True
+    rule: Literal["off", "on", "only", "if any"] = "off"
+    atol: float | None = None  # check_grad's, which Paddle places among the flags
+
+
+def read_modes(
+    method: str, by_position: Sequence[Any], by_name: Mapping[str, Any], others: Sequence[str]
+) -> Modes:
+    """``others`` are the method's own parameters, for suggesting a spelling."""
+    positions = POSITIONS.get(method, ())
+    if len(by_position) > len(positions):
+        raise TypeError(f"{method}() got {len(by_position) - len(positions)} positional arguments too many")
+    flags = dict(zip(positions, by_position, strict=False))
+    valid = (*ACTIVE_FLAGS, *INERT_FLAGS, *positions)
+    for name, value in by_name.items():
+        if name not in valid:
+            raise TypeError(unknown("keyword", name, [*others, *valid], f"of {method}()"))
+        if name in flags:
+            raise TypeError(f"{method}() got two values for {name!r}")
+        flags[name] = value
+    eager = all(flags.get(name) is None or flags[name] for name in ("check_dygraph", "check_eager"))
+    if flags.get("only_check_prim"):
+        return Modes(eager, "only", flags.get("atol"))
+    return Modes(
+        eager, "on" if flags.get("check_prim") or flags.get("check_prim_pir") else "off", flags.get("atol")
+    )
+
+
+def without_hints(op: Op, attrs: Any) -> Any:
+    """``attrs`` less the execution hints that the op does not declare itself."""
+    if not isinstance(attrs, Mapping):
+        return attrs
+
+    def is_hint(name: str, value: Any) -> bool:
+        return name not in op.parameters.attrs and (name in HINTS or (name in OFF_HINTS and not value))
+
+    return {name: value for name, value in attrs.items() if not is_hint(name, value)}
+
+
+def without_letters(no_grad_set: Any, names: Sequence[str]) -> Any:
+    """Undo ``set("Label")``, which Paddle's tests write for ``{"Label"}``."""
+    if not isinstance(no_grad_set, set | frozenset) or no_grad_set <= set(names):
+        return no_grad_set
+    if len(no_grad_set) < 2 or not all(isinstance(item, str) and len(item) == 1 for item in no_grad_set):
+        return no_grad_set
+    return {name for name in names if set(name) == no_grad_set}

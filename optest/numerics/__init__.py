@@ -1,0 +1,1 @@
+"""Differences, search and rounding, on arrays and callables only."""

@@ -1,0 +1,233 @@
+"""Is backward the derivative of forward? Quick probes first, then as much care as they call for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from optest.dtypes import Array
+from optest.numerics.bracket import Bracket
+from optest.numerics.function import EPS32, EPS64
+from optest.numerics.ladder import COARSE, NOISY
+from optest.numerics.probe import Probe
+from optest.numerics.sampling import all_finite, finite, typical
+from optest.numerics.screen import BESIDE, Screen, screen, screen_beside
+from optest.numerics.search import bisect
+from optest.numerics.site import Site
+from optest.numerics.survey import Survey, survey
+from optest.numerics.witness import Finding, examine
+
+# Nearby points that the bracket may visit: enough for overlapping 3x3 windows that are all tied.
+BRACKET_POINTS = 16
+# Elements examined one by one: as many as this many array elements pay for, within these bounds.
+EXAMINED_WORK, FEWEST_EXAMINED, MOST_EXAMINED = 2**18, 4, 48
+# A direction alone convicts only at this many times the gap that could be excused.
+THIN_MARGIN = 3.0
+
+
+@dataclass
+class Verdict:
+    site: Site  # where the witness was found
+    resolution: list[float]  # for each input; 0 where the gradient is verified to be zero
+    wrong: Finding | None = None
+    thin: tuple[int, Probe] | None = None  # an input whose error no single element shows
+    kinks: set[int] = field(default_factory=set)
+    bulk_kinks: int = 0
+    unverified: int = 0
+    doubts: list[tuple[int, str]] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return self.wrong is not None or self.thin is not None
+
+    def note(self, site: Site, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            if finding.status == "wrong":
+                self.site, self.wrong = site, finding
+                return
+            if finding.status == "kink":
+                self.kinks.add(finding.element)
+
+
+def check_formula(site: Site, first_step: float | None = None) -> Verdict:
+    verdict = Verdict(site, [np.inf] * len(site.function.inputs))
+    if not all_finite(site.claimed):
+        _examine_some(site, np.flatnonzero(~np.isfinite(site.claimed) & ~np.isnan(site.point.x)), verdict)
+    if not verdict.failed:
+        _check_finite_part(site, first_step, verdict)
+    if not site.defined and not verdict.failed:
+        verdict.unverified += _only_through(site, ~np.isfinite(site.point.y), undefined=True).size
+    return verdict
+
+
+def _check_finite_part(site: Site, first_step: float | None, verdict: Verdict) -> None:
+    inputs = list(range(len(site.function.inputs)))
+    quick = None
+    if site.function.backward_eps <= EPS64 and site.function.eps <= EPS64:
+        quick = screen(site, first_step)
+        if quick.clean:
+            verdict.resolution = quick.resolution
+            return
+        if quick.suspect is None and quick.sharp.all():
+            verdict.resolution, inputs = quick.resolution, quick.blunt()
+        elif _only_kinks(site, quick, verdict) or _convict(site, quick, verdict):
+            return
+    surveys = {}
+    for k in inputs:
+        agreed = (
+            quick is not None
+            and quick.suspect is None
+            and (quick.sharp.mean() > 0.5 or not site.gradient.any())
+        )
+        if agreed and site.noise(k).level > COARSE:
+            # Small steps saw flat treads and backward agreed: round(x, 3) has a zero gradient.
+            site.take_staircase_literally()
+            if site.tolerance.eps > EPS32:
+                verdict.doubts.append((k, "forward is a fine staircase, which may be 16-bit rounding"))
+        surveys[k] = survey(site, k)
+        verdict.note(site, surveys[k].findings)
+        if verdict.failed:
+            return
+    _settle(site, surveys, verdict)
+
+
+def _only_kinks(site: Site, quick: Screen, verdict: Verdict) -> bool:
+    """If all is well on both sides of the point, what upset the probes there were its kinks."""
+    beside, offset = screen_beside(site)
+    if quick.suspect is None:
+        beside.sharp |= quick.sharp & beside.sharp.any()
+    if beside.clean:
+        verdict.resolution = beside.resolution
+        _check_kinks(site, offset, BESIDE, verdict)
+    return beside.clean
+
+
+def _convict(site: Site, quick: Screen, verdict: Verdict) -> bool:
+    """Follow a sharp probe that disagreed straight to a witness."""
+    if quick.suspect is not None and quick.suspect.suspicion > 4:
+        element = bisect(site, quick.suspect, np.flatnonzero(quick.suspect.direction), 1.0)
+        verdict.note(site, [examine(site, element, quick.suspect.w)])
+    return verdict.failed
+
+
+def _settle(site: Site, surveys: dict[int, Survey], verdict: Verdict) -> None:
+    """Take what the surveys left open to a nearby point, and account for the rest."""
+    unsettled = [
+        k for k, s in surveys.items() if s.kinks or s.unexplained or not (s.flat or s.resolved.all())
+    ]
+    level = max(site.noise(k).level for k in surveys)
+    # Far enough that the steps which the noise allows stay on one side of the kinks.
+    distance = min(2 * level ** (1 / 3), 2.0**-3) if level > NOISY else 2.0**-13
+    offset = site.jitter(distance)
+    besides = [found for sign in (1, -1) if unsettled and (found := site.moved(sign * offset))]
+    for k, here in surveys.items():
+        near = []
+        for beside in besides if k in unsettled else ():
+            near.append(survey(beside, k))
+            verdict.note(beside, [f for f in near[-1].findings if f.status == "wrong"])
+            if verdict.failed:
+                return
+        _account(site, k, [here, *near], verdict)
+        if verdict.failed:
+            return
+    if any(surveys[k].kinks for k in unsettled):
+        _check_kinks(site, offset, distance, verdict)
+
+
+def _account(site: Site, k: int, surveys: list[Survey], verdict: Verdict) -> None:
+    part, here = site.function.inputs[k], surveys[0]
+    gaps = [
+        s.unexplained for s in surveys if s.unexplained and not any(f.status == "kink" for f in s.findings)
+    ]
+    if len(gaps) == len(surveys) > 1 and min(gap.suspicion for gap in gaps) > THIN_MARGIN:
+        verdict.thin = k, gaps[0]
+        return
+    if len(gaps) == len(surveys):
+        verdict.doubts.append((k, "backward and differences disagree slightly, but no element confirms it"))
+    verdict.resolution[k] = min(verdict.resolution[k], *(s.resolution for s in surveys))
+    if all(s.flat for s in surveys) and _is_zero(site, k):
+        verdict.resolution[k] = 0.0
+    elif site.noise(k).level > max(COARSE, 8 * site.function.eps) and site.tolerance.eps <= EPS32:
+        verdict.doubts.append(
+            (k, f"forward is only good to {site.noise(k).level:.0e}, as if it rounded to 16 bits")
+        )
+    dark = ~np.logical_or.reduce([s.resolved for s in surveys])
+    if dark.any() and not here.flat | (verdict.resolution[k] == 0):
+        blind = _only_through(site, dark)
+        _examine_some(site, blind[(blind >= part.start) & (blind < part.stop)], verdict)
+    elif dark.all() and verdict.resolution[k] == np.inf:
+        before = verdict.unverified
+        _examine_some(site, np.arange(part.start, part.stop), verdict)
+        if verdict.unverified == before:
+            verdict.resolution[k] = site.tolerance.formula
+
+
+def _is_zero(site: Site, k: int) -> bool:
+    """Whether backward claims nothing but its own rounding for this input."""
+    part = site.function.inputs[k]
+    size = typical(site.gradient[part])
+    return not size or size < 8 * typical(
+        site.backward_noise(site.w, site.gradient, site.backward_eps(k))[part]
+    )
+
+
+def _only_through(site: Site, outputs: Array, undefined: bool = False) -> Array:
+    """The finite elements whose gradient, by backward's own account, comes from ``outputs`` alone."""
+    through = site.point.pullback(site.function.representable(np.where(outputs, 0.75, 0.0)))
+    rest = site.claimed if undefined else site.point.pullback(np.where(outputs, 0, site.w))
+    return np.flatnonzero((through != 0) & (rest == 0) & np.isfinite(site.point.x))
+
+
+def _check_kinks(site: Site, offset: Array, distance: float, verdict: Verdict) -> None:
+    """Judge the gradient on kinks by the gradient beside them, which has been verified."""
+    # One sign, so that the ranges of the outputs which share an element add up.
+    w = np.abs(site.w)
+    claimed = site.point.pullback(w)
+    scale = np.abs(finite(claimed))
+    for part in site.function.inputs:
+        scale[part] += typical(claimed[part])
+    # What curvature and backward's rounding can change over the distance.
+    slack = scale * min(16 * distance + 8 * site.function.backward_eps + site.tolerance.relative, 0.25)
+    bracket = Bracket(site.point.x, claimed, slack + site.tolerance.absolute)
+
+    def gradient_at(shift: Array) -> Array:
+        point = site.function.at(site.point.x + shift)
+        return np.full_like(claimed, np.nan) if point is None else point.pullback(w)
+
+    for sign in (1, -1):
+        bracket.add(gradient_at(sign * offset))
+    if bracket.outside.size:
+        bracket.clear_twins()
+        bracket.widen(gradient_at, np.abs(site.jitter(distance)) * 1.5, site.draws, BRACKET_POINTS)
+    on_kink = bracket.width > 2 * bracket.slack
+    on_kink[list(verdict.kinks)] = False
+    verdict.bulk_kinks = int(on_kink.sum())
+    outside = bracket.outside
+    excess = bracket.excess(outside) / (bracket.width[outside] + bracket.slack[outside])
+    worst_first = np.argsort(-excess, kind="stable")
+    # Just outside the range of a kink is where a mix of several kinks' sides lies.
+    plausible = (on_kink[outside] & (excess < 1))[worst_first]
+    _examine_some(site, outside[worst_first], verdict, w, plausible)
+    verdict.bulk_kinks -= int(on_kink[list(verdict.kinks)].sum())
+
+
+def _examine_some(
+    site: Site, elements: Array, verdict: Verdict, hint: Array | None = None, plausible: Array | None = None
+) -> None:
+    """Examine ``elements`` within a budget. The rest are unverified, unless they are ``plausible``."""
+    work = site.point.x.size + site.point.y.size
+    budget = min(max(EXAMINED_WORK // work, FEWEST_EXAMINED), MOST_EXAMINED)
+    # The first half in order; the second spread over the rest, which may hold another kind of case.
+    order = np.arange(elements.size)
+    chosen = np.r_[order[: budget // 2], site.draws.choose(order[budget // 2 :], budget // 2)]
+    for element in elements[chosen]:
+        finding = examine(site, int(element), hint)
+        verdict.note(site, [finding])
+        if verdict.failed:
+            return
+        verdict.unverified += finding.status == "unknown"
+    left = np.ones(elements.size, bool) if plausible is None else ~plausible
+    left[chosen] = False
+    verdict.unverified += int(left.sum())

@@ -1,0 +1,59 @@
+"""Named arrays as one float64 vector. A complex element is two entries, as gradients see it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from math import prod
+
+import numpy as np
+
+from optest.dtypes import COMPLEX128, FLOAT64, Array
+
+
+class Packing:
+    def __init__(self, arrays: Mapping[str, Array], names: Iterable[str]) -> None:
+        self.names = tuple(names)
+        self.shapes = [arrays[name].shape for name in self.names]
+        self.dtypes = [arrays[name].dtype for name in self.names]
+        self._wide = [COMPLEX128 if dtype.kind == "c" else FLOAT64 for dtype in self.dtypes]
+        parts, self.size = [], 0
+        for shape, wide in zip(self.shapes, self._wide, strict=True):
+            parts.append(slice(self.size, self.size + prod(shape) * wide.itemsize // 8))
+            self.size = parts[-1].stop
+        self.parts = tuple(parts)
+        self.is_wide = self.dtypes == self._wide
+
+    def fits(self, arrays: Mapping[str, Array]) -> bool:
+        return all(n in arrays and arrays[n].shape == s for n, s in zip(self.names, self.shapes, strict=True))
+
+    def pack(self, arrays: Mapping[str, Array], *, copy: bool = True) -> Array:
+        if not copy and len(self.names) == 1 and arrays[self.names[0]].dtype == FLOAT64 == self._wide[0]:
+            return arrays[self.names[0]].reshape(-1)
+        vector = np.empty(self.size)
+        for name, view in self.views(vector).items():
+            view[...] = arrays[name]
+        return vector
+
+    def views(self, vector: Array) -> dict[str, Array]:
+        """The arrays in float64 or complex128, sharing the vector's memory."""
+        entries = zip(self.names, self.parts, self._wide, self.shapes, strict=True)
+        return {name: vector[part].view(wide).reshape(shape) for name, part, wide, shape in entries}
+
+    def unpack(self, vector: Array, *, copy: bool = True) -> dict[str, Array]:
+        """The arrays in their own dtypes."""
+        views = self.views(vector).items()
+        return {
+            name: view.astype(dtype, copy=copy)
+            for (name, view), dtype in zip(views, self.dtypes, strict=True)
+        }
+
+    def rounded(self, vector: Array) -> Array:
+        return vector if self.is_wide else self.pack(self.unpack(vector, copy=False))
+
+    def locate(self, entry: int) -> tuple[str, tuple[int, ...], str | None]:
+        """The array and index of an entry, and for a complex array which part it is."""
+        k = next(k for k, part in enumerate(self.parts) if entry < part.stop)
+        offset, half = entry - self.parts[k].start, None
+        if self.dtypes[k].kind == "c":
+            offset, half = offset // 2, ("real", "imaginary")[offset % 2]
+        return self.names[k], tuple(int(i) for i in np.unravel_index(offset, self.shapes[k])), half

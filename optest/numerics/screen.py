@@ -1,0 +1,104 @@
+"""The quick part of the formula check: a few probes of all inputs at once. Most checks end here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from optest.dtypes import Array
+from optest.numerics.probe import Probe, compare, single_step, weighted
+from optest.numerics.sampling import typical
+from optest.numerics.site import Site
+
+# Near the cube root of float64's eps, where rounding and curvature make equal bars.
+STEP = 2.0**-17
+# Tried when that step is blunt: for long sums, and for functions that bend quickly.
+OTHER_STEPS = (2.0**-10, 2.0**-24)
+# How far the points beside a kink are.
+BESIDE = 2.0**-15
+# One element off by 1% must show even if it has a tenth of the usual share of the signal.
+ELEMENT_TARGET = 1e-3
+# Cotangents are about 0.7 times these: never 1, and one is large enough to expose clipping.
+GAINS = (3.0, 40.0)
+
+
+@dataclass
+class Screen:
+    """What the probes so far have shown."""
+
+    site: Site
+    sharp: Array = field(init=False)
+    resolution: list[float] = field(init=False)
+    per_element: list[float] = field(init=False)
+    suspect: Probe | None = None
+
+    def __post_init__(self) -> None:
+        self.sharp = np.zeros(self.site.point.y.size, bool)
+        self.resolution = [np.inf] * len(self.site.function.inputs)
+        self.per_element = list(self.resolution)
+
+    def blunt(self) -> list[int]:
+        """The inputs in which an error could still hide."""
+        target = self.site.tolerance.target
+        pairs = enumerate(zip(self.resolution, self.per_element, strict=True))
+        return [k for k, (whole, single) in pairs if whole > target or single > ELEMENT_TARGET]
+
+    @property
+    def clean(self) -> bool:
+        return self.suspect is None and bool(self.sharp.all()) and not self.blunt()
+
+    def probe(self, site: Site, direction: Array, factors: Array, gain: float, aligned: bool = False) -> None:
+        function = site.function
+        change, bar, sharp = single_step(
+            function, site.point, direction, site.tolerance.floor, typical(direction)
+        )
+        self.sharp |= sharp
+        self._take(weighted(function, site.point, direction, change, bar, factors, gain))
+        if aligned and self.suspect is None:
+            self._take(compare(direction, change, bar, site.w, site.gradient, coherent=1.0))
+
+    def _take(self, probe: Probe) -> None:
+        if not probe.suspicion <= 1:
+            self.suspect = probe
+            return
+        for k, part in enumerate(self.site.function.inputs):
+            resolution = probe.resolution(part)
+            self.resolution[k] = min(self.resolution[k], resolution)
+            if not probe.aligned:
+                self.per_element[k] = min(self.per_element[k], resolution * (part.stop - part.start) ** 0.5)
+
+
+def screen(site: Site, first_step: float | None = None) -> Screen:
+    """Probe at the test's own point."""
+    found, count = Screen(site), site.point.y.size
+    # Against the ordinary cotangent's signs, so that every output meets both.
+    found.probe(site, site.relative(STEP), site.w, -GAINS[0])
+    steps = [STEP, *OTHER_STEPS]
+    if first_step is not None:
+        steps.insert(0, first_step / max(site.scales))
+    for number, step in enumerate(steps):
+        # Another step does not help outputs that are kinked among others that are sharp.
+        kinks = step in OTHER_STEPS and found.sharp.any() and not found.sharp.all() and not found.blunt()
+        if found.suspect or kinks or (number and found.clean):
+            break
+        found.probe(site, site.uniform(step), site.draws.signed(count), GAINS[1], aligned=True)
+    return found
+
+
+def screen_beside(site: Site) -> tuple[Screen, Array]:
+    """Probe at two points on either side of the test's, which are off its kinks. Also gives the offset."""
+    found, offset = Screen(site), site.jitter(BESIDE)
+    sides = []
+    for sign, gain in zip((1, -1), GAINS, strict=True):
+        beside = site.moved(sign * offset)
+        if beside is None or found.suspect:
+            break
+        # Straight away from the point, which crosses none of the kinks that pass through it.
+        found.probe(beside, offset / 2, sign * site.w, gain)
+        sides.append(found.sharp)
+        found.sharp = np.zeros_like(found.sharp)
+    if len(sides) == 2 and min(side.mean() for side in sides) > 0.99:
+        # The few outputs that met another kink are mostly sharp on the other side.
+        found.sharp = sides[0] | sides[1]
+    return found, offset

@@ -1,0 +1,184 @@
+"""A point under test: its step sizes, its ordinary gradient and, measured on demand, its noise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from optest.dtypes import Array
+from optest.numerics.function import EPS32, EPS64, Function, Point
+from optest.numerics.ladder import COARSE, NOISY, Noise, Rungs, best_slopes, climb, measure_noise
+from optest.numerics.sampling import Draws, all_finite, finite, sample, typical
+from optest.numerics.stencil import ONE_SIDED
+from optest.numerics.tolerance import Tolerance
+
+# From below float32's last bit to where bfloat16 shows a slope; closer where noise needs large steps.
+STEPS = tuple(2.0**power for power in (-26, -21, -16, -12, -9, -6, -3))
+
+
+def input_scale(x: Array) -> float:
+    """The distance over which a function of ``x`` is expected to bend."""
+    size = typical(x)
+    ordered = np.sort(sample(x))
+    if not size or not ordered[0] * ordered[-1] > 0:
+        return size or 1.0
+    # Values round an offset: balance rounding, which follows the size, against their spread.
+    spread = typical(ordered - ordered[ordered.size // 2])
+    return float(size ** (1 / 3) * spread ** (2 / 3)) if 0 < spread < size / 8 else size
+
+
+class Site:
+    def __init__(
+        self, function: Function, point: Point, w: Array, claimed: Array, tolerance: Tolerance, draws: Draws
+    ) -> None:
+        self.function = function
+        self.point = point
+        self.w = w  # a cotangent of ordinary size, zero on outputs that are not finite
+        self.claimed = claimed  # backward's gradient for it
+        self.gradient = finite(claimed)
+        self.tolerance = tolerance
+        self.draws = draws
+        self.scales = [input_scale(point.x[part]) for part in function.inputs]
+        # Lowered where a fine staircase is known to be the function itself.
+        self.noise_ceiling = tolerance.noise_ceiling
+        self._ladders: dict[tuple[int, str], Rungs] = {}
+        self._noise: dict[int, Noise] = {}
+        self._backward_eps: dict[int, float] = {}
+
+    def moved(self, offset: Array) -> Site | None:
+        """The site at a nearby point, if forward is as defined there as here."""
+        point = self.function.at(self.point.x + offset)
+        if point is None:
+            return None
+        w = np.where(np.isfinite(point.y), self.w, 0)
+        site = Site(self.function, point, w, point.pullback(w), self.tolerance, self.draws)
+        site.scales, site.noise_ceiling = self.scales, self.noise_ceiling
+        return site
+
+    def input_of(self, element: int) -> int:
+        return next(k for k, part in enumerate(self.function.inputs) if element < part.stop)
+
+    def uniform(self, step: float) -> Array:
+        """A step of one size for each input, which suits sums. It follows the gradient's signs."""
+        direction: Array = np.copysign(self.draws.signed(self.point.x.size), self.gradient)
+        for part, scale in zip(self.function.inputs, self.scales, strict=True):
+            direction[part] *= step * scale
+        return direction
+
+    def relative(self, step: float, *, zeros: bool = True) -> Array:
+        """A random step in proportion to each element, which suits a logarithm near 0."""
+        direction: Array = finite(self.point.x) * step
+        if zeros and not direction.all():
+            for part, scale in zip(self.function.inputs, self.scales, strict=True):
+                direction[part][direction[part] == 0] = step * scale
+        direction *= self.draws.signed(direction.size)
+        return direction
+
+    def jitter(self, step: float) -> Array:
+        """A random offset that breaks every tie and leaves 0, but never crosses 0."""
+        size = np.abs(self.uniform(step))
+        limit = np.abs(self.point.x) / 4
+        offset: Array = np.where(limit > 0, np.minimum(size, limit), size) * self.draws.signed(size.size)
+        return offset
+
+    def ladders(self, k: int) -> Iterator[Rungs]:
+        """Differences in input ``k`` alone, along each kind of direction that it needs."""
+        yield self._ladder(k, "uniform")
+        if self.point.x[self.function.inputs[k]].any():
+            yield self._ladder(k, "relative")
+        if not 2.0**-4 < self.scales[k] < 2.0**6:
+            yield self._ladder(k, "absolute")
+        if (np.isinf(self._ladder(k, "uniform").bar).all(0) & np.isfinite(self.point.y)).any():
+            yield self._ladder(k, "inward")
+
+    def noise(self, k: int) -> Noise:
+        """The rounding in forward when input ``k`` moves."""
+        if k not in self._noise:
+            part = self.function.inputs[k]
+            for rungs in self.ladders(k):
+                reach = max(typical(self.point.x[part]) / (typical(rungs.direction[part]) or 1.0), 1.0)
+                found = measure_noise(self.function, self.point, rungs, self.noise_ceiling, reach)
+                noise = self._noise[k] = self._noise.get(k, found).joined(found)
+                slopes = best_slopes(rungs, noise, self.tolerance.floor)
+                if (
+                    noise.level < NOISY
+                    and slopes.touched.any()
+                    and slopes.resolved(self.function.outputs).all()
+                ):
+                    break
+        return self._noise[k]
+
+    def take_staircase_literally(self) -> None:
+        self.noise_ceiling = COARSE
+        self._noise.clear()
+
+    def backward_eps(self, k: int) -> float:
+        """The precision that backward works in, whatever it is handed."""
+        if k not in self._backward_eps:
+            level = self.noise(k).level
+            known = max(self.function.backward_eps, EPS32 if level > NOISY else EPS64)
+            if level > COARSE:
+                known = max(known, min(level, 2.0**-7))
+            for eps in sorted({max(self.tolerance.eps, EPS32), EPS32}, reverse=True):
+                if eps > known and self._rounds_at(k, eps):
+                    known = eps
+            self._backward_eps[k] = known
+        return self._backward_eps[k]
+
+    def backward_noise(self, w: Array, gradient: Array, eps: float) -> Array:
+        """How far each element of ``gradient`` may be off through rounding at ``eps`` alone."""
+        level = max(4 * eps, 2.0**-32)
+        noise = np.zeros_like(gradient)
+        for _ in range(2):
+            first, second = self.shake(w, gradient, level)
+            # The arguments' own rounding, and the scatter of the operations.
+            noise = np.fmax(noise, 2 * first * eps / level + (2 if eps <= EPS32 else 0.5) * second)
+        return noise
+
+    def shake(self, w: Array, gradient: Array, level: float) -> tuple[Array, Array]:
+        """The sizes of backward's first and second differences when all its arguments move."""
+        salt = self.draws.salt()
+        up, down = (self.point.shaken(w, sign * level, salt) - gradient for sign in (1, -1))
+        return np.abs(up - down) / 2, np.abs(up + down)
+
+    @cached_property
+    def defined(self) -> bool:
+        return all_finite(self.point.y)
+
+    def _rounds_at(self, k: int, eps: float) -> bool:
+        """Whether backward's second difference is rounding: curvature would grow 16-fold here."""
+        part = self.function.inputs[k]
+        size = np.abs(self.gradient[part]) + typical(self.gradient[part])
+
+        def scatter(level: float) -> float:
+            ratio = np.sort(finite(self.shake(self.w, self.gradient, level)[1][part] / size)[size > 0])
+            return float(ratio[ratio.size * 3 // 4]) if ratio.size else 0.0
+
+        level = eps * (8 if eps <= EPS32 else 1)
+        low = scatter(level)
+        return low > eps / 32 and scatter(4 * level) < 4 * low
+
+    def _ladder(self, k: int, kind: str) -> Rungs:
+        if (k, kind) not in self._ladders:
+            part, x = self.function.inputs[k], self.point.x
+            direction = np.zeros_like(x)
+            steps = [step for step in STEPS if step >= self.function.eps / 16]
+            if kind == "relative":
+                direction[part] = self.relative(1.0, zeros=False)[part]
+            elif kind == "absolute":
+                direction[part] = self.draws.signed(x.size)[part]
+            else:
+                direction[part] = self.uniform(1.0)[part]
+            if kind == "inward":  # away from the ends of the range, where a domain's edge would be
+                values = finite(x[part])
+                middle = (values.min() + values.max()) / 2 if values.any() else 1.0
+                direction[part] = np.copysign(
+                    direction[part], np.where(values == middle, -values, middle - values)
+                )
+                rungs = climb(self.function, self.point, direction, steps, ONE_SIDED)
+            else:
+                rungs = climb(self.function, self.point, direction, steps)
+            self._ladders[k, kind] = rungs
+        return self._ladders[k, kind]

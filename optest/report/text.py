@@ -1,0 +1,100 @@
+"""Results as the text of a failure or a warning."""
+
+from __future__ import annotations
+
+import cmath
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from optest.kernel import Arrays
+from optest.registry import OWN_KERNEL, RULE
+from optest.results import Failure, Result
+from optest.seeding import base_seed
+
+MOST_LINES = 20
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The test that a check belongs to."""
+
+    test: str
+    replay: str | Callable[[], str] | None = None  # the command that runs it again
+
+
+def failure_text(results: Sequence[Result], inputs: Arrays, origin: Origin) -> str:
+    """One message for every failed result among ``results``."""
+    failed = [result for result in results if result.failure]
+    blocks = [_block(result, results) for result in failed]
+    head = [f"{len(failed)} implementations failed: {', '.join(r.implementation for r in failed)}"] * (
+        len(failed) > 1
+    )
+    others = [f"{r.implementation} ({r.not_run or 'passed'})" for r in results if not r.failure]
+    tail = [f"  others: {'; '.join(others)}"] * bool(others)
+    tail.append(f"  seed {base_seed()}, checksum of the inputs {checksum(inputs)}")
+    if replay := origin.replay() if callable(origin.replay) else origin.replay:
+        tail.append(replay)
+    room = MOST_LINES - len(head) - len(tail)
+    body = [line for block in blocks for line in block[: max(room // len(blocks), 1)]]
+    return "\n".join([*head, *body[:room], *tail])
+
+
+def weakness_text(result: Result, origin: Origin) -> str:
+    return (
+        f"{origin.test}: the {result.check} check of {_title(result)} is weak: {'; '.join(result.weaknesses)}"
+    )
+
+
+def checksum(inputs: Arrays) -> str:
+    """Shows whether a replay got the same data, which the seed alone cannot promise."""
+    total = 0
+    for name, array in inputs.items():
+        total = zlib.crc32(array.tobytes(), zlib.crc32(f"{name}{array.shape}".encode(), total))
+    return f"{total:08x}"
+
+
+def place(failure: Failure) -> str:
+    index = ", ".join(map(str, failure.index or ())) or "()"
+    return f"{failure.tensor}[{index}]"
+
+
+def _title(result: Result) -> str:
+    form = "" if result.implementation == OWN_KERNEL else f", {result.implementation}"
+    return f"{result.op} [{result.dtype}{form}]"
+
+
+def _block(result: Result, everyone: Sequence[Result]) -> list[str]:
+    failure = result.failure
+    assert failure
+    blame = ""
+    if result.implementation == RULE:
+        cleared = any(r.implementation == OWN_KERNEL and r.status in ("passed", "weak") for r in everyone)
+        blame = (
+            "the composite rule is wrong, not the kernel: " if cleared else "the composite rule is wrong: "
+        )
+    order = "at second order, " if result.check == "double gradient" else ""
+    lines = [f"{_title(result)}: {blame}{order}{failure.summary}"]
+    if failure.index is not None:
+        lines.append(f"  at {place(failure)}" + ("" if failure.at is None else f" = {failure.at:.8g}"))
+    if failure.actual is not None and failure.expected is not None:
+        got, due = _distinct(failure.actual, failure.expected)
+        lines.append(f"  got {got}, expected {due} ({failure.source})")
+        error = abs(failure.actual - failure.expected)
+        if failure.allowed is not None:
+            relative = (
+                f" ({error / abs(failure.expected):.2g} relative)"
+                if failure.expected and cmath.isfinite(error)
+                else ""
+            )
+            lines.append(f"  error {error:.3g}{relative}, allowed {failure.allowed:.3g}")
+    lines += [
+        f"  {label}: {text}" for label, text in (("extent", failure.extent), ("cause", failure.cause)) if text
+    ]
+    return [" ".join(line.splitlines()) for line in (*lines, *(f"  {note}" for note in failure.notes))]
+
+
+def _distinct(a: complex, b: complex) -> tuple[str, str]:
+    """Both values, with enough digits to show where they part."""
+    digits = next((n for n in range(4, 16) if f"{a:.{n}g}" != f"{b:.{n}g}"), 4) + 2
+    return f"{a:.{digits}g}", f"{b:.{digits}g}"
