@@ -5,14 +5,14 @@ from __future__ import annotations
 import importlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from optest.dtypes import Array, DType
+from optest.kernel import Arrays
 
-T = TypeVar("T")
 Tensors: TypeAlias = dict[str, Any]
 Named: TypeAlias = Callable[[Tensors], Tensors]
 
@@ -84,7 +84,7 @@ class Adapter(ABC):
         """True if writing to a tensor writes to the array that it was made from."""
         return False
 
-    def attempt(self, run: Callable[[], T], inputs: Mapping[str, Array]) -> T:
+    def attempt(self, run: Callable[[], Arrays], inputs: Arrays) -> Arrays:
         """Make one call of a kernel on ``inputs``."""
         return run()
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.experimental
@@ -12,13 +12,13 @@ import numpy as np
 
 from optest.backends.adapter import Adapter, Named, Tensors
 from optest.backends.devices import parse_device
-from optest.dtypes import KNOWN, Array, DType, is_floating
+from optest.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, KNOWN, Array, DType
+from optest.kernel import Arrays
 
 __unittest = True
 __tracebackhide__ = True
 
-T = TypeVar("T")
-
+_WIDE = {FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}
 _enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 
 
@@ -58,22 +58,18 @@ class Jax(Adapter):
         with jax.default_device(_device(device)):
             yield lambda: False
 
-    def attempt(self, run: Callable[[], T], inputs: Mapping[str, Array]) -> T:
+    def attempt(self, run: Callable[[], Arrays], inputs: Arrays) -> Arrays:
         """Call with x64 on, for narrow inputs too: random numbers differ between the two modes.
 
-        But x64 widens the constants of code that was written without it, which then may fail or give a
-        gradient of the wrong dtype. Such a call is made again as the user would make it.
+        But x64 widens the constants of code that was written without it. So a narrow call's results are
+        narrowed as the user's mode would, and if it fails it is made again in that mode.
         """
-        floating = [array.dtype for array in inputs.values() if is_floating(array.dtype)]
-        if (
-            all(jax.dtypes.canonicalize_dtype(dtype) == dtype for dtype in floating)
-            and not jax.config.jax_enable_x64
-        ):
-            with suppress(Exception), _enable_x64(True):
+        if jax.config.jax_enable_x64 or any(a.dtype in _WIDE for a in inputs.values()):
+            with _enable_x64(True):
                 return run()
-            return run()
-        with _enable_x64(True):
-            return run()
+        with suppress(Exception), _enable_x64(True):
+            return {name: a.astype(_WIDE.get(a.dtype, a.dtype), copy=False) for name, a in run().items()}
+        return run()
 
     def zeros_like(self, tensor: Any) -> Any:
         return jax.numpy.zeros_like(tensor)

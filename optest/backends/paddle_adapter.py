@@ -45,12 +45,6 @@ class Paddle(Adapter):
         return paddle.to_tensor(bits, place=_spelling(device))
 
     def to_numpy(self, tensor: Any) -> Array:
-        if tensor.is_selected_rows():  # the gradient of a sparse embedding
-            rows = tensor.get_selected_rows()
-            values = np.array(rows.get_tensor())
-            dense = np.zeros((rows.height(), *values.shape[1:]), values.dtype)
-            np.add.at(dense, rows.rows(), values)
-            return dense
         array: Array = tensor.numpy()
         return array.view(BFLOAT16) if self.dtype_of(tensor) is BFLOAT16 else array
 
@@ -86,19 +80,29 @@ class Paddle(Adapter):
         self, function: Named, inputs: Tensors, wrt: Collection[str], cotangents: Tensors, *, graph: bool
     ) -> Tensors:
         leaves = {name: _leaf(inputs[name]) for name in wrt}
-        outputs = function(inputs | {name: leaf.clone() for name, leaf in leaves.items()})
+        handed = {name: leaf.clone() for name, leaf in leaves.items()}
+        outputs = function(inputs | handed)
         live = [name for name in cotangents if not outputs[name].stop_gradient]
         if not live:
             return {}
         gradients = paddle.grad(
             [outputs[name] for name in live],
-            list(leaves.values()),
+            # Go back through the clone only if it was overwritten: its backward takes no sparse gradient.
+            [leaves[name] if tensor.inplace_version else tensor for name, tensor in handed.items()],
             [cotangents[name] for name in live],
             allow_unused=True,
             retain_graph=True,  # a tensor that the function closes over may have a graph, which is not ours
             create_graph=graph,
         )
-        return {name: g for name, g in zip(leaves, gradients, strict=True) if g is not None}
+        found = zip(leaves, gradients, strict=True)
+        return {name: _dense(gradient, leaves[name]) for name, gradient in found if gradient is not None}
+
+
+def _dense(gradient: Any, like: Any) -> Any:
+    if not gradient.is_selected_rows():
+        return gradient
+    rows, values = paddle.to_tensor(gradient.rows(), "int64"), paddle.to_tensor(gradient.numpy())
+    return paddle.index_add(paddle.zeros_like(like), rows, 0, values)
 
 
 def _leaf(tensor: Any) -> Any:

@@ -26,7 +26,7 @@ _ATTR_GROUPS = (
     ("shape", "newshape", "size"),
     ("repeattimes", "reps", "dims"),
     ("paddings", "padding", "pad", "padwidth"),
-    ("padvalue", "value", "constantvalues"),
+    ("padvalue", "value"),
     ("strides", "stride"),
     ("dilations", "dilation"),
     ("ksize", "kernelsize", "outputsize"),
