@@ -12,7 +12,7 @@ from optest.declaration import differentiable_inputs
 from optest.report.signals import without_own_frames
 from optest.results import Result
 from optest.seeded_case import origin_of
-from optest.verdict import comparison_verdict
+from optest.verdict import comparison_verdict, edges_verdict
 
 __unittest = True
 __tracebackhide__ = True
@@ -78,7 +78,7 @@ class OpTest(PaddleMethods):
         options = declared.grad_options(
             *(inputs_to_check, output_names, no_grad_set, user_defined_grads, user_defined_grad_outputs),
             delta=numeric_grad_delta,
-            in_place=bool(in_place),
+            in_place=in_place,
             max_relative_error=max_relative_error,
             atol=mode.atol,
             exhaustive=exhaustive,
@@ -123,6 +123,32 @@ class OpTest(PaddleMethods):
         )
         forms = declared.forms(mode, implementations, "cpu" if only_cpu else None)
         return declared.check_grad(forms, options, order=2)
+
+    @without_own_frames
+    def check_edges(
+        self,
+        inputs_to_check: Any,
+        output_names: Any,
+        no_grad_set: Any = None,
+        *,
+        implementations: Any = None,
+        only_cpu: bool = False,
+        max_relative_error: float | None = None,
+        atol: float | None = None,
+        **flags: Any,
+    ) -> Result:
+        """Check outputs and gradients at hard variations of the inputs: zeros, ties, large and tiny values.
+
+        It judges only points where the float64 forward is finite and the dtype can hold the result.
+        The result's ``compared`` names the variations that were judged.
+        """
+        parameters = ("no_grad_set", "implementations", "only_cpu", "max_relative_error", "atol")
+        mode, declared = read_modes("check_edges", (), flags, parameters), Declared.by(self)
+        options = declared.grad_options(
+            inputs_to_check, output_names, no_grad_set, max_relative_error=max_relative_error, atol=atol
+        )
+        forms = declared.forms(mode, implementations, "cpu" if only_cpu else None)
+        return edges_verdict(declared.call.subject, forms, options, origin_of(self), declared.reference)
 
     @without_own_frames
     def compare_grad(

@@ -7,12 +7,13 @@ from dataclasses import replace
 from itertools import combinations
 
 from optest.checks.comparison import compare_gradients
+from optest.checks.edges import Checks, check_edges
 from optest.checks.gradient import check_gradient
 from optest.checks.options import GradOptions, OutputOptions
 from optest.checks.output import check_output
 from optest.checks.second_order import check_second_order
 from optest.dtypes import FLOAT64
-from optest.forms import Forms
+from optest.forms import Forms, refusal
 from optest.kernel import Arrays, Kernel, Subject
 from optest.report.signals import conclude
 from optest.report.text import Origin
@@ -37,12 +38,14 @@ def output_verdict(
 def output_results(
     subject: Subject, forms: Forms, options: OutputOptions, expected: Arrays, reference: Kernel | None
 ) -> Iterator[Result]:
-    own = forms.own
+    own, label = forms.own, "the op's own kernel"
+    if own and not _takes(own, subject):  # then the others have only each other
+        own, label = forms.kernels[0], forms.kernels[0].name
     for kernel in forms.kernels:
         references = [reference] if reference else []
         is_own = own is not None and kernel.name == own.name
-        if own and not is_own and _takes(own, subject):
-            references.append(replace(own, name="the op's own kernel"))
+        if own and not is_own:
+            references.append(replace(own, name=label))
         result = check_output(
             subject, kernel, options, expected, references, has_peers=len(forms.kernels) > 1
         )
@@ -84,6 +87,27 @@ def gradient_results(
         yield result
 
 
+def edges_verdict(
+    subject: Subject, forms: Forms, options: GradOptions, origin: Origin, reference: Kernel | None
+) -> Result:
+    forms = _differentiable(subject, forms, 1)
+    own, results = forms.own, []
+    for kernel in forms.kernels:
+        definitions = [form for form in (forms.own or kernel, reference) if form]
+        checks = _checks_of(Forms((kernel,), own), reference)
+        results.append(check_edges(subject, kernel, options, checks, definitions))
+        if own and kernel.name == own.name and results[-1].failure:
+            own = None  # a wrong kernel is no measure of the others
+    return conclude_forms("edges", results, subject, forms, origin)
+
+
+def _checks_of(form: Forms, reference: Kernel | None) -> Checks:
+    return Checks(
+        lambda subject, options: next(output_results(subject, form, options, {}, reference)),
+        lambda subject, options: next(gradient_results(subject, form, options, reference)),
+    )
+
+
 def comparison_verdict(subject: Subject, forms: Forms, options: GradOptions, origin: Origin) -> Result:
     forms = _differentiable(subject, forms, 1)
     results = [compare_gradients(subject, a, b, options) for a, b in combinations(forms.kernels, 2)]
@@ -97,7 +121,7 @@ def comparison_verdict(subject: Subject, forms: Forms, options: GradOptions, ori
 
 
 def _takes(kernel: Kernel, subject: Subject) -> bool:
-    return kernel.dtypes is None or subject.dtype in kernel.dtypes or FLOAT64 in kernel.dtypes
+    return not refusal(kernel.dtypes, subject) or FLOAT64 in (kernel.dtypes or ())
 
 
 def _differentiable(subject: Subject, forms: Forms, order: int) -> Forms:
@@ -109,7 +133,8 @@ def _differentiable(subject: Subject, forms: Forms, order: int) -> Forms:
         )
     if not able:
         raise ValueError(
-            f"no form of op {subject.op!r} can be differentiated twice: that takes a composite rule or a framework's kernel"
+            f"no form of op {subject.op!r} can be differentiated twice: "
+            "that takes a composite rule or a framework's kernel"
         )
     reason = "it has no backward" if order == 1 else "its backward cannot be differentiated"
     unable = tuple((k.name, reason) for k in forms.kernels if k not in able)
