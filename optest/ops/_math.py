@@ -111,9 +111,11 @@ def log_probabilities(logits: Array, axes: Shape) -> Array:
     return np.asarray(shifted - np.log(total(np.exp(shifted), axes)))
 
 
-def probabilities_grad(dp: Array, p: Array, axes: Shape) -> Array:
-    """The gradient of the logits, from that of their probabilities ``p``."""
-    return np.asarray(p * (dp - total(dp * p, axes)))
+def logits_grad(dlog_p: Array, p: Array, axes: Shape) -> Array:
+    """The gradient of the logits of ``p``, from that of ``log(p)``, which is ``p`` times that of ``p``."""
+    grad = dlog_p - p * total(dlog_p, axes)
+    # It sums to zero. Making it do so restores the element that cancelled, where p is nearly 1.
+    return np.asarray(grad - p * total(grad, axes))
 
 
 def erfc(x: Array) -> Array:

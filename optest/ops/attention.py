@@ -9,7 +9,7 @@ import numpy as np
 
 from optest.dtypes import FLOATS, Array, is_floating
 from optest.ops._arguments import broadcast_shape, indices, require, stretch, whole
-from optest.ops._math import added_at, peak, probabilities_grad, total, unbroadcast
+from optest.ops._math import added_at, logits_grad, peak, total, unbroadcast
 from optest.ops._precision import double, widened, widened_grad
 from optest.registry import register_op
 
@@ -57,7 +57,7 @@ def scaled_dot_product_attention_grad(
 ) -> Any:
     keys, values, factor = _per_head(k, q), _per_head(v, q), _scale(q, scale)
     weights = _weights(q, keys, mask, is_causal, factor)
-    dscores = probabilities_grad(dout @ values.swapaxes(-1, -2), weights, (-1,))
+    dscores = logits_grad(dout @ values.swapaxes(-1, -2) * weights, weights, (-1,))
     return (
         unbroadcast(factor * dscores @ keys, q.shape),
         _per_head_grad(factor * dscores.swapaxes(-1, -2) @ q, k, q),

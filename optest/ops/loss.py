@@ -12,8 +12,8 @@ from optest.ops._math import (
     log1p_exp,
     log_probabilities,
     logistic,
+    logits_grad,
     probabilities,
-    probabilities_grad,
     times,
     total,
     unbroadcast,
@@ -61,7 +61,7 @@ def softmax_with_cross_entropy_grad(
     target = _target(logits, label, axes[0], soft_label, ignore_index)
     if use_softmax:
         p, log_p = probabilities(logits, axes), log_probabilities(logits, axes)
-        dlogits = probabilities_grad(dp, p, axes) + dloss * (p * total(target, axes) - target)
+        dlogits = logits_grad(dp * p - dloss * target, p, axes)
     else:
         log_p = np.log(logits)
         dlogits = dp - np.where(target == 0, 0, dloss * target / logits)

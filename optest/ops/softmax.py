@@ -6,7 +6,7 @@ from typing import Any
 
 from optest.dtypes import FLOATS, Array
 from optest.ops._arguments import Shape, axes_of, axis_of
-from optest.ops._math import log_probabilities, probabilities, probabilities_grad, total
+from optest.ops._math import log_probabilities, logits_grad, probabilities
 from optest.ops._precision import widened, widened_grad
 from optest.registry import register_op
 
@@ -22,7 +22,8 @@ def softmax(x: Array, *, axis: int = -1) -> Any:
 @widened_grad
 def softmax_grad(dout: Array, out: Array, x: Array, *, axis: int) -> Any:
     axes = _along(x, axis)
-    return probabilities_grad(dout, probabilities(x, axes), axes)
+    p = probabilities(x, axes)
+    return logits_grad(dout * p, p, axes)
 
 
 @register_op("log_softmax", ["X"], dtypes=FLOATS)
@@ -36,7 +37,7 @@ def log_softmax(x: Array, *, axis: int = -1) -> Any:
 @widened_grad
 def log_softmax_grad(dout: Array, out: Array, x: Array, *, axis: int) -> Any:
     axes = _along(x, axis)
-    return dout - probabilities(x, axes) * total(dout, axes)
+    return logits_grad(dout, probabilities(x, axes), axes)
 
 
 def _along(x: Array, axis: int) -> Shape:

@@ -8,7 +8,7 @@ import numpy as np
 from parameterized import parameterized
 
 from optest import OpTest, WeakCheckWarning
-from optest.dtypes import as_dtype, is_floating
+from optest.dtypes import FLOATS, as_dtype, is_floating
 from optest.registry import builtin_ops
 
 
@@ -124,10 +124,12 @@ class StrictTest(OpTest):
 
 
 def table_test(module, cases, references):
-    """The test class for a table: values and gradients."""
+    """The test class for a table: values, gradients, and gradients at hard inputs."""
 
     def expand(selected):
         return parameterized.expand(selected, name_func=lambda test, _, p: f"{test.__name__}_{p.args[0]}")
+
+    differentiable = [run for run in runs(cases) if has_gradient(*run[1:])]
 
     class TestTable(StrictTest):
         def declare(self, case, dtype):
@@ -142,6 +144,10 @@ def table_test(module, cases, references):
             self.check_output()
             if has_gradient(case, dtype):
                 self.check_grad(case.checked(), outputs, ties="strict")
+
+        @expand([run for run in differentiable if as_dtype(run[2]) in FLOATS])
+        def test_edges(self, _, case, dtype):
+            self.check_edges(case.checked(), self.declare(case, dtype))
 
     TestTable.__module__, TestTable.__qualname__, TestTable.cases = module, "TestTable", cases
     return TestTable

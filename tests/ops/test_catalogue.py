@@ -15,11 +15,12 @@ PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 
 
 class TestCoverage(unittest.TestCase):
-    def test_every_op_is_tested_in_every_dtype(self):
+    def test_every_op_is_tested_in_every_dtype_and_at_hard_inputs(self):
         missing = []
         for name, op in builtin_ops().items():
             first = next((case.name for case in CASES if case.op == name), name)
             due = [f"test_{first}_{dtype}" for dtype in op.dtypes]
+            due += [f"test_edges_{first}_{dtype}" for dtype in FLOATS if op.backward_kernel]
             missing += [test for test in due if not any(hasattr(table, test) for table in TABLES)]
         self.assertEqual(missing, [])
 

@@ -234,6 +234,11 @@ class TestExtremes(unittest.TestCase):
         )
         self.assertEqual((loss.tolist(), dlogits.tolist()), ([[1e3]], [[1, 0, -1]]))
 
+    def test_a_confident_class_keeps_its_small_gradient(self):
+        logits, small = np.array([[30, 0]], np.float32), math.exp(-30)
+        dx = OPS["softmax"].backward_kernel(np.array([[2, 1]], np.float32), None, logits, axis=-1)
+        np.testing.assert_allclose(dx, [[small, -small]], rtol=1e-6)
+
     def test_a_pooling_window_in_the_padding(self):
         attrs = {"ksize": [1, 1], "paddings": [0, 0, 0, 1]}
         for kind, filler in (("avg", 0), ("max", -np.inf)):
