@@ -5,6 +5,7 @@ from optest.case import OpTest
 from optest.compat.bfloat16 import convert_float_to_uint16, convert_uint16_to_float
 from optest.compat.checker2017 import GradientChecker, create_op, get_numeric_gradient
 from optest.compat.helpers import skip_check_grad_ci
+from optest.composite import prim
 from optest.errors import CheckError, WeakCheckWarning
 from optest.functional import gradcheck
 from optest.registry import Op, get_op, list_ops, register_op
@@ -24,6 +25,7 @@ __all__ = [
     "get_op",
     "gradcheck",
     "list_ops",
+    "prim",
     "register_op",
     "skip_check_grad_ci",
 ]
