@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
-from optest.errors import ContractError
+from optest.errors import ContractError, unknown
 from optest.kernel import Arrays, Kernel, Subject
 from optest.registry import REQUIRED, Function, Op, Parameters
 
@@ -93,18 +94,27 @@ class Call:
     def kernel(self, name: str, forward: Function, backward: Function | None, **traits: Any) -> Kernel:
         """Bind NumPy kernels in the registry's convention. ``traits`` are ``Kernel``'s other fields."""
         count = len(self.layout)
-        forward_attrs = self.attrs if forward is self.op.forward else self.attrs_for(forward, count)
+        if forward is self.op.forward:
+            self._require_arrays(self.op.parameters, "forward", ())
+            forward_attrs = self.attrs
+        else:
+            forward_attrs = self.attrs_for(forward, count)
 
         def run_forward(inputs: Arrays) -> Arrays:
             return self.named_outputs(forward(*self.arguments(inputs), **forward_attrs))
 
         if backward is None:
             return Kernel(name, run_forward, None, **traits)
-        backward_attrs = self.attrs_for(backward, count + 2)
+
+        @cache  # bound late, so that an output check does not depend on backward
+        def backward_attrs() -> dict[str, Any]:
+            parameters = Parameters.of(backward, count + 2)
+            self._require_arrays(parameters, "backward", ("dout", "out"))
+            return self._pick(parameters, backward, count + 2)
 
         def run_backward(douts: Arrays, outs: Arrays, inputs: Arrays) -> dict[str, Any]:
             arguments = self.nested_outputs(douts), self.nested_outputs(outs), *self.arguments(inputs)
-            return self.named_gradients(backward(*arguments, **backward_attrs))
+            return self.named_gradients(backward(*arguments, **backward_attrs()))
 
         return Kernel(name, run_forward, run_backward, **traits)
 
@@ -116,21 +126,36 @@ class Call:
         attrs = self.attrs_for(function, count)
 
         def run(inputs: Arrays) -> Arrays:
-            return self.named_outputs(function(*self.arguments(inputs)[:count], **attrs), partial=True)
+            returned = function(*self.arguments(inputs)[:count], **attrs)
+            if returned is None:
+                raise TypeError("the reference returned None, but the expected outputs are due")
+            return self.named_outputs(returned, partial=True)
 
         return Kernel("reference", run, None)
 
     def attrs_for(self, function: Function, arrays: int) -> dict[str, Any]:
         """The attrs that ``function`` names after its first ``arrays`` parameters."""
-        parameters = Parameters.of(function, arrays)
+        return self._pick(Parameters.of(function, arrays), function, arrays)
+
+    def _pick(self, parameters: Parameters, function: Function, arrays: int) -> dict[str, Any]:
         for name, default in parameters.attrs.items():
             if default is REQUIRED and name not in self.attrs:
                 raise TypeError(
-                    f"{getattr(function, '__name__', 'a kernel')} takes {name!r}, which is no attr of op "
-                    f"{self.op.name!r} (its attrs: {', '.join(self.attrs) or 'none'}); "
-                    f"it gets {arrays} array argument{'s' * (arrays != 1)} by position"
+                    f"{getattr(function, '__name__', 'a kernel')} gets {arrays} array "
+                    f"argument{'s' * (arrays != 1)} by position, and then takes the "
+                    + unknown("attr", name, self.attrs, f"of op {self.op.name!r}")
                 )
         return parameters.pick(self.attrs)
+
+    def _require_arrays(self, parameters: Parameters, direction: str, leading: tuple[str, ...]) -> None:
+        due = (*leading, *(slot.name for slot in self.op.inputs))
+        # With an array left out of the signature, an attr's parameter would be handed one.
+        last = parameters.positional[len(due) - 1 : len(due)]
+        if not parameters.takes_arrays or (leading and last and last[0] in self.attrs):
+            raise TypeError(
+                f"the {direction} of op {self.op.name!r} takes ({', '.join(parameters.positional)}), "
+                f"but it is called with ({', '.join(due)}) by position, and then the attrs by keyword"
+            )
 
     def _is_list(self, slot: str) -> bool:
         return slot in self.output_names or any(s.is_list for s in self.op.outputs if s.name == slot)
@@ -146,11 +171,14 @@ class Call:
     def _gradients(self, returned: tuple[Any, ...] | list[Any]) -> Iterator[tuple[str, Any]]:
         for slot, names, value in zip(self.op.inputs, self.layout, returned, strict=True):
             if isinstance(names, str):
+                if isinstance(value, list | tuple):
+                    raise TypeError(f"backward returned {_describe(value)} for {names}, but one array is due")
                 yield names, value
             elif names and value is not None:
                 if not isinstance(value, list | tuple) or len(value) != len(names):
                     raise TypeError(
-                        f"backward returned {_describe(value)} for {slot.name}, but a list of {len(names)} is due"
+                        f"backward returned {_describe(value)} for {slot.name}, "
+                        f"but a list of {len(names)} is due"
                     )
                 yield from zip(names, value, strict=True)
 

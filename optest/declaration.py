@@ -173,6 +173,9 @@ def _members(slot: Slot, value: Any, kind: str) -> list[tuple[str, Any]] | None:
     """The named arrays of a list-valued slot, or None for a single array."""
     is_sequence = isinstance(value, list | tuple)
     if is_sequence and value and all(map(_is_pair, value)):
+        names = [name for name, _ in value]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two arrays of the {kind} slot {slot.name!r} are named {twice[0]!r}")
         return [(name, member) for name, member in value]
     if not slot.is_list:
         return None
@@ -218,7 +221,8 @@ def _cast(arrays: Arrays, exact: set[str], untyped: set[str], dtype: DType | Non
                 overflowed = np.isfinite(array) & ~np.isfinite(cast[name])
             if overflowed.any():
                 raise ValueError(
-                    f"input {name!r} overflows when cast to {wanted}: it holds {array[overflowed][0].item():.6g}, "
+                    f"input {name!r} overflows when cast to {wanted}: "
+                    f"it holds {array[overflowed][0].item():.6g}, "
                     f"and the largest {wanted} is {dtypes.largest(wanted):.6g}"
                 )
     return cast

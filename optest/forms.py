@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from optest.backends import implementation_kernel, same_device, unavailable
 from optest.call import Call
-from optest.dtypes import DType
+from optest.composite import rule_kernel
+from optest.dtypes import DType, is_floating, with_precision
 from optest.errors import unknown
-from optest.kernel import Kernel
+from optest.kernel import Kernel, Subject
 from optest.registry import OWN_KERNEL, PYTHON_API, RULE
 
 
@@ -48,8 +49,6 @@ def own_kernel(call: Call) -> Kernel:
 def rule_of(call: Call, kind: str | None = None) -> Kernel | None:
     if call.op.forward_rule is None and call.op.backward_rule is None:
         return None
-    from optest.composite import rule_kernel
-
     return rule_kernel(call, kind)
 
 
@@ -73,22 +72,38 @@ def select(call: Call, selection: Selection) -> Forms:
     kernels, not_run = [], []
     for name, device, supported, absent, make in _candidates(call, own, rule, selection):
         wanted = name == RULE or (not only_rule and name in (selection.names or known))
-        if not wanted or (selection.device and not same_device(device, selection.device)):
+        # A rule belongs to no device: it is checked wherever it is asked for.
+        elsewhere = name != RULE and selection.device and not same_device(device, selection.device)
+        if not wanted or elsewhere:
             continue
-        if supported is not None and call.subject.dtype not in supported:
-            not_run.append(
-                (name, f"it takes {', '.join(d.name for d in supported)}, not {call.subject.dtype}")
-            )
-        elif reason := absent():
+        if reason := refusal(supported, call.subject) or absent():
             not_run.append((name, reason))
         else:
             kernels.append(make())
-    if not kernels and selection.stand_in and selection.device != "cpu":
-        kernels = list(select(call, Selection(names=(OWN_KERNEL,))).kernels)
+    if selection.device not in (None, "cpu") and all(kernel is rule for kernel in kernels):
+        if not selection.stand_in:
+            raise ValueError(_nothing_ran(op.name, selection.device, not_run))
+        names = (RULE,) if only_rule else (OWN_KERNEL, *[RULE] * bool(rule))
+        kernels = list(select(call, replace(selection, names=names, device=None)).kernels)
         weaknesses.append(f"no kernel ran on {selection.device}: the NumPy kernel stood in for it")
     if not kernels:
         raise ValueError(_nothing_ran(op.name, selection.device, not_run))
     return Forms(tuple(kernels), None if only_rule else own, tuple(not_run), tuple(weaknesses))
+
+
+def refusal(supported: tuple[DType, ...] | None, subject: Subject) -> str | None:
+    """Why a kernel that takes only ``supported`` may not be handed the test's inputs, if it may not."""
+    if supported is None:
+        return None
+    if subject.dtype not in supported:
+        return f"it takes {', '.join(d.name for d in supported)}, not {subject.dtype}"
+    for name, array in subject.inputs.items():
+        if array.dtype in supported or not is_floating(array.dtype) or name in subject.exact:
+            continue
+        # A complex kernel may have real arguments of its own precision.
+        if subject.dtype.kind != "c" or with_precision(subject.dtype, array.dtype) not in supported:
+            return f"it takes {', '.join(d.name for d in supported)}, but {name} is {array.dtype}"
+    return None
 
 
 _Candidate = tuple[str, str, tuple[DType, ...] | None, Callable[[], str | None], Callable[[], Kernel]]
@@ -116,6 +131,6 @@ def _nothing_ran(op: str, device: str | None, not_run: list[tuple[str, str]]) ->
     if device in (None, "cpu"):
         return f"no kernel of op {op!r} can run this test ({reasons or 'none is on the CPU'})"
     return (
-        f"op {op!r} has no implementation that can run on {device}{reasons and f' ({reasons})'}. Attach one with "
-        "Op.implementation, or set OPTEST_PLACE=reference to run the NumPy kernel in its place"
+        f"op {op!r} has no implementation that can run on {device}{reasons and f' ({reasons})'}. "
+        "Attach one with Op.implementation, or set OPTEST_PLACE=reference to run the NumPy kernel instead"
     )

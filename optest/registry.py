@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from optest.dtypes import DType, as_dtype
-from optest.errors import name_list, unknown
+from optest.errors import name_list, suggests_keywords, unknown
 
 Function: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -48,12 +48,13 @@ class Parameters:
     any_attr: bool
     first_default: int  # position of the first array that has a default
     positional: tuple[str, ...] = ()
+    takes_arrays: bool = True  # whether there are parameters for that many arrays
 
     @classmethod
     def of(cls, function: Function, arrays: int) -> Parameters:
         try:
             parameters = list(inspect.signature(function).parameters.values())
-        except (TypeError, ValueError):  # a ufunc or a ctypes function has no signature
+        except (TypeError, ValueError):  # a ctypes function has no signature
             return cls({}, False, arrays)
         if hasattr(function, "nin"):  # a ufunc's keywords are NumPy's, not the op's
             return cls({}, False, arrays)
@@ -63,7 +64,8 @@ class Parameters:
         defaults = (i for i, p in enumerate(positional[:arrays]) if p.default is not p.empty)
         any_attr = any(p.kind is p.VAR_KEYWORD for p in parameters)
         attrs = {p.name: p.default for p in named}
-        return cls(attrs, any_attr, next(defaults, arrays), tuple(p.name for p in positional))
+        enough = len(positional) >= arrays or any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        return cls(attrs, any_attr, next(defaults, arrays), tuple(p.name for p in positional), enough)
 
     def pick(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         """Those of ``attrs`` that the function names."""
@@ -129,7 +131,7 @@ class Op:
         self.forward_rule: Function | None = None
         self.backward_rule: Function | None = None
         self.implementations: dict[str, Implementation] = {}
-        self.__doc__ = forward.__doc__
+        self.__name__, self.__doc__ = name, forward.__doc__
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -188,6 +190,7 @@ class Op:
         self.backward_rule = _callable(rule, "a rule")
         return rule
 
+    @suggests_keywords
     def implementation(
         self,
         name: str | None = None,
@@ -220,7 +223,7 @@ class Op:
                     f"op {self.name!r} already has an implementation {label!r}; "
                     "give this one another name, or pass replace=True"
                 )
-            forward = _callable(kernel, "an implementation")
+            forward = _forward(kernel, "an implementation")
             made = Implementation(label, forward, framework, device, supported, contiguous, in_place)
             self.implementations[label] = made
             return made
@@ -232,6 +235,7 @@ _builtin_ops: dict[str, Op] = {}
 _user_ops: dict[str, Op] = {}
 
 
+@suggests_keywords
 def register_op(
     name: str,
     inputs: Sequence[str],
@@ -280,7 +284,7 @@ def register_op(
             raise ValueError(f"op {name!r} is already registered; pass replace=True to replace it")
         _user_ops[name] = Op(
             name,
-            _callable(forward.forward if isinstance(forward, Op) else forward, "forward"),
+            _forward(forward, "forward"),
             in_slots,
             out_slots,
             dtypes=supported,
@@ -335,10 +339,15 @@ def _slots(names: Sequence[str], what: str) -> list[Slot]:
 def _dtypes(specs: Iterable[Any] | None) -> tuple[DType, ...] | None:
     if specs is None:
         return None
-    listed = specs if isinstance(specs, list | tuple | set | frozenset) else [specs]
+    listed = list(specs) if isinstance(specs, Iterable) and not isinstance(specs, str) else [specs]
     if not listed:
         raise ValueError("dtypes is empty; leave it out to allow every dtype")
     return tuple(as_dtype(spec) for spec in listed)
+
+
+def _forward(function: Function, what: str) -> Function:
+    """Under stacked decorators, the plain function: only its signature tells the attrs."""
+    return function.forward if isinstance(function, Op | Implementation) else _callable(function, what)
 
 
 def _callable(function: Function, what: str) -> Function:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import unittest
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
-from optest.errors import CheckError
+from optest.errors import WeakCheckWarning
 from optest.report.replay import replay_command
+from optest.report.signals import drop_own_frames
 from optest.report.text import Origin
 from optest.seeding import seed_for, seeded
 
@@ -21,9 +22,8 @@ _setting_up: set[type] = set()
 class SeededCase(unittest.TestCase):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        set_up = getattr(cls.setUpClass, "__func__", None)
-        if set_up and not hasattr(set_up, "_optest_seeded"):
-            cls.setUpClass = classmethod(_seeding(set_up))  # type: ignore[method-assign,assignment]
+        if "setUpClass" in vars(cls) or not hasattr(cls.setUpClass, "_optest_seeded"):
+            cls.setUpClass = classmethod(_seeded_set_up(cls))  # type: ignore[method-assign,assignment]
 
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
         with seeded(seed_of(self)):
@@ -36,13 +36,12 @@ class SeededCase(unittest.TestCase):
     def _callTestMethod(self, method: Callable[[], object]) -> None:
         try:
             super()._callTestMethod(method)  # type: ignore[misc]
-        except CheckError as error:
+        except (AssertionError, WeakCheckWarning) as error:
             # Python 3.10 puts the frame that re-raises back into the traceback.
-            link = error.__traceback__
-            while link and link.tb_next and link.tb_next.tb_next:
-                link = link.tb_next
-            if link and link.tb_next and "__unittest" in link.tb_next.tb_frame.f_globals:
-                link.tb_next = None
+            ours = error.__traceback__
+            drop_own_frames(error)
+            if ours:
+                ours.tb_next = error.__traceback__
             raise
 
 
@@ -55,15 +54,19 @@ def origin_of(test: unittest.TestCase) -> Origin:
     return Origin(f"{type(test).__name__}.{method}", partial(replay_command, type(test), method))
 
 
-def _seeding(set_up: Callable[[type], None]) -> Callable[[type], None]:
-    @wraps(set_up)
+def _seeded_set_up(owner: Any) -> Callable[[type], None]:
+    own = vars(owner).get("setUpClass")
+
     def seeded_set_up(cls: type) -> None:
+        # An inherited one is looked up now, as a subclass may have put a mixin in between.
+        set_up = own.__get__(None, cls) if own else super(owner, cls).setUpClass
         if cls in _setting_up:  # called through super(): seeding again would repeat the same numbers
-            return set_up(cls)
+            set_up()
+            return
         _setting_up.add(cls)
         try:
             with seeded(seed_for(cls.__name__)):
-                set_up(cls)
+                set_up()
         finally:
             _setting_up.remove(cls)
 

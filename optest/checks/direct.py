@@ -63,10 +63,8 @@ def numeric_gradient(subject: Subject, kernel: Kernel, options: GradOptions) -> 
         # The sum of a complex output counts by its real part.
         w = flat.y.pack({name: np.array(1.0) for name in flat.y.names})
         elements = counted(f"differencing {subject.op}", flat.x.size)
-        slopes = np.array(
-            [slope_of_sum(flat.function, flat.origin, w, i, options.delta) for i in elements], float
-        )
-    return flat.x.views(slopes)[options.checked[0]]
+        slopes = [slope_of_sum(flat.function, flat.origin, w, i, options.delta) for i in elements]
+    return flat.x.views(np.array(slopes, np.float64))[options.checked[0]]
 
 
 def _flat(runner: Runner, inputs: Arrays, options: GradOptions) -> Flat:

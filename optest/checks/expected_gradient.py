@@ -12,6 +12,7 @@ from optest.checks.options import GradOptions
 from optest.checks.precision import Precision
 from optest.dtypes import Array
 from optest.kernel import Arrays
+from optest.numerics.function import EPS32
 from optest.numerics.packing import Packing
 from optest.numerics.sampling import all_finite
 from optest.results import Failure
@@ -38,6 +39,9 @@ def check_expected(precision: Precision, options: GradOptions) -> Failure | None
         # Scaled up by a power of two so that 16 bits can hold it.
         w = mean_cotangent(narrow)
         scale = 2.0 ** np.floor(-np.log2(w.max()) - 1)
+        if precision.eps <= EPS32:
+            # A backward that clips is not linear, so keep the test's own cotangent unless it is 1.
+            scale = 0.5 if w.max() == 1 else 1.0
         w *= scale
     actual = narrow.origin.pullback(w)
     if scale > 1 and not all_finite(actual):
@@ -80,7 +84,9 @@ def _packed(packing: Packing, given: Arrays, what: str) -> Array:
             f"{what} must hold one array for each of {', '.join(packing.names)}, not {len(given)}"
         )
     arrays = dict(zip(packing.names, given.values(), strict=True))
-    for name, shape in zip(packing.names, packing.shapes, strict=True):
+    for name, shape, dtype in zip(packing.names, packing.shapes, packing.dtypes, strict=True):
+        if arrays[name].dtype.kind == "c" != dtype.kind:
+            raise TypeError(f"{what} for {name} is complex, but {name} has dtype {dtype}")
         # Paddle's tests often give a 0-d value as one element.
         if arrays[name].shape != shape and not (shape == () and arrays[name].shape == (1,)):
             raise ValueError(

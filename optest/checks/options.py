@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import isfinite
-from numbers import Real
+from numbers import Integral, Real
+
+import numpy as np
 
 from optest.errors import unknown
 from optest.kernel import Arrays
@@ -20,6 +22,13 @@ def require_number(name: str, value: object, *, positive: bool = False) -> None:
     if not isfinite(value) or value < 0 or (positive and value == 0):
         rule = "positive" if positive else "non-negative"
         raise ValueError(f"{name} must be a finite, {rule} number, not {value!r}")
+
+
+def switch(name: str, value: object) -> bool:
+    """Read an on/off option. A tolerance that slipped into its position must not switch it on."""
+    if value is not None and not (isinstance(value, Integral | np.bool_) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,8 @@ class GradOptions:
         require_number("max_relative_error", self.max_relative_error)
         require_number("atol", self.atol)
         require_number("numeric_grad_delta", self.delta, positive=True)
+        switch("in_place", self.in_place)
+        switch("exhaustive", self.exhaustive)
         if self.ties not in TIES:
             raise ValueError(unknown("value of ties", self.ties, TIES))
         if not self.checked:

@@ -27,6 +27,8 @@ from optest.results import Failure, Result
 FLOAT64_SHARE, FLOAT32_SHARE, HALF_ROUNDINGS = 1e-10, 5e-6, 1.5
 # A test's own 16-bit arithmetic is excused up to this share.
 SLOPPIEST_EXPECTED = 0.1
+# What float64 leaves of thousands of terms of order 1 that cancel.
+RESIDUE = 1e-12
 
 
 def check_output(
@@ -61,6 +63,10 @@ def check_output(
     )
 
 
+def _slot(name: str) -> str:
+    return name.partition("[")[0]
+
+
 @dataclass
 class _Check:
     runner: Runner
@@ -76,6 +82,9 @@ class _Check:
 
     def run(self, expected: Arrays | None, references: Sequence[Kernel], has_peers: bool) -> None:
         contract = forward_contract(self.runner, in_place=False)
+        if self.options.skipped:  # a workspace that is not checked may hold anything
+            forward = contract.call
+            contract.call = lambda arguments, occasion: self._kept(forward(arguments, occasion))
         self.outs = contract.first_call()
         self.weaknesses += filter(None, [contract.second_call(self.outs, self.draws)])
         if expected:
@@ -104,6 +113,10 @@ class _Check:
                 return precision, inputs, outs
         return None, self.runner.subject.inputs, self.outs
 
+    def _kept(self, outs: Arrays) -> Arrays:
+        skipped = self.options.skipped
+        return {name: out for name, out in outs.items() if name not in skipped and _slot(name) not in skipped}
+
     def _try_forward(self, inputs: Arrays) -> Arrays | None:
         try:
             outs = copies(self.runner.forward(copies(inputs)))
@@ -124,11 +137,11 @@ class _Check:
 
     def _compare_all(self, expected: Arrays, source: str, *, given: bool = False, own: bool = False) -> None:
         self.compared.append(source)
-        skipped = self.options.skipped
-        for name, values in expected.items():
-            if name in skipped or name.partition("[")[0] in skipped:
-                continue
+        for name, values in self._kept(expected).items():
             if name not in self.outs:
+                if _slot(name) in self.outs or name in map(_slot, self.outs):
+                    ours, theirs = ("a list", "one array")[:: -1 if _slot(name) in self.outs else 1]
+                    raise TypeError(f"{_slot(name)} is {ours} in forward, but {theirs} in {source}")
                 if given and not self.runner.kernel.autograd:
                     raise ContractError(f"forward returned no {name}, which the test expects", name)
                 continue
@@ -177,16 +190,16 @@ class _Check:
             return replace(
                 failure, notes=("NaN never equals NaN unless you pass equal_nan=True.",) * both_nan
             )
-        if allowance.size.any() and (allowance.size <= allowance.limit).all() and np.isfinite(truth).all():
-            if not self._is_rounding(allowance):
-                self.weaknesses.append(
-                    f"zeros would have passed for {name}, whose largest value is {allowance.size.max():.2g}"
-                )
+        blind = allowance.size.any() and (allowance.size <= allowance.limit).all()
+        if blind and np.isfinite(truth).all() and not self._is_rounding(allowance):
+            self.weaknesses.append(
+                f"zeros would have passed for {name}, whose largest value is {allowance.size.max():.2g}"
+            )
         return None
 
     def _is_rounding(self, allowance: Allowance) -> bool:
         """Whether the values are the rounding residue of a result that is truly zero."""
-        return self.options.atol is None and bool(allowance.measured.any()) and allowance.size.max() < 1e-12
+        return self.options.atol is None and bool(allowance.measured.any()) and allowance.size.max() < RESIDUE
 
     def _stages(
         self, allowance: Allowance, actual: Array, eps: float, given: Array | None

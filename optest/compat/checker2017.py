@@ -24,6 +24,8 @@ __tracebackhide__ = True
 
 # Ops that have changed their meaning since, and the built-ins that keep the old one.
 FORMER_MEANINGS = {"scatter": "scatter_add"}
+# The step of the 2017 checker.
+FIRST_STEP = 0.005
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,13 @@ def create_op(op_type: str, **attrs: Any) -> CreatedOp:
     return CreatedOp(op, attrs)
 
 
+@without_own_frames
 def get_numeric_gradient(
     op: CreatedOp,
     input_values: dict[str, Any],
     output_name: str,
     input_to_check: str,
-    delta: float = 0.005,
+    delta: float = FIRST_STEP,
     local_scope: Any = None,
     in_place: bool = False,
 ) -> Array:
@@ -64,7 +67,7 @@ def get_numeric_gradient(
     if len(checked) != 1:
         raise ValueError(f"input_to_check must name one array, not {input_to_check!r}")
     options = GradOptions(
-        checked, declaration.output_names(call, output_name, "output_name"), delta=delta or 0.005
+        checked, declaration.output_names(call, output_name, "output_name"), delta=delta or FIRST_STEP
     )
     return numeric_gradient(call.subject, select(call, Selection((OWN_KERNEL,))).kernels[0], options)
 
@@ -85,6 +88,9 @@ class GradientChecker(SeededCase):
         max_relative_error: float | None = None,
     ) -> Result:
         """Check the gradients of every implementation, as ``OpTest.check_grad`` does."""
+        if isinstance(in_place, float) and max_relative_error is None:
+            # The first version had no in_place, and its tolerance in this position.
+            in_place, max_relative_error = False, in_place
         call = _bind(op, inputs, seed_of(self))
         options = GradOptions(
             declaration.checked_inputs(

@@ -69,7 +69,8 @@ def read_modes(
     valid = (*ACTIVE_FLAGS, *INERT_FLAGS, *positions)
     for name, value in by_name.items():
         if name not in valid:
-            raise TypeError(unknown("keyword", name, [*others, *valid], f"of {method}()"))
+            near = [other for other in (*others, *valid) if other != name]
+            raise TypeError(unknown("keyword", name, near, f"of {method}()"))
         if name in flags:
             raise TypeError(f"{method}() got two values for {name!r}")
         flags[name] = value
@@ -87,9 +88,19 @@ def without_hints(op: Op, attrs: Any) -> Any:
         return attrs
 
     def is_hint(name: str, value: Any) -> bool:
-        return name not in op.parameters.attrs and (name in HINTS or (name in OFF_HINTS and not value))
+        if name in op.parameters.attrs or (name == "is_test" and op.parameters.any_attr):
+            return False
+        return name in HINTS or (name in OFF_HINTS and not value)
 
-    return {name: value for name, value in attrs.items() if not is_hint(name, value)}
+    kept = {name: value for name, value in attrs.items() if not is_hint(name, value)}
+    for name in OFF_HINTS:
+        if (
+            name in kept
+            and name not in (*op.parameters.attrs, *op.ignored_attrs)
+            and not op.parameters.any_attr
+        ):
+            raise ValueError(f"op {op.name!r} fuses no other op in, so the attr {name!r} can only be off")
+    return kept
 
 
 def without_letters(no_grad_set: Any, names: Sequence[str]) -> Any:

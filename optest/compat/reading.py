@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 import unittest
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from optest import declaration
 from optest.backends import python_api_kernel
 from optest.call import Call
 from optest.checks.direct import run_forward
-from optest.checks.options import GradOptions, OutputOptions
+from optest.checks.options import GradOptions, OutputOptions, switch
 from optest.compat.bfloat16 import declared_dtype, decoder
 from optest.compat.flags import Modes, without_hints, without_letters
 from optest.declaration import Decode
@@ -23,7 +24,7 @@ from optest.dtypes import BFLOAT16, Array, as_dtype
 from optest.errors import name_list, unknown
 from optest.forms import Forms, Selection, own_kernel, rule_of, select
 from optest.kernel import Kernel
-from optest.registry import Function, Op, get_op
+from optest.registry import Function, Op, Parameters, get_op
 from optest.results import Result
 from optest.seeded_case import origin_of, seed_of
 from optest.verdict import conclude_forms, gradient_verdict, output_verdict
@@ -44,8 +45,7 @@ class Declared:
 
     @classmethod
     def by(cls, test: unittest.TestCase) -> Declared:
-        op_type, inputs = _required(test, "op_type"), _required(test, "inputs")
-        op = op_type if isinstance(op_type, Op) else get_op(op_type)
+        op, inputs = op_of(test), _required(test, "inputs")
         dtype = declared_dtype(getattr(test, "dtype", None))
         decode = decoder(op, dtype, declared_dtype(getattr(test, "output_dtype", None)))
         attrs = without_hints(op, getattr(test, "attrs", None))
@@ -77,7 +77,14 @@ class Declared:
         if place not in ("", "reference"):
             raise ValueError(unknown("value of OPTEST_PLACE", place, ["reference"]))
         names = None if implementations is None else tuple(name_list(implementations, "implementations"))
-        return select(self.call, Selection(names, device, bool(place and device), modes.rule, kind, api))
+        forms = select(self.call, Selection(names, device, bool(place and device), modes.rule, kind, api))
+        if letter := _split_dtype(type(test)):
+            trap = (
+                f"parameterized_class set dtype to the letter {letter!r}; "
+                'give it tuples, as in [("float32",), ("float64",)]'
+            )
+            return replace(forms, weaknesses=(trap, *forms.weaknesses))
+        return forms
 
     def checked(self, inputs_to_check: Any, no_grad_set: Any) -> tuple[str, ...]:
         names = [*self.call.subject.inputs, *(slot.name for slot in self.call.op.inputs)]
@@ -90,6 +97,7 @@ class Declared:
         no_grad_set: Any = None,
         user_defined_grads: Any = None,
         user_defined_grad_outputs: Any = None,
+        in_place: Any = None,
         **options: Any,
     ) -> GradOptions:
         checked = self.checked(inputs_to_check, no_grad_set)
@@ -102,6 +110,7 @@ class Declared:
         return GradOptions(
             checked,
             outputs,
+            in_place=switch("in_place", in_place),
             numeric=self.call.op.numerically_differentiable,
             cotangents=read(user_defined_grad_outputs, outputs or (), "user_defined_grad_outputs"),
             expected=read(user_defined_grads, checked, "user_defined_grads"),
@@ -111,7 +120,7 @@ class Declared:
     def check_output(self, forms: Forms, atol: Any, rtol: Any, no_check_set: Any, equal_nan: Any) -> Result:
         call = self.call
         skipped = frozenset(declaration.output_names(call, no_check_set or (), "no_check_set"))
-        options = OutputOptions(atol, rtol, skipped, bool(equal_nan))
+        options = OutputOptions(atol, rtol, skipped, switch("equal_nan", equal_nan))
         outputs, reference = getattr(self.test, "outputs", None), self.reference
         expected = declaration.expected_outputs(call.op, outputs, skipped, self.decode)
         if not (expected or reference) and len(forms.kernels) == 1 and call.op.forward_rule:
@@ -145,16 +154,28 @@ class Declared:
 
     def _function(self, name: str) -> Function | None:
         """A function set on the class is read unbound, unless it is written as a method."""
-        function = inspect.getattr_static(self.test, name, None)
-        plain = inspect.isfunction(function) and function.__code__.co_varnames[:1] != ("self",)
-        if not plain:
-            function = getattr(self.test, name, None) if isinstance(function, _BINDING) else function
-        if function is not None and not callable(function):
+        function: object = getattr(self.test, name, None)
+        if function is None:
+            return None
+        if inspect.ismethod(function) and function.__self__ is self.test:
+            unbound = function.__func__
+            if Parameters.of(unbound, 0).positional[:1] != ("self",):
+                return unbound
+        if not callable(function):
             raise TypeError(f"{name} must be a function, not {type(function).__name__}")
         return function
 
 
-_BINDING = (staticmethod, classmethod, property, type(lambda: None))
+def op_of(test: unittest.TestCase) -> Op:
+    op_type = _required(test, "op_type")
+    return op_type if isinstance(op_type, Op) else get_op(op_type)
+
+
+def _split_dtype(cls: type) -> str | None:
+    """The letter that ``parameterized_class("dtype", ["float32"])`` leaves of the dtype's name."""
+    dtype = vars(cls).get("dtype")
+    is_letter = isinstance(dtype, str) and len(dtype) == 1
+    return dtype if is_letter and re.search(r"_\d+_\w$", cls.__name__) else None
 
 
 def _other_form(call: Call, forms: Forms) -> Kernel | None:
@@ -168,5 +189,9 @@ def _other_form(call: Call, forms: Forms) -> Kernel | None:
 def _required(test: unittest.TestCase, name: str) -> Any:
     value = getattr(test, name, None)
     if value is None:
-        raise ValueError(f"{type(test).__name__} declares no {name}: set self.{name} in setUp")
+        from difflib import get_close_matches
+
+        near = get_close_matches(name, [n for n in dir(test) if n != name], n=1, cutoff=0.8)
+        hint = f" (it has {near[0]!r})" if near else ""
+        raise ValueError(f"{type(test).__name__} declares no {name}{hint}: set self.{name} in setUp")
     return value

@@ -11,7 +11,7 @@ from functools import wraps
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
-from optest.errors import CheckError, WeakCheckWarning
+from optest.errors import CheckError, WeakCheckWarning, keyword_error
 from optest.kernel import Arrays
 from optest.report import journal
 from optest.report.text import Origin, failure_text, weakness_text
@@ -22,6 +22,7 @@ __tracebackhide__ = True
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_CALLS_KERNELS = "optest.checks.runner"
 
 
 def conclude(results: Sequence[Result], inputs: Arrays, origin: Origin) -> Result:
@@ -41,19 +42,51 @@ def conclude(results: Sequence[Result], inputs: Arrays, origin: Origin) -> Resul
 
 
 def without_own_frames(method: Callable[P, T]) -> Callable[P, T]:
-    """A failed check's traceback ends in the user's test."""
+    """A failed check's traceback ends in the user's test, and a kernel's goes from there to the kernel."""
 
     @wraps(method)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return method(*args, **kwargs)
-        except (CheckError, WeakCheckWarning) as error:
-            if error.__traceback__:
-                error.__traceback__.tb_next = None
-            error.__traceback__ = None
+        except Exception as error:
+            if isinstance(error, TypeError) and (misspelt := keyword_error(method, kwargs)):
+                raise misspelt from None
+            ours = error.__traceback__
+            drop_own_frames(error)
+            if ours:  # Python 3.10 raises again with this link, whatever the exception holds
+                ours.tb_next = error.__traceback__
             raise
 
     return call
+
+
+def drop_own_frames(error: BaseException) -> None:
+    """Unlink the checker's frames. For an error of its own, those that raised it stay."""
+    links, link = [], error.__traceback__
+    while link:
+        links.append(link)
+        link = link.tb_next
+    foreign = bool(links) and not _is_checker(_module(links[-1].tb_frame))
+    is_verdict = isinstance(error, CheckError | WeakCheckWarning) or (
+        isinstance(error, AssertionError) and foreign
+    )
+    from_kernel = any(_module(link.tb_frame) == _CALLS_KERNELS for link in links[:-1])
+    error.__traceback__ = None
+    for link in reversed(links):
+        module = _module(link.tb_frame)
+        if not (
+            _is_checker(module) and (is_verdict or from_kernel or "__unittest" in link.tb_frame.f_globals)
+        ):
+            link.tb_next, error.__traceback__ = error.__traceback__, link
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _is_checker(module: str) -> bool:
+    """The built-in ops are kernels like any other."""
+    return module.partition(".")[0] == "optest" and not module.startswith("optest.ops.")
 
 
 def _warn(text: str) -> None:
@@ -61,7 +94,7 @@ def _warn(text: str) -> None:
         raise WeakCheckWarning(text)
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "optest":
+    while frame and _is_checker(_module(frame)):
         level, frame = level + 1, frame.f_back
     warnings.warn(text, WeakCheckWarning, stacklevel=level)
 
