@@ -87,7 +87,9 @@ def hard_subjects(
     subject: Subject, checked: tuple[str, ...], definitions: Sequence[Kernel], outs: Arrays
 ) -> Iterator[tuple[str, Subject]]:
     """Each variation that lies in the op's domain and is new, with its name."""
-    own = {name: subject.inputs[name] for name in checked if subject.inputs[name].size}
+    # Exact inputs stay, unless they are all there is to vary, as in a cast.
+    free = [name for name in checked if name not in subject.exact] or checked
+    own = {name: subject.inputs[name] for name in free if subject.inputs[name].size}
     with np.errstate(all="ignore"):
         domain = Domain.of(subject, checked, definitions, outs)
     seen = {_fingerprint(own)}
