@@ -1,0 +1,126 @@
+"""From unittest's ways of naming tests to a suite."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shlex
+import sys
+import unittest
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from optest.cli.exits import UsageError
+from optest.report.replay import replay_command
+
+__unittest = True
+
+DEFAULT_PATTERN = "test*.py"
+
+
+@dataclass(frozen=True)
+class Selection:
+    folders: tuple[str, ...]  # searched by discovery
+    names: tuple[str, ...]
+    pattern: str
+    top: str | None
+    keywords: tuple[str, ...]
+
+    @classmethod
+    def read(
+        cls,
+        targets: Sequence[str],
+        start: str | None,
+        pattern: str | None,
+        top: str | None,
+        keywords: Sequence[str],
+    ) -> Selection:
+        targets = list(targets)
+        discover = targets[:1] == ["discover"]
+        targets = targets[discover:]
+        if targets and (discover or _is_discovery(targets)):
+            if len(targets) > 3:
+                raise UsageError("discovery takes at most a start folder, a pattern and a top-level folder")
+            given: list[str | None] = [start, pattern, top]
+            given[: len(targets)] = targets
+            (start, pattern, top), targets = given, []
+        folders = [start] if start else [] if targets else ["."]
+        folders += [target for target in targets if os.path.isdir(target)]
+        names = [target for target in targets if not os.path.isdir(target)]
+        return cls(tuple(folders), tuple(names), pattern or DEFAULT_PATTERN, top, tuple(keywords))
+
+    def load(self) -> unittest.TestSuite:
+        """Fresh test instances. What cannot be loaded becomes a test that raises the error."""
+        suite = unittest.TestSuite()
+        for target in (*self.folders, *self.names):
+            loader = unittest.TestLoader()
+            loader.testNamePatterns = [k if "*" in k else f"*{k}*" for k in self.keywords] or None
+            try:
+                if target in self.folders or _is_package(target):
+                    suite.addTest(loader.discover(target, self.pattern, self.top))
+                else:
+                    suite.addTest(loader.loadTestsFromName(_dotted(target)))
+            except (Exception, SystemExit) as error:
+                suite.addTest(LoadFailure(target, error))
+        return suite
+
+    def replay(self, cls: type, method: str, seed: int) -> str:
+        """The command for one test, or for the whole selection if unittest cannot name that test."""
+        if cls.__module__ not in (__name__, "unittest.loader", "unittest.case", "doctest"):
+            return replay_command(cls, method, seed)
+        words = [*self.folders, *self.names, "-p", self.pattern, *(["-t", self.top] if self.top else [])]
+        words += [word for keyword in self.keywords for word in ("-k", keyword)]
+        return f"OPTEST_SEED={seed} python -m optest run {shlex.join(words)}"
+
+
+class LoadFailure(unittest.TestCase):
+    def __init__(self, target: str, error: BaseException) -> None:
+        super().__init__()
+        self._target, self._error = target, error
+
+    def runTest(self) -> None:
+        raise self._error
+
+    def id(self) -> str:
+        return self._target
+
+    def __str__(self) -> str:
+        return f"loading {self._target}"
+
+
+def each_test(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
+    for item in suite:
+        yield from each_test(item) if isinstance(item, unittest.TestSuite) else [item]
+
+
+def _is_discovery(targets: Sequence[str]) -> bool:
+    """Whether these are discovery's START PATTERN [TOP], rather than several things to run."""
+    if len(targets) < 2 or not os.path.isdir(targets[0]) or os.path.exists(targets[1]):
+        return False
+    pattern = targets[1]
+    return os.path.basename(pattern) == pattern and (pattern.endswith(".py") or "*" in pattern)
+
+
+def _is_package(name: str) -> bool:
+    if not all(part.isidentifier() for part in name.split(".")):
+        return False
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):  # a class or a method, or nothing: the loader says which
+        return False
+    return bool(spec and spec.origin and spec.submodule_search_locations)
+
+
+def _dotted(name: str) -> str:
+    """A file's module name: from the current folder if it lies there, else from its own."""
+    path = Path(os.path.abspath(name))
+    if not name.endswith(".py"):
+        return name
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {name}")
+    if path.is_relative_to(Path.cwd()):
+        return ".".join(path.relative_to(Path.cwd()).with_suffix("").parts)
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    return path.stem
