@@ -15,7 +15,7 @@ from optest.numerics.bracket import Bracket
 from optest.numerics.function import EPS32, EPS64
 from optest.numerics.rounding import Allowance, rms, settle
 from optest.numerics.sampling import Draws, finite, norm
-from optest.numerics.site import input_scale
+from optest.numerics.site import input_scale, natural_gradient
 from optest.numerics.tolerance import FLOAT64_ERROR, Tolerance
 from optest.results import Failure
 
@@ -93,14 +93,7 @@ class Precision:
         self, allowance: Allowance, w: Array, actual: Array, base: Array
     ) -> Iterator[Callable[[], None]]:
         point, eps = self.wide.origin, self.eps
-        # Each output's size over each input's, summed over the outputs that an element may reach.
-        reach = norm(finite(w * point.y))
-        natural = [
-            reach / input_scale(point.x[part]) / (part.stop - part.start) ** 0.5
-            if part.stop > part.start
-            else 0
-            for part in self.narrow.x.parts
-        ]
+        natural = [natural_gradient(point, w, part) for part in self.narrow.x.parts]
 
         def all_arguments() -> None:
             shaken = lambda level, salt: point.shaken(w, level, salt)
@@ -110,6 +103,7 @@ class Precision:
             moved = point.with_rounded_outputs(
                 w, self.narrow.origin.outs, max(eps, 4 * EPS64), self.draws.salt()
             )
+            allowance.drifts.append(finite(moved - base))
             change = np.abs(moved - base)
             # Where the dtype cannot hold ``out``, no gradient can be asked for.
             allowance.widen(np.where(np.isfinite(change), change, np.inf) * self._share / eps / 2)
@@ -161,8 +155,10 @@ class Precision:
                 continue
             unit = truth / length
             bias = float(np.dot(np.where(usable, finite(actual[part] - truth), 0), unit)) / length
-            measured = np.where(usable, allowance.measured[part], 0) + dtypes.underflow(dtype)
-            chance = norm(allowance.plain[part] * unit) + float(np.dot(measured, np.abs(unit)))
+            # Errors that are independent mostly cancel; one in a value that all elements share does not.
+            shared = max((abs(float(np.dot(drift[part], unit))) for drift in allowance.drifts), default=0.0)
+            lost = dtypes.underflow(dtype) * float(np.abs(unit).sum())
+            chance = norm(np.where(usable, limit[part], 0) * unit) + 2 * shared + lost
             if abs(bias) > BIAS * self.eps + self.tolerance.relative + chance / length:
                 return part, bias
         return None

@@ -26,7 +26,7 @@ class Bracket:
     def excess(self, elements: Array) -> Array:
         claimed = self.claimed[elements]
         beyond: Array = np.maximum(self.low[elements] - claimed, claimed - self.high[elements])
-        return beyond - self.slack[elements]  # type: ignore[no-any-return]
+        return beyond - self.slack[elements]
 
     @property
     def width(self) -> Array:

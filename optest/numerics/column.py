@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from optest.dtypes import Array
-from optest.numerics.ladder import COARSE, NOISY, Noise, Rungs, best_slopes, climb, measure_noise
+from optest.numerics.ladder import NOISY, SINGLE, Noise, Rungs, best_slopes, climb, measure_noise
 from optest.numerics.site import STEPS, Site
 from optest.numerics.stencil import CENTRAL, ONE_SIDED
 
@@ -51,7 +51,7 @@ def measure_column(site: Site, element: int) -> Column:
     noise, own = site.noise(k), abs(float(point.x[element]))
     scale = site.scales[k]
     own = own if 0 < own < np.inf else scale
-    steps = _steps(own, scale, noise.level)
+    steps = _steps(own, scale, noise.level, site.least_step(k))
     unit = np.zeros_like(point.x)
     unit[element] = 1
     alive = np.isfinite(point.y)
@@ -60,7 +60,8 @@ def measure_column(site: Site, element: int) -> Column:
         rungs = climb(function, point, unit, steps, stencil)
         if not (np.isinf(rungs.bar).all(0) & alive).any():
             break
-    ceiling = min(site.noise_ceiling, max(COARSE, 8 * noise.level))
+    # Moving one element shows no rounding far beyond what moving all of them did.
+    ceiling = min(site.noise_ceiling, max(NOISY if stencil is CENTRAL else SINGLE, 8 * noise.level))
     noise = noise.joined(measure_noise(function, point, rungs, ceiling, max(own, scale)))
     slopes = best_slopes(rungs, noise, floor)
     moves = ((rungs.change != 0) | ((rungs.bar > 0) & np.isfinite(rungs.bar))).any(0)
@@ -74,6 +75,9 @@ def measure_column(site: Site, element: int) -> Column:
         return second.value[outputs], second.bar[outputs]
 
     share = max(2.0**-22, noise.level**0.5)
+    # No further than the step at which the outputs start to bend.
+    smooth = slopes.rung[outputs][~slopes.kinked[outputs]]
+    straight = steps[int(np.median(smooth))] if smooth.size else np.inf
     return Column(
         element,
         outputs,
@@ -81,7 +85,7 @@ def measure_column(site: Site, element: int) -> Column:
         slopes.bar[outputs],
         slopes.kinked[outputs],
         noise,
-        step=max(min(share * max(scale, own * share), own / 4), steps[0]),
+        step=max(min(share * max(scale, own * share), own / 4, straight), steps[0]),
         largest_step=max(
             (s for s, bar in zip(steps, rungs.bar, strict=True) if np.isfinite(bar).any()), default=1
         ),
@@ -91,11 +95,11 @@ def measure_column(site: Site, element: int) -> Column:
     )
 
 
-def _steps(own: float, scale: float, level: float) -> list[float]:
+def _steps(own: float, scale: float, level: float, least: float) -> list[float]:
     """Steps for every distance that may matter: the element's size, the input's, and 1."""
     noisy = level > NOISY
     top = STEPS[-1] * max(own, scale, 1.0)
-    bottom = max(min(own, scale, 1.0) * (min(level, 2.0**-10) if noisy else STEPS[0]), LEAST_STEP * own)
+    bottom = max(min(own, scale, 1.0) * (min(level, 2.0**-10) if noisy else least), LEAST_STEP * own)
     count = min(int(np.ceil(np.log(top / bottom) / np.log(8 if noisy else 32))) + 1, MOST_STEPS)
     return [float(step) for step in np.geomspace(bottom, top, max(count, 3))]
 

@@ -24,7 +24,7 @@ BRACKET_POINTS = 16
 # Elements examined one by one: as many as this many array elements pay for, within these bounds.
 EXAMINED_WORK, FEWEST_EXAMINED, MOST_EXAMINED = 2**18, 4, 48
 # A direction alone convicts only at this many times the gap that could be excused.
-THIN_MARGIN = 3.0
+THIN_MARGIN = 2.0
 
 
 @dataclass
@@ -58,7 +58,9 @@ def check_formula(site: Site, first_step: float | None = None) -> Verdict:
     if not verdict.failed:
         _check_finite_part(site, first_step, verdict)
     if not site.defined and not verdict.failed:
-        verdict.unverified += _only_through(site, ~np.isfinite(site.point.y), undefined=True).size
+        # An infinite output that an infinite input accounts for, such as a mask's, hides nothing.
+        lost = np.isnan(site.point.y) if np.isinf(site.point.x).any() else ~np.isfinite(site.point.y)
+        verdict.unverified += _only_through(site, lost, undefined=True).size
     return verdict
 
 
@@ -76,10 +78,9 @@ def _check_finite_part(site: Site, first_step: float | None, verdict: Verdict) -
             return
     surveys = {}
     for k in inputs:
-        agreed = (
-            quick is not None
-            and quick.suspect is None
-            and (quick.sharp.mean() > 0.5 or not site.gradient.any())
+        agreed = quick is not None and (
+            not site.gradient[site.function.inputs[k]].any()
+            or (quick.suspect is None and quick.sharp.mean() > 0.5)
         )
         if agreed and site.noise(k).level > COARSE:
             # Small steps saw flat treads and backward agreed: round(x, 3) has a zero gradient.

@@ -15,8 +15,11 @@ EPS32 = 2.0**-23
 class Point(Protocol):
     """A function's value at one input, with the gradient that backward claims there."""
 
-    x: Array
-    y: Array
+    @property
+    def x(self) -> Array: ...
+
+    @property
+    def y(self) -> Array: ...
 
     def pullback(self, w: Array) -> Array:
         """Backward's gradient for the cotangent ``w``."""

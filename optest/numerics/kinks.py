@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,14 +16,19 @@ from optest.numerics.sampling import finite, norm
 from optest.numerics.site import Site
 
 JITTERS = 3
-# Halvings in search of the stretch where this element decides the output: ties up to about 250 ways.
-HALVINGS = 8
+# Stretches that bend are halved this often, within this many calls a jitter: enough for a median
+# of 250 ties, or a sort of 15.
+HALVINGS, SPLITS = 8, 96
+
+
+# How far the element was moved, and the outputs there.
+Sample: TypeAlias = tuple[float, Array]
 
 
 class _Range:
     """The lowest and highest secant of each output, each less its noise."""
 
-    def __init__(self, site: Site, column: Column, w: Array, bars: float) -> None:
+    def __init__(self, column: Column, w: Array, bars: float) -> None:
         self.column, self.w, self.bars = column, w, bars
         self.slope, self.bar = np.zeros((2, w.size))
         self.slope[column.outputs], self.bar[column.outputs] = column.slope, column.bar
@@ -32,13 +39,18 @@ class _Range:
         self.wide = 0.1 if column.noise.level > NOISY else 0.01
         self.several = np.zeros(w.shape, bool)
 
-    def add(self, left: Array, right: Array, width: float) -> float:
-        secant = (right - left) / width
-        noise = 2 * self.column.noise.size / width
+    def add(self, left: Sample, right: Sample) -> None:
+        width = right[0] - left[0]
+        secant, noise = (right[1] - left[1]) / width, 2 * self.column.noise.size / width
         for bound, value, sign in ((self.low, secant + noise, -1), (self.high, secant - noise, 1)):
             beyond = sign * value > sign * bound
             bound[beyond], self.margin[beyond] = value[beyond], np.maximum(self.margin, 2 * noise)[beyond]
-        return float(np.dot(self.w, finite(secant)))
+
+    def bends(self, left: Sample, middle: Sample, right: Sample) -> bool:
+        rise, next_rise = middle[1] - left[1], right[1] - middle[1]
+        straight = self.wide * (np.abs(rise) + np.abs(next_rise)) + 4 * self.column.noise.size
+        edge = (np.isfinite(left[1]) != np.isfinite(right[1])) & (self.w != 0)
+        return bool(((np.abs(next_rise - rise) > straight) | edge).any())
 
     def summed(self) -> tuple[float, float, bool]:
         """Bracket each output, and only then sum."""
@@ -56,40 +68,41 @@ class _Range:
         return centre - reach, centre + reach, bool(kinked.any())
 
 
-def slopes_nearby(
-    site: Site, column: Column, w: Array, claimed: float, bars: float
-) -> Iterator[tuple[float, float, bool]]:
+def slopes_nearby(site: Site, column: Column, w: Array, bars: float) -> Iterator[tuple[float, float, bool]]:
     """Ever wider ranges for the gradient's element, each with whether it comes from a kink."""
-    seen, step, element = _Range(site, column, w, bars), column.step, column.element
+    seen, step, element = _Range(column, w, bars), column.step, column.element
 
-    def value(x: Array, offset: float) -> Array:
+    def sample(x: Array, offset: float) -> Sample:
         moved = x.copy()
         moved[element] += offset
         y = site.function.value(moved)
-        return np.full_like(w, np.nan) if y is None else y.copy()
-
-    def secants(values: list[tuple[float, Array]]) -> list[float]:
-        return [seen.add(a, b, end - start) for (start, a), (end, b) in pairwise(values)]
+        return offset, np.full_like(w, np.nan) if y is None else y.copy()
 
     x = site.point.x
-    secants([(-step, value(x, -step)), (0.0, site.point.y), (step, value(x, step))])
+    seen.add(sample(x, -step), (0.0, site.point.y))
+    seen.add((0.0, site.point.y), sample(x, step))
     yield seen.summed()
     one_sided = finite(seen.high - seen.low)
     two_slopes = one_sided > seen.wide * finite(np.maximum(np.abs(seen.low), np.abs(seen.high)))
-    toward = np.sign(claimed - float(np.dot(w, seen.slope)))
     # One-sided slopes miss a three-way tie, so jitter the whole input and sweep the element across it.
-    for _ in range(JITTERS):
+    for _ in range(JITTERS * (4 if column.one_sided else 1)):
         offset = site.jitter(step / site.scales[site.input_of(element)])
         offset[element] = 0
         shaken = x + offset
-        values = [(t * step, value(shaken, t * step)) for t in (-2.0, -1.0, 0.0, 1.0, 2.0)]
-        for _ in range(HALVINGS):
-            best = int(np.argmax(toward * np.array(secants(values))))
-            seen.several = two_slopes & (finite(seen.high - seen.low) > 1.1 * one_sided + seen.margin)
-            bracket = seen.summed()
-            yield bracket
-            if not bracket[2]:
+        stretches = deque(
+            (a, b, 0) for a, b in pairwise([sample(shaken, t * step) for t in (-2.0, 0.1, 2.0)])
+        )
+        for _ in range(SPLITS):
+            if not stretches:
                 break
-            (start, left), (end, right) = values[best : best + 2]
-            middle = (start + end) / 2
-            values = [(start, left), (middle, value(shaken, middle)), (end, right)]
+            left, right, depth = stretches.popleft()
+            middle = sample(shaken, (left[0] + right[0]) / 2)
+            seen.add(left, middle)
+            seen.add(middle, right)
+            if depth < HALVINGS and seen.bends(left, middle, right):
+                stretches += (left, middle, depth + 1), (middle, right, depth + 1)
+            seen.several |= two_slopes & (finite(seen.high - seen.low) > 1.1 * one_sided + seen.margin)
+            yield seen.summed()
+        else:
+            seen.several[:] = True  # more kinks than could be visited
+            yield seen.summed()

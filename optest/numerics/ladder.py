@@ -16,10 +16,12 @@ from optest.numerics.stencil import CENTRAL, Stencil, changes, fit
 NOISY = 2.0**-32
 # Relative noise above this is not float32's: it is 16-bit rounding, or a real staircase.
 COARSE = 2.0**-14
+# The most that a few float32 roundings make.
+SINGLE = 2.0**-18
 # A larger step replaces a smaller one only if they agree within this many bars.
 AGREEMENT = 3.0
-# An output is resolved when its bar is below this share of its slope; a kink's is 0.2 or more.
-RESOLVED = 0.03
+# An output is resolved when its bar is below this share of its slope plus a typical one.
+RESOLVED = 0.25
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Rungs:
     stencil: Stencil
     change: Array
     bar: Array  # infinite where forward is undefined
+
+    def below(self, other: Rungs) -> Rungs:
+        change, bar = np.vstack([self.change, other.change]), np.vstack([self.bar, other.bar])
+        return Rungs(self.direction, self.steps + other.steps, self.stencil, change, bar)
 
     @property
     def frozen(self) -> Array:
@@ -59,7 +65,7 @@ class Slopes:
     bar: Array  # infinite where no step gave an answer
     rung: Array  # which step gave it
     touched: Array  # whether any step changed the output
-    kinked: Array  # whether the bar stays the same as the step shrinks
+    kinked: Array  # whether a smaller step fails to shrink a bar that is not noise
 
     def resolved(self, parts: Sequence[slice]) -> Array:
         usual = np.empty_like(self.value)
@@ -86,36 +92,61 @@ def measure_noise(function: Function, point: Point, rungs: Rungs, ceiling: float
     A bar above ``ceiling`` times the output's size is a jump, not rounding. ``reach`` is the size of
     the input in units of the direction: rounding the input moves an output by its slope times that.
     """
-    y = np.abs(finite(point.y))
-    size, quantum, level = np.zeros_like(y), np.zeros_like(y), function.eps
+    size, quantum, level = np.zeros_like(point.y), np.zeros_like(point.y), function.eps
+    ceiling = max(ceiling, 8 * function.eps)
     for part in function.outputs:
-        usual = typical(y[part])
-        slope = np.abs(rungs.change[:, part]) / np.array(rungs.steps)[:, None]
-        clear = np.where(rungs.bar[:, part] < 0.1 * np.abs(rungs.change[:, part]), slope, 0)
-        magnitude = np.maximum(np.maximum(y[part], usual), clear.max(0) * reach)
-        plateau = _plateau(rungs.bar[:, part], rungs.steps, magnitude, ceiling)
+        y, bars = np.abs(finite(point.y[part])), rungs.bar[:, part]
+        usual = typical(y)
+        magnitudes = np.maximum(np.maximum(y, usual), _signal_above(rungs, part, reach))
+        sizes = _flat_bars(bars, rungs.steps, magnitudes)
+        flats = finite(sizes / magnitudes)
+        # Where most outputs jump, the smallest of the jumps are not rounding either.
+        limit = ceiling if typical(flats.max(0)) <= ceiling else min(ceiling, max(SINGLE, 8 * function.eps))
+        credible = (flats <= 4 * limit) & (flats > 0)
+        plateau = np.where(credible, sizes, 0).max(0)
+        pooled = max(typical(np.where(credible, flats, 0).max(0)), function.eps)
+        if pooled < NOISY:
+            # Among exact outputs, one that is rough at the smallest step is on a singularity.
+            plateau[bars[0] > SINGLE * magnitudes[0]] = 0
         # Each output has few samples, so the others vouch for it.
-        share = min(max(typical(plateau / y[part]), function.eps), max(ceiling, function.eps))
-        pooled = max(typical(plateau / magnitude), function.eps)
-        size[part] = np.maximum(np.where(plateau > 0, plateau, pooled * usual), share * y[part])
+        share = max(min(typical(plateau / y, 0.25), limit), function.eps)
+        size[part] = np.maximum(np.where(plateau > 0, plateau, pooled * usual), share * y)
+        # Where outputs come from cancellation, still smaller ones have the same rounding, seen or not.
+        size[part] = np.maximum(
+            size[part], typical(plateau[(plateau > 2**8 * share * y) & (y < usual + 1)], 0.25)
+        )
         # An output that never moved may be a difference of intermediates of order 1.
         quantum[part] = np.maximum(size[part], pooled * max(usual, 1.0))
         level = max(level, pooled)
     return Noise(size, quantum, level)
 
 
-def _plateau(bars: Array, steps: Sequence[float], magnitude: Array, ceiling: float) -> Array:
-    plateau = np.zeros_like(magnitude)
-    bending = np.zeros(magnitude.shape, bool)
+def _signal_above(rungs: Rungs, part: slice, reach: float) -> Array:
+    """For each two steps in a row, how far the output moves over ``reach``, judged at those steps or larger.
+
+    Rounding has a clear slope above it. A function that saturates has one only below.
+    """
+    steps = np.array(rungs.steps)[:, None]
+    slope = rungs.change[:, part] / steps
+    clear = np.abs(np.diff(slope, axis=0)) + rungs.bar[:-1, part] / steps[:-1] < 0.1 * np.abs(slope[:-1])
+    signal = np.where(clear, np.abs(slope[:-1]) * np.maximum(reach, steps[1:]), 0)
+    return np.maximum.accumulate(signal[::-1])[::-1]
+
+
+def _flat_bars(bars: Array, steps: Sequence[float], magnitudes: Array) -> Array:
+    """For each two steps in a row, the larger bar if they look like noise, and otherwise 0."""
+    flats, floor = np.zeros_like(magnitudes), np.zeros_like(magnitudes[0])
+    bending = np.zeros(floor.shape, bool)
     for k in range(len(steps) - 1):
         low, high, ratio = bars[k], bars[k + 1], steps[k + 1] / steps[k]
         # Noise is flat, a kink grows with the step, and curvature with its cube.
-        peak = np.maximum(low, high)
-        flat = (high < low * ratio**0.5) & (peak <= ceiling * magnitude) & ~bending
-        plateau = np.where(flat, np.maximum(plateau, peak), plateau)
-        # Past the steps where curvature shows, a flat bar is a ripple or saturation.
-        bending |= (low > 2**10 * EPS64 * magnitude) & (high > low * ratio**2.5)
-    return plateau
+        flats[k] = np.where((high < low * ratio**0.4) & (low < np.inf) & ~bending, np.maximum(low, high), 0)
+        floor = np.maximum(floor, flats[k])
+        real = low > np.where(floor > 0, 8 * floor, 2**10 * EPS64 * magnitudes[k])
+        # A flat bar that curvature leads up to is a ripple or saturation. Rounding sets in abruptly.
+        abrupt = high > 16 * low * ratio**3
+        bending = (bending | real & (high > low * ratio**1.5)) & ~abrupt
+    return flats
 
 
 def best_slopes(rungs: Rungs, noise: Noise, floor: float) -> Slopes:
@@ -124,12 +155,27 @@ def best_slopes(rungs: Rungs, noise: Noise, floor: float) -> Slopes:
     slopes = rungs.change / steps
     bars = np.maximum(rungs.bar, np.where(frozen, noise.quantum, noise.size)) / steps + floor * np.abs(slopes)
     value, bar, rung = slopes[0].copy(), bars[0].copy(), np.zeros(slopes.shape[1], np.int8)
+    bent = np.zeros(value.shape, bool)
     for k in range(1, len(steps)):
-        better = (bars[k] < bar) & (np.abs(slopes[k] - value) <= AGREEMENT * (bar + bars[k]))
+        # Past a bend or a pole a function may look straight again, at quite another slope.
+        bent |= (rungs.bar[k - 1] > 16 * np.maximum(noise.size, floor * np.abs(rungs.change[k - 1]))) & (
+            bar < np.inf
+        )
+        better = (bars[k] < bar) & (np.abs(slopes[k] - value) <= AGREEMENT * (bar + bars[k])) & ~bent
         value[better], bar[better], rung[better] = slopes[k, better], bars[k, better], k
+    for k in range(len(steps) - 2):
+        # The slope of x**1.5 at 0 settles so slowly that the bar understates what is still to come.
+        drift, next_drift = np.abs(slopes[k + 1] - slopes[k]), np.abs(slopes[k + 2] - slopes[k + 1])
+        slow = (
+            (rung == k)
+            & (bars[k + 1] < bar * steps[k + 1] / steps[k])
+            & (next_drift > 1.2 * drift)
+            & (drift > 2 * bar)
+        )
+        bar[slow] = np.maximum(bar, drift**2 / (next_drift - drift))[slow]
     own = np.where(rungs.bar > AGREEMENT * noise.size, rungs.bar / steps, np.nan)
     kinked = np.zeros(value.shape, bool)
     for k in range(len(steps) - 1):
-        level = (own[k] < 2 * own[k + 1]) & (own[k + 1] < 2 * own[k])
-        kinked |= level & (own[k] < 8 * bar) & (own[k] > 8 * floor * np.abs(value))
-    return Slopes(value, bar, rung, ~frozen.all(0), kinked)
+        stuck = own[k + 1] < 2 * own[k]
+        kinked |= stuck & (k <= rung + 1) & (own[k] < 8 * bar) & (own[k] > 8 * floor * np.abs(value))
+    return Slopes(value, bar, rung, ~np.logical_and.reduce(frozen), kinked)

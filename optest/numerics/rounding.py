@@ -17,6 +17,7 @@ from optest.numerics.sampling import Draws, by_value, finite, norm, typical
 FINE = 2.0**-30
 # An algorithm that loses more than this share of a well-conditioned result is unstable, not rounded.
 UNSTABLE = 0.02
+UNEVEN = 0.77
 
 
 class Shaken(Protocol):
@@ -30,6 +31,13 @@ def jittered(array: Array, level: float, salt: int) -> Array:
     values = wide.reshape(-1).view(np.float64)
     values *= 1 + level * by_value(np.abs(values), salt)
     return wide.astype(array.dtype, copy=False)
+
+
+def response(shaken: Shaken, base: Array, level: float, salt: int) -> tuple[Array, Array]:
+    """A result's slope under a relative jitter of its arguments, and what is left: mostly rounding."""
+    # Unequal moves, because rounding errors cancel between two that mirror each other.
+    up, down = shaken(level, salt) - base, shaken(-UNEVEN * level, salt) - base
+    return (up - down) / ((1 + UNEVEN) * level), UNEVEN * up + down
 
 
 def rms(values: Array) -> float:
@@ -53,6 +61,7 @@ class Allowance:
             lost = dtypes.underflow(dtype) if dtypes.is_floating(dtype) else 0
             self.plain[part] += scaled * scale + absolute + lost
         self.measured = np.zeros_like(self.size)
+        self.drifts: list[Array] = []  # samples of the error that rounding could make, with their signs
         self.sensitivity = np.zeros_like(self.size)  # to a relative change of all arguments
 
     @property
@@ -88,8 +97,9 @@ class Allowance:
         ``natural`` is each array's size if nothing cancelled, which bounds its intermediates' rounding.
         """
         level, salt = FINE if base_eps <= EPS64 else 4 * base_eps, draws.salt()
-        up, down = (shaken(sign * level, salt) - base for sign in (1, -1))
-        first, second = finite(np.abs(up - down)) / (2 * level), finite(np.abs(up + down))
+        slope, rest = map(finite, response(shaken, base, level, salt))
+        self.drifts += [slope * eps, rest * (eps / base_eps)]
+        first, second = np.abs(slope), np.abs(rest)
         np.maximum(self.sensitivity, first, out=self.sensitivity)
         # A stable kernel is exact for arguments that are a few roundings away.
         amount = first * (eps * (1.0 if eps > EPS32 else 8.0))

@@ -18,7 +18,7 @@ SAMPLE = 128
 
 @cache
 def _pool() -> Array:
-    values = np.random.default_rng(0).uniform(-0.5, 0.5, 2**POOL_BITS)
+    values: Array = np.random.default_rng(0).uniform(-0.5, 0.5, 2**POOL_BITS)
     values += np.copysign(0.5, values)
     values.flags.writeable = False
     return values

@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.function import EPS32, EPS64, Function, Point
-from optest.numerics.ladder import COARSE, NOISY, Noise, Rungs, best_slopes, climb, measure_noise
-from optest.numerics.sampling import Draws, all_finite, finite, sample, typical
-from optest.numerics.stencil import ONE_SIDED
+from optest.numerics.ladder import COARSE, NOISY, SINGLE, Noise, Rungs, best_slopes, climb, measure_noise
+from optest.numerics.rounding import response
+from optest.numerics.sampling import Draws, all_finite, finite, norm, sample, typical
+from optest.numerics.stencil import CENTRAL, ONE_SIDED
 from optest.numerics.tolerance import Tolerance
 
 # From below float32's last bit to where bfloat16 shows a slope; closer where noise needs large steps.
 STEPS = tuple(2.0**power for power in (-26, -21, -16, -12, -9, -6, -3))
+# Added where even the smallest of those is not small to the function.
+FINER_STEPS = tuple(2.0**power for power in (-41, -36, -31))
 
 
 def input_scale(x: Array) -> float:
     """The distance over which a function of ``x`` is expected to bend."""
-    size = typical(x)
+    # Values over many decades meet in sums, where the larger ones set the rounding.
+    size = max(typical(x), min(typical(x, 0.9) / 4, 1.0))
     ordered = np.sort(sample(x))
     if not size or not ordered[0] * ordered[-1] > 0:
         return size or 1.0
     # Values round an offset: balance rounding, which follows the size, against their spread.
     spread = typical(ordered - ordered[ordered.size // 2])
     return float(size ** (1 / 3) * spread ** (2 / 3)) if 0 < spread < size / 8 else size
+
+
+def natural_gradient(point: Point, w: Array, part: slice) -> float:
+    """How large the terms of an input's gradient may be, even where they cancel."""
+    count = part.stop - part.start
+    return norm(finite(w * point.y)) / min(input_scale(point.x[part]), 1) / count**0.5 if count else 0.0
 
 
 class Site:
@@ -88,30 +98,33 @@ class Site:
         yield self._ladder(k, "uniform")
         if self.point.x[self.function.inputs[k]].any():
             yield self._ladder(k, "relative")
-        if not 2.0**-4 < self.scales[k] < 2.0**6:
-            yield self._ladder(k, "absolute")
         if (np.isinf(self._ladder(k, "uniform").bar).all(0) & np.isfinite(self.point.y)).any():
             yield self._ladder(k, "inward")
+
+    def least_step(self, k: int) -> float:
+        return self._ladder(k, "uniform").steps[0]
 
     def noise(self, k: int) -> Noise:
         """The rounding in forward when input ``k`` moves."""
         if k not in self._noise:
-            part = self.function.inputs[k]
-            for rungs in self.ladders(k):
-                reach = max(typical(self.point.x[part]) / (typical(rungs.direction[part]) or 1.0), 1.0)
-                found = measure_noise(self.function, self.point, rungs, self.noise_ceiling, reach)
-                noise = self._noise[k] = self._noise.get(k, found).joined(found)
-                slopes = best_slopes(rungs, noise, self.tolerance.floor)
-                if (
-                    noise.level < NOISY
-                    and slopes.touched.any()
-                    and slopes.resolved(self.function.outputs).all()
-                ):
-                    break
+            self._noise[k] = self._measure_noise(k)
         return self._noise[k]
 
+    def _measure_noise(self, k: int) -> Noise:
+        part, found = self.function.inputs[k], []
+        for rungs in self.ladders(k):
+            reach = max(typical(self.point.x[part]) / (typical(rungs.direction[part]) or 1.0), 1.0)
+            found.append(noise := measure_noise(self.function, self.point, rungs, self.noise_ceiling, reach))
+            slopes = best_slopes(rungs, noise, self.tolerance.floor)
+            clear = slopes.resolved(self.function.outputs) | ~np.isfinite(self.point.y)
+            if noise.level < NOISY and slopes.touched.any() and clear.all():
+                # Exact along one direction: what looked coarse along another was a singularity.
+                found = [other for other in found if other.level < COARSE]
+                break
+        return reduce(Noise.joined, found)
+
     def take_staircase_literally(self) -> None:
-        self.noise_ceiling = COARSE
+        self.noise_ceiling = SINGLE / 4
         self._noise.clear()
 
     def backward_eps(self, k: int) -> float:
@@ -129,19 +142,26 @@ class Site:
 
     def backward_noise(self, w: Array, gradient: Array, eps: float) -> Array:
         """How far each element of ``gradient`` may be off through rounding at ``eps`` alone."""
-        level = max(4 * eps, 2.0**-32)
+        level = max(4 * eps, 2.0**-40)
         noise = np.zeros_like(gradient)
         for _ in range(2):
             first, second = self.shake(w, gradient, level)
             # The arguments' own rounding, and the scatter of the operations.
-            noise = np.fmax(noise, 2 * first * eps / level + (2 if eps <= EPS32 else 0.5) * second)
+            noise = np.fmax(noise, 2 * first * eps + (2 if eps <= EPS32 else 0.5) * second)
+        # A jump of the gradient is a kink, which has its own rules.
+        most = 1e-4 if eps <= EPS64 else 0.02 if eps <= EPS32 else 0.25
+        for part in self.function.inputs:
+            natural = natural_gradient(self.point, w, part) * (
+                2.0**-30 if eps <= EPS64 else min(2**10 * eps, 2.0**-5)
+            )
+            ceiling = most * (np.abs(gradient[part]) + typical(gradient[part])) + natural
+            np.minimum(noise[part], ceiling, out=noise[part])
         return noise
 
     def shake(self, w: Array, gradient: Array, level: float) -> tuple[Array, Array]:
-        """The sizes of backward's first and second differences when all its arguments move."""
-        salt = self.draws.salt()
-        up, down = (self.point.shaken(w, sign * level, salt) - gradient for sign in (1, -1))
-        return np.abs(up - down) / 2, np.abs(up + down)
+        """The sizes of backward's ``response`` when all its arguments move."""
+        first, second = response(partial(self.point.shaken, w), gradient, level, self.draws.salt())
+        return np.abs(first), np.abs(second)
 
     @cached_property
     def defined(self) -> bool:
@@ -151,6 +171,7 @@ class Site:
         """Whether backward's second difference is rounding: curvature would grow 16-fold here."""
         part = self.function.inputs[k]
         size = np.abs(self.gradient[part]) + typical(self.gradient[part])
+        size += 2.0**-12 * natural_gradient(self.point, self.w, part)
 
         def scatter(level: float) -> float:
             ratio = np.sort(finite(self.shake(self.w, self.gradient, level)[1][part] / size)[size > 0])
@@ -158,27 +179,28 @@ class Site:
 
         level = eps * (8 if eps <= EPS32 else 1)
         low = scatter(level)
-        return low > eps / 32 and scatter(4 * level) < 4 * low
+        # A function that bends within one such step is flat here too, but far above any rounding.
+        plausible = eps / 32 < low < max(32 * eps, 2.0**-7)
+        return plausible and scatter(4 * level) < 4 * low
 
     def _ladder(self, k: int, kind: str) -> Rungs:
-        if (k, kind) not in self._ladders:
-            part, x = self.function.inputs[k], self.point.x
-            direction = np.zeros_like(x)
-            steps = [step for step in STEPS if step >= self.function.eps / 16]
-            if kind == "relative":
-                direction[part] = self.relative(1.0, zeros=False)[part]
-            elif kind == "absolute":
-                direction[part] = self.draws.signed(x.size)[part]
-            else:
-                direction[part] = self.uniform(1.0)[part]
-            if kind == "inward":  # away from the ends of the range, where a domain's edge would be
-                values = finite(x[part])
-                middle = (values.min() + values.max()) / 2 if values.any() else 1.0
-                direction[part] = np.copysign(
-                    direction[part], np.where(values == middle, -values, middle - values)
-                )
-                rungs = climb(self.function, self.point, direction, steps, ONE_SIDED)
-            else:
-                rungs = climb(self.function, self.point, direction, steps)
-            self._ladders[k, kind] = rungs
-        return self._ladders[k, kind]
+        if (k, kind) in self._ladders:
+            return self._ladders[k, kind]
+        function, point, part = self.function, self.point, self.function.inputs[k]
+        direction, stencil = np.zeros_like(point.x), CENTRAL
+        direction[part] = (self.relative(1.0, zeros=False) if kind == "relative" else self.uniform(1.0))[part]
+        steps = [step for step in STEPS if step >= function.eps / 16]
+        if kind == "uniform":  # tiny inputs may go into a function that bends on the scale of 1
+            steps += [step / self.scales[k] for step in STEPS if step / self.scales[k] >= 8 * STEPS[-1]]
+        if kind == "inward":  # away from the ends of the range, where a domain's edge would be
+            values, stencil = finite(point.x[part]), ONE_SIDED
+            middle = (values.min() + values.max()) / 2 if values.any() else 1.0
+            direction[part] = np.copysign(
+                direction[part], np.where(values == middle, -values, middle - values)
+            )
+        rungs = climb(function, point, direction, steps, stencil)
+        roughness = np.where(rungs.frozen[0], np.nan, rungs.bar[0] / np.abs(rungs.change[0]))
+        if function.eps <= EPS64 and typical(np.minimum(roughness, 1)) > 2.0**-16:
+            rungs = climb(function, point, direction, FINER_STEPS, stencil).below(rungs)
+        self._ladders[k, kind] = rungs
+        return rungs

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from optest.dtypes import Array
-from optest.numerics.function import EPS32
 from optest.numerics.ladder import NOISY, Rungs, Slopes, best_slopes
 from optest.numerics.probe import Probe, compare, weighted
 from optest.numerics.sampling import finite, norm, typical
@@ -16,7 +15,7 @@ from optest.numerics.screen import GAINS
 from optest.numerics.search import bisect
 from optest.numerics.site import Site
 from optest.numerics.stencil import CENTRAL, PAIR
-from optest.numerics.witness import TAIL, Finding, examine
+from optest.numerics.witness import TAIL, Finding, examine, roundings
 
 # Searches for a witness in one input, at one point.
 SEARCHES = 4
@@ -43,12 +42,15 @@ class Survey:
 def survey(site: Site, k: int) -> Survey:
     part, noise = site.function.inputs[k], site.noise(k)
     found = Survey(~np.isfinite(site.point.y))
+    defined = found.resolved.copy()
     for rungs in site.ladders(k):
         slopes = best_slopes(rungs, noise, site.tolerance.floor)
         resolved = slopes.resolved(site.function.outputs)
-        found.kinks |= bool((slopes.kinked | np.isinf(slopes.bar) & np.isfinite(site.point.y)).any())
+        found.kinks |= bool(slopes.kinked.any())
         found.flat &= not (np.abs(slopes.value) > 4 * slopes.bar).any()
         found.resolved |= resolved
+        if rungs.direction[part].all():
+            defined |= np.isfinite(slopes.bar)
         for probe in _probes(site, rungs, slopes, noise.level > NOISY):
             if probe.suspicion <= 1:
                 found.resolution = min(found.resolution, probe.resolution(part))
@@ -56,6 +58,8 @@ def survey(site: Site, k: int) -> Survey:
                 _pursue(site, k, rungs, slopes, probe, found)
                 if found.wrong:
                     return found
+    # No direction that moves every element stays in the domain: some lie on its edge.
+    found.kinks |= not defined.all()
     return found
 
 
@@ -104,8 +108,8 @@ def _pursue(site: Site, k: int, rungs: Rungs, slopes: Slopes, probe: Probe, foun
         found.resolution = min(
             found.resolution, max(probe.limit, abs(probe.gap)) / signal if signal else np.inf
         )
-    elif found.unexplained is None or probe.suspicion > found.unexplained.suspicion:
-        found.unexplained = Probe(**{**vars(probe), "limit": excused})
+    elif found.unexplained is None or abs(probe.gap) / excused > found.unexplained.suspicion:
+        found.unexplained = replace(probe, limit=excused)
 
 
 def _one_step(site: Site, rungs: Rungs, slopes: Slopes, probe: Probe) -> tuple[Probe, float]:
@@ -123,7 +127,7 @@ def _excusable_gap(site: Site, k: int, slopes: Slopes, probe: Probe) -> float:
     """The largest gap that errors which ``examine`` allows could add up to."""
     tolerance, eps = site.tolerance, site.backward_eps(k)
     size, usual = np.abs(slopes.value), typical(slopes.value)
-    rounding = (16 if eps <= EPS32 else 2) * eps
+    rounding = roundings(eps)
     output = np.abs(finite(site.point.y)) * typical(probe.direction) / site.scales[k]
     tail = np.minimum(tolerance.formula * usual, TAIL * size + tolerance.formula * output)
     tail += rounding * min(typical(probe.direction), float(size.max())) + tolerance.relative * usual

@@ -23,7 +23,7 @@ class Tolerance:
 
     @property
     def floor(self) -> float:
-        """The least relative bar. Far below ``formula``, since a random projection can hide most of an error."""
+        """The least relative bar: far below ``formula``, as a random projection can hide most of an error."""
         return self.formula / 640
 
     @property
@@ -34,4 +34,4 @@ class Tolerance:
     @property
     def noise_ceiling(self) -> float:
         """The most relative noise that can be rounding: a few bfloat16 roundings."""
-        return 2.0**-4 if self.eps > EPS32 else 2.0**-6
+        return 2.0**-5 if self.eps > EPS32 else 2.0**-6

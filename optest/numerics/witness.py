@@ -10,7 +10,7 @@ import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.column import Column, measure_column
-from optest.numerics.function import EPS32
+from optest.numerics.function import EPS32, EPS64
 from optest.numerics.kinks import slopes_nearby
 from optest.numerics.sampling import finite, norm, typical
 from optest.numerics.site import Site
@@ -58,6 +58,11 @@ def examine(site: Site, element: int, hint: Array | None = None) -> Finding:
     return next((finding for finding in findings if finding.status == "kink"), findings[0])
 
 
+def roundings(eps: float) -> float:
+    """The relative error that a backward working at ``eps`` may have."""
+    return eps * (2**10 if eps <= EPS64 else 32 if eps <= EPS32 else 2)
+
+
 def _cotangents(site: Site, column: Column, hint: Array | None) -> Iterator[Array]:
     yield site.w
     if hint is not None and hint is not site.w:
@@ -89,7 +94,7 @@ def _judge(site: Site, column: Column, w: Array, gradient: Array) -> Finding:
     reach = float(np.abs(weights).max() if weights.size else np.abs(w).max())
     steepest = float(np.abs(site.gradient[site.function.inputs[site.input_of(element)]]).max())
     # 1 - exp(-y) loses eps of a slope of order 1, however small the result.
-    rounding += (16 if eps <= EPS32 else 2) * eps * (size + reach * min(1.0, steepest))
+    rounding += roundings(eps) * (size + reach * min(1.0, steepest))
     rounding += float(site.backward_noise(w, finite(gradient), eps)[element])
     finding = replace(finding, allowed=rounding + BARS * norm(weights * column.bar))
     if smooth.all():
@@ -101,9 +106,11 @@ def _judge(site: Site, column: Column, w: Array, gradient: Array) -> Finding:
             return replace(finding, status="unknown")
 
     low, high = measured, measured
-    for low, high, kinked in slopes_nearby(site, column, w, claimed, BARS):
+    for low, high, kinked in slopes_nearby(site, column, w, BARS):
         if kinked and low - rounding <= claimed <= high + rounding:
             return replace(finding, status="kink")
+    if kinked and column.one_sided:  # the slopes of the missing side are not known
+        return replace(finding, status="unknown")
     if kinked:
         nearest = min(max(claimed, low), high)
         return replace(finding, measured=nearest, allowed=rounding, kink=(low, high))
