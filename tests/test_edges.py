@@ -193,6 +193,10 @@ class TestDomain(EdgeTest):
         self.dtype = "float32"
         self.assertNotIn("values of 100 in X", self.check_edges(["X"], "Out").compared)
 
+    def test_gradients_that_the_dtype_cannot_hold_are_not_judged(self):
+        self.op_type, self.dtype = op(lambda x: 1 / x, lambda dout, out, x: -dout * out * out), "float16"
+        self.assertIn("small values in X", self.check_edges(["X"], "Out").compared)
+
     def test_elements_that_stay_in_the_domain_are_judged(self):
         self.inputs = {"X": np.array([0.3, 0.7, 1.9, 3.2])}
         self.op_type = op(lambda x: np.log(x + 1), lambda dout, out, x: dout / (abs(x) + 1))
