@@ -14,7 +14,7 @@ from optest.composite.reverse import by_kernels, by_rules, gradients, zeros
 from optest.composite.traced import Step, Traced, values
 from optest.dtypes import FLOAT64, is_floating
 from optest.kernel import Arrays, Kernel, grad_name
-from optest.registry import RULE, Function
+from optest.registry import RULE, Function, Op
 
 Values: TypeAlias = dict[str, Any]  # traced values by name
 
@@ -27,9 +27,14 @@ def rule_kernel(call: Call, kind: str | None = None) -> Kernel | None:
             f"op {op.name!r} has two composite rules, and a check covers one: set prim_op_type to "
             "'comp' for the forward rule, or to 'prim' for the backward rule"
         )
-    if op.forward_rule and not (op.backward_rule and kind == "prim"):
+    if op.forward_rule and decomposes(op, kind):
         return _decomposed(call, op.forward_rule)
     return _with_backward_rule(call, op.backward_rule) if op.backward_rule else None
+
+
+def decomposes(op: Op, kind: str | None) -> bool:
+    """Whether the rule that ``kind`` selects has a forward of its own, and not the op's kernel."""
+    return op.forward_rule is not None and (op.backward_rule is None or kind != "prim")
 
 
 @dataclass(frozen=True)

@@ -144,10 +144,10 @@ class Traced(Opaque):
         return _call("equal", self, _call("elementwise_min", self, other))
 
     def __gt__(self, other: Any) -> Traced:
-        return (self >= other) & (self != other)
+        return _call("where", self == other, False, self >= other)
 
     def __lt__(self, other: Any) -> Traced:
-        return (self <= other) & (self != other)
+        return _call("where", self == other, False, self <= other)
 
     def __invert__(self) -> Traced:
         return _call("equal", _mask(self, "~"), False)
