@@ -47,49 +47,43 @@ class Contract:
     in_place: bool
 
     def first_call(self) -> Arrays:
-        return copies(self._watched(np.ndarray.copy, ""))
+        handed = [copies(group) for group in self.arguments]
+        result = self.call([dict(group) for group in handed], "")
+        for label, ours, theirs in zip(self.labels, self.arguments, handed, strict=True):
+            for name, array in ours.items():
+                if not (self.in_place or same_bits(array, theirs[name])):
+                    raise Broken(self._overwritten(label.format(name), name, array, theirs[name]))
+        return copies(result)
 
     def second_call(self, first: Arrays, draws: Draws) -> str | None:
         """Compare another call with the first. Returns a weakness, if strided arrays were refused."""
         kernel, refusal, other = self.runner.kernel, None, None
         if not kernel.contiguous:
             try:
-                other = copies(self._watched(strided, "on strided arrays"))
-            except (Broken, ContractError):
+                views = [{name: strided(array) for name, array in group.items()} for group in self.arguments]
+                other = self.call(views, "on strided arrays")
+            except ContractError:
                 raise
             except Exception as error:
-                reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-                refusal = (
-                    f"{self.direction} refused strided arrays ({reason}); declare contiguous=True if it must"
-                )
+                reason = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+                refusal = f"{self.direction} refused strided arrays ({reason}); if it must, declare contiguous=True"
         # One strided call that agrees has shown both things.
         if other is None or self._difference(first, other, "", None):
-            again = self._watched(np.ndarray.copy, "a second time")
-            if failure := self._difference(
-                first, again, "changed between two calls with the same arguments", None
-            ):
-                raise Broken(replace(failure, notes=(*failure.notes, _UNSTEADY[self.direction])))
-            steady = all(same_bits(first[name], again[name]) for name in first)
-            text = "changed when the same values came as strided arrays"
-            if other is not None and (
-                failure := self._difference(first, other, text, draws if steady else None)
-            ):
-                cause = (
-                    f"{self.direction} is right on contiguous arrays twice, and differs only on strided ones"
-                )
-                hint = "Honour the strides, or register the op with contiguous=True."
-                raise Broken(replace(failure, cause=cause.replace("is right", "agrees"), notes=(hint,)))
+            self._tell_apart(first, other and copies(other), draws)
         return None if kernel.autograd else refusal
 
-    def _watched(self, prepare: Callable[[Array], Array], occasion: str) -> Arrays:
-        handed = [{name: prepare(array) for name, array in group.items()} for group in self.arguments]
-        result = self.call([dict(group) for group in handed], occasion)
-        if not self.in_place:
-            for label, ours, theirs in zip(self.labels, self.arguments, handed, strict=True):
-                for name, array in ours.items():
-                    if not same_bits(array, theirs[name]):
-                        raise Broken(self._overwritten(label.format(name), name, array, theirs[name]))
-        return result
+    def _tell_apart(self, first: Arrays, on_strided: Arrays | None, draws: Draws) -> None:
+        again = self.call([copies(group) for group in self.arguments], "a second time")
+        if failure := self._difference(first, again, "changed between two calls with the same arguments", None):
+            raise Broken(replace(failure, notes=(_UNSTEADY[self.direction],)))
+        if on_strided is None:
+            return
+        steady = all(same_bits(first[name], again[name]) for name in first)
+        text = "changed when the same values came as strided arrays"
+        if failure := self._difference(first, on_strided, text, draws if steady else None):
+            cause = f"{self.direction} agrees on contiguous arrays twice, and differs only on strided ones"
+            hint = "Honour the strides, or register the op with contiguous=True."
+            raise Broken(replace(failure, cause=cause, notes=(hint,)))
 
     def _overwritten(self, what: str, name: str, before: Array, after: Array) -> Failure:
         failure = Failure(

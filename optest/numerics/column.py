@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from optest.dtypes import Array
-from optest.numerics.ladder import NOISY, SINGLE, Noise, Rungs, best_slopes, climb, measure_noise
+from optest.numerics.ladder import NOISY, Noise, Rungs, best_slopes, climb
 from optest.numerics.site import STEPS, Site
 from optest.numerics.stencil import CENTRAL, ONE_SIDED
 
@@ -60,37 +60,35 @@ def measure_column(site: Site, element: int) -> Column:
         rungs = climb(function, point, unit, steps, stencil)
         if not (np.isinf(rungs.bar).all(0) & alive).any():
             break
-    # Moving one element shows no rounding far beyond what moving all of them did.
-    ceiling = min(site.noise_ceiling, max(NOISY if stencil is CENTRAL else SINGLE, 8 * noise.level))
-    noise = noise.joined(measure_noise(function, point, rungs, ceiling, max(own, scale)))
-    slopes = best_slopes(rungs, noise, floor)
-    moves = ((rungs.change != 0) | ((rungs.bar > 0) & np.isfinite(rungs.bar))).any(0)
-    outputs = np.flatnonzero(alive & (moves | np.isinf(slopes.bar)))
+    defined = np.isfinite(rungs.bar)
+    moves = (~rungs.frozen & defined).any(0)
+    outputs = np.flatnonzero(alive & (moves | ~defined.any(0)))
+    largest = max((step for step, row in zip(steps, defined, strict=True) if row.any()), default=1)
+    rungs, own_noise = rungs.of(outputs), noise.of(outputs)
+    slopes = best_slopes(rungs, own_noise, floor)
 
     @cache
     def again() -> tuple[Array, Array]:
-        used = [0.7 * steps[rung] for rung in np.unique(slopes.rung[outputs])] or [0.7 * steps[-1]]
+        used = [0.7 * steps[rung] for rung in np.unique(slopes.rung)] or [0.7 * largest]
         other = stencil.mirrored() if stencil is CENTRAL else stencil
-        second = best_slopes(climb(function, point, unit, used, other), noise, floor)
-        return second.value[outputs], second.bar[outputs]
+        second = best_slopes(climb(function, point, unit, used, other).of(outputs), own_noise, floor)
+        return second.value, second.bar
 
     share = max(2.0**-22, noise.level**0.5)
     # No further than the step at which the outputs start to bend.
-    smooth = slopes.rung[outputs][~slopes.kinked[outputs]]
+    smooth = slopes.rung[~slopes.kinked]
     straight = steps[int(np.median(smooth))] if smooth.size else np.inf
     return Column(
         element,
         outputs,
-        slopes.value[outputs],
-        slopes.bar[outputs],
-        slopes.kinked[outputs],
+        slopes.value,
+        slopes.bar,
+        slopes.kinked,
         noise,
         step=max(min(share * max(scale, own * share), own / 4, straight), steps[0]),
-        largest_step=max(
-            (s for s, bar in zip(steps, rungs.bar, strict=True) if np.isfinite(bar).any()), default=1
-        ),
+        largest_step=largest,
         one_sided=stencil is not CENTRAL,
-        singular=_singular(rungs, noise, outputs),
+        singular=_singular(rungs, own_noise),
         again=again,
     )
 
@@ -104,10 +102,10 @@ def _steps(own: float, scale: float, level: float, least: float) -> list[float]:
     return [float(step) for step in np.geomspace(bottom, top, max(count, 3))]
 
 
-def _singular(rungs: Rungs, noise: Noise, outputs: Array) -> bool:
+def _singular(rungs: Rungs, noise: Noise) -> bool:
     """Whether the bar, as a slope, keeps growing down to the smallest step."""
-    bars = rungs.bar[:3, outputs]
+    bars = rungs.bar[:3]
     slopes = bars / np.array(rungs.steps[:3])[:, None]
-    real = np.isfinite(bars).all(0) & (bars[0] > 8 * noise.size[outputs])
-    rough = bars[0] > 0.01 * np.abs(rungs.change[0, outputs])
+    real = np.isfinite(bars).all(0) & (bars[0] > 8 * noise.size)
+    rough = bars[0] > 0.01 * np.abs(rungs.change[0])
     return bool((real & rough & (slopes[0] > 1.1 * slopes[1]) & (slopes[1] > 1.1 * slopes[2])).any())

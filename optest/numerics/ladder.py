@@ -38,6 +38,9 @@ class Rungs:
         change, bar = np.vstack([self.change, other.change]), np.vstack([self.bar, other.bar])
         return Rungs(self.direction, self.steps + other.steps, self.stencil, change, bar)
 
+    def of(self, outputs: Array) -> Rungs:
+        return Rungs(self.direction, self.steps, self.stencil, self.change[:, outputs], self.bar[:, outputs])
+
     @property
     def frozen(self) -> Array:
         still: Array = (self.change == 0) & (self.bar == 0)
@@ -51,6 +54,9 @@ class Noise:
     size: Array
     quantum: Array  # the change that may hide in an output that did not move
     level: float  # relative to the outputs' size
+
+    def of(self, outputs: Array) -> Noise:
+        return Noise(self.size[outputs], self.quantum[outputs], self.level)
 
     def joined(self, other: Noise) -> Noise:
         size, quantum = np.maximum(self.size, other.size), np.maximum(self.quantum, other.quantum)
@@ -103,8 +109,8 @@ def measure_noise(function: Function, point: Point, rungs: Rungs, ceiling: float
         # Where most outputs jump, the smallest of the jumps are not rounding either.
         limit = ceiling if typical(flats.max(0)) <= ceiling else min(ceiling, max(SINGLE, 8 * function.eps))
         credible = (flats <= 4 * limit) & (flats > 0)
-        plateau = np.where(credible, sizes, 0).max(0)
         pooled = max(typical(np.where(credible, flats, 0).max(0)), function.eps)
+        plateau = np.where(credible & (flats <= max(SINGLE, 2**8 * pooled)), sizes, 0).max(0)
         if pooled < NOISY:
             # Among exact outputs, one that is rough at the smallest step is on a singularity.
             plateau[bars[0] > SINGLE * magnitudes[0]] = 0
@@ -112,9 +118,8 @@ def measure_noise(function: Function, point: Point, rungs: Rungs, ceiling: float
         share = max(min(typical(plateau / y, 0.25), limit), function.eps)
         size[part] = np.maximum(np.where(plateau > 0, plateau, pooled * usual), share * y)
         # Where outputs come from cancellation, still smaller ones have the same rounding, seen or not.
-        size[part] = np.maximum(
-            size[part], typical(plateau[(plateau > 2**8 * share * y) & (y < usual + 1)], 0.25)
-        )
+        cancelled = (plateau > 2**8 * share * y) & (plateau < 2**4 * pooled * max(usual, 1.0))
+        size[part] = np.maximum(size[part], typical(plateau[cancelled], 0.25))
         # An output that never moved may be a difference of intermediates of order 1.
         quantum[part] = np.maximum(size[part], pooled * max(usual, 1.0))
         level = max(level, pooled)

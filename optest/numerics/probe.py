@@ -8,8 +8,8 @@ import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.function import EPS32, EPS64, Function, Point
-from optest.numerics.sampling import all_finite, finite, norm, sample, typical
-from optest.numerics.stencil import BLOCK, CENTRAL, changes, fit
+from optest.numerics.sampling import BLOCK, all_finite, finite, product_norm, sample, typical
+from optest.numerics.stencil import CENTRAL, fit
 
 # An output is sharp when its bar is below this share of its change.
 SHARP = 2.0**-18
@@ -37,7 +37,7 @@ class Probe:
         """The gap that an error of 100% in one input's gradient would make."""
         if self.aligned:
             return abs(float(np.dot(self.gradient[part], self.direction[part])))
-        return norm(self.gradient[part] * self.direction[part])
+        return product_norm(self.gradient[part], self.direction[part])
 
     def resolution(self, part: slice) -> float:
         signal = self.signal(part)
@@ -45,13 +45,12 @@ class Probe:
 
 
 def single_step(
-    function: Function, point: Point, step: Array, floor: float, size: float
+    function: Function, point: Point, table: Array, floor: float, size: float
 ) -> tuple[Array, Array, Array]:
-    """Each output's change along ``step``, its bar, and whether that is sharp, in a float64 kernel.
+    """Each output's change, its bar, and whether that is sharp, in a float64 kernel. It overwrites ``table``.
 
     ``floor`` is the least relative bar, and ``size`` the usual size of the step's elements.
     """
-    table = changes(function, point, step, CENTRAL)
     change, bar, sharp = table[0], table[1], np.empty(point.y.size, bool)
     for part in function.outputs:
         usual = typical(table[0, part])
@@ -106,15 +105,14 @@ def compare(
     direction: Array, change: Array, bar: Array, w: Array, gradient: Array, coherent: float = 0
 ) -> Probe:
     """``coherent`` is the share of the bars that may add up, because the signs were not drawn at random."""
-    errors = w * bar
-    spread = norm(errors)
+    spread = product_norm(w, bar)
     if not spread < np.inf:  # an undefined output: it counts only if it has weight
-        errors[w == 0] = 0
-        spread = norm(errors)
+        bar = np.where(w == 0, 0, bar)
+        spread = product_norm(w, bar)
     # A sum over many outputs is nearly normal; a bar from two residuals alone has heavy tails.
-    limit = (3 + 5 / max(errors.size, 1) ** 0.25) * spread
+    limit = (3 + 5 / max(w.size, 1) ** 0.25) * spread
     if coherent:
-        limit += coherent * float(np.abs(errors, out=errors).sum())
+        limit += coherent * sum(float(np.dot(np.abs(w[i : i + BLOCK]), bar[i : i + BLOCK])) for i in range(0, w.size, BLOCK))
     measured = float(np.dot(w, change))
     gap = measured - float(np.dot(gradient, direction))
     return Probe(direction, w, gradient, measured, gap, limit, bool(coherent))

@@ -107,8 +107,8 @@ class Allowance:
         scatter = 2 * second / base_eps
         for part, whole, usual in zip(self.packing.parts, self.rms, natural, strict=True):
             own = scatter[part] + typical(scatter[part])
-            ceiling = UNSTABLE * (self.size[part] + whole) + 64 * EPS32 * usual
-            amount[part] += np.minimum(own * min(eps, EPS32) * 4, ceiling)
+            ceiling = UNSTABLE * (self.size[part] + whole) + UNSTABLE / 4 * usual
+            amount[part] += np.minimum(own * min(eps, EPS32) * 16, ceiling)
             if eps > EPS32:
                 amount[part] += eps * np.minimum(own, 2 * usual)
         self.widen(amount)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from functools import cache
+from math import hypot, isfinite
 
 import numpy as np
 
@@ -14,6 +15,8 @@ POOL_BITS = 17
 WINDOW = 2**15
 # Enough values for a median that is right within a few percent.
 SAMPLE = 128
+# Elements worked on at a time, so that the temporaries stay in cache.
+BLOCK = 2**14
 
 
 @cache
@@ -66,20 +69,27 @@ def typical(values: Array, quantile: float = 0.5) -> float:
     """The median size of a vector's finite, nonzero values; 0 if there are none."""
     for chosen in (sample(values), values):
         sizes = np.abs(chosen)
-        sizes = sizes[(sizes > 0) & (sizes < np.inf)]
+        sizes = np.sort(sizes if chosen is not values else sizes[sizes > 0])
+        if sizes.size and not 0 < sizes[0] <= sizes[-1] < np.inf:
+            sizes = sizes[(sizes > 0) & (sizes < np.inf)]
         if sizes.size:
-            sizes.sort()
             return float(sizes[int(quantile * (sizes.size - 1) + 0.5)])
     return 0.0
 
 
 def finite(values: Array) -> Array:
     """``values`` with zeros for its infinities and NaNs."""
-    return values if all_finite(values) else np.where(np.isfinite(values), values, 0)
+    return values if all_finite(values.reshape(-1)) else np.where(np.isfinite(values), values, 0)
 
 
 def all_finite(values: Array) -> bool:
-    return bool(np.isfinite(values).all())
+    # A dot product reads the vector once and writes nothing.
+    return isfinite(np.dot(values, values)) or bool(np.isfinite(values).all())
+
+
+def product_norm(a: Array, b: Array) -> float:
+    """``norm(a * b)``, without the whole product in memory."""
+    return hypot(*(norm(a[i : i + BLOCK] * b[i : i + BLOCK]) for i in range(0, a.size, BLOCK)))
 
 
 def norm(values: Array) -> float:

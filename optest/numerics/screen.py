@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.probe import Probe, compare, single_step, weighted
-from optest.numerics.sampling import typical
+from optest.numerics.sampling import sample, typical
 from optest.numerics.site import Site
+from optest.numerics.stencil import CENTRAL, changes, is_curved
 
 # Near the cube root of float64's eps, where rounding and curvature make equal bars.
 STEP = 2.0**-17
-# Tried when that step is blunt: for long sums, and for functions that bend quickly.
-OTHER_STEPS = (2.0**-10, 2.0**-24)
+# While probes are blunt the step changes by this factor: up for long sums, down for quick bends.
+RESCALE, RESCALINGS = 2.0**7, 2
 # How far the points beside a kink are.
 BESIDE = 2.0**-15
 # One element off by 1% must show even if it has a tenth of the usual share of the signal.
@@ -32,6 +35,7 @@ class Screen:
     resolution: list[float] = field(init=False)
     per_element: list[float] = field(init=False)
     suspect: Probe | None = None
+    curved: Callable[[], bool] = bool  # whether curvature limits the latest probe
 
     def __post_init__(self) -> None:
         self.sharp = np.zeros(self.site.point.y.size, bool)
@@ -50,8 +54,10 @@ class Screen:
 
     def probe(self, site: Site, direction: Array, factors: Array, gain: float, aligned: bool = False) -> None:
         function = site.function
+        table = changes(function, site.point, direction, CENTRAL)
+        self.curved = partial(is_curved, sample(table).copy(), CENTRAL)
         change, bar, sharp = single_step(
-            function, site.point, direction, site.tolerance.floor, typical(direction)
+            function, site.point, table, site.tolerance.floor, typical(direction)
         )
         self.sharp |= sharp
         self._take(weighted(function, site.point, direction, change, bar, factors, gain))
@@ -74,15 +80,23 @@ def screen(site: Site, first_step: float | None = None) -> Screen:
     found, count = Screen(site), site.point.y.size
     # Against the ordinary cotangent's signs, so that every output meets both.
     found.probe(site, site.relative(STEP), site.w, -GAINS[0])
-    steps = [STEP, *OTHER_STEPS]
-    if first_step is not None:
-        steps.insert(0, first_step / max(site.scales))
-    for number, step in enumerate(steps):
-        # Another step does not help outputs that are kinked among others that are sharp.
-        kinks = step in OTHER_STEPS and found.sharp.any() and not found.sharp.all() and not found.blunt()
-        if found.suspect or kinks or (number and found.clean):
+    if first_step is not None and not found.suspect:
+        # The user's step may be past a bend, so it can vouch for the gradient but not accuse it.
+        trial = Screen(site)
+        trial.probe(site, site.uniform(first_step / max(site.scales)), site.w, GAINS[0])
+        if not trial.suspect:
+            found.resolution = list(map(min, found.resolution, trial.resolution))
+    step = STEP
+    for _ in range(1 + RESCALINGS):
+        if found.suspect:
             break
-        found.probe(site, site.uniform(step), site.draws.signed(count), GAINS[1], aligned=True)
+        # Following the gradient's signs shows an error of scale; random signs let one element stand out.
+        aligned = step == STEP or max(found.resolution) > site.tolerance.target
+        found.probe(site, site.uniform(step, aligned=aligned), site.draws.signed(count), GAINS[1], aligned)
+        # Another step does not help outputs that are kinked among others that are sharp.
+        if not found.blunt() and found.sharp.any() and (found.sharp.all() or not found.curved()):
+            break
+        step *= 1 / RESCALE if found.curved() else RESCALE
     return found
 
 

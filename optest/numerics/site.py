@@ -70,9 +70,10 @@ class Site:
     def input_of(self, element: int) -> int:
         return next(k for k, part in enumerate(self.function.inputs) if element < part.stop)
 
-    def uniform(self, step: float) -> Array:
-        """A step of one size for each input, which suits sums. It follows the gradient's signs."""
-        direction: Array = np.copysign(self.draws.signed(self.point.x.size), self.gradient)
+    def uniform(self, step: float, *, aligned: bool = True) -> Array:
+        """A step of one size for each input, which suits sums. It may follow the gradient's signs."""
+        drawn = self.draws.signed(self.point.x.size)
+        direction: Array = np.copysign(drawn, self.gradient if aligned else drawn)
         for part, scale in zip(self.function.inputs, self.scales, strict=True):
             direction[part] *= step * scale
         return direction

@@ -9,9 +9,8 @@ import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.function import Function, Point
+from optest.numerics.sampling import BLOCK
 
-# Elements worked on at a time, so that the temporaries stay in cache.
-BLOCK = 2**14
 
 
 @dataclass(frozen=True)
@@ -42,15 +41,23 @@ PAIR = Stencil((-1.0, 1.0))
 def changes(function: Function, point: Point, step: Array, stencil: Stencil) -> Array:
     """How each output changes at each node. Taken before any sum, so untouched outputs give exactly 0."""
     table = np.empty((len(stencil.nodes), point.y.size))
+    moved = np.empty_like(step)
     for row, node in zip(table, stencil.nodes, strict=True):
-        moved = step * node
-        moved += point.x
+        for start in range(0, step.size, 4 * BLOCK):
+            block = slice(start, start + 4 * BLOCK)
+            np.add(np.multiply(step[block], node, out=moved[block]), point.x[block], out=moved[block])
         y = function.value(moved)
         if y is None:
             table.fill(np.nan)
             break
         np.subtract(y, point.y, out=row)
     return table
+
+
+def is_curved(table: Array, stencil: Stencil) -> bool:
+    """Whether the bars come from curvature, which is mostly cubic, and not from noise or kinks."""
+    _, third, fourth = np.abs(stencil.rows @ table)
+    return bool(np.mean(third > 16 * fourth) > 0.5)
 
 
 def fit(table: Array, stencil: Stencil) -> tuple[Array, Array]:
