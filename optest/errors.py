@@ -11,6 +11,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 # More names than this are not listed in a message.
 MOST_NAMES = 12
+# difflib's ratio for one slip in a name of five letters.
+NEAR_SPELLING = 0.8
 
 
 class CheckError(AssertionError):

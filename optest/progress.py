@@ -17,7 +17,9 @@ def require_affordable(what: str, calls: int, seconds_a_call: float, alternative
     try:
         limit = float(text)
     except ValueError:
-        raise ValueError(f"OPTEST_MAX_CALLS must be a number, not {text!r}") from None
+        limit = -1
+    if not limit >= 0:
+        raise ValueError(f"OPTEST_MAX_CALLS must be a number of calls, not {text!r}")
     if calls > limit:
         raise ValueError(
             f"{what} would take about {calls:,} kernel calls ({_duration(calls * seconds_a_call)}), over the "

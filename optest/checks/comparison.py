@@ -25,7 +25,7 @@ def compare_gradients(subject: Subject, first: Kernel, second: Kernel, options: 
         "comparison",
         subject.op,
         subject.dtype.name,
-        second.name,
+        f"{first.name} vs {second.name}",  # neither is known to be the wrong one
         options.checked,
         (),
         (first.name,),
@@ -74,7 +74,17 @@ def _compare(runners: tuple[Runner, Runner], options: GradOptions, result: Resul
         failure = Failure(
             "precision", summary, name, index, ours[entry], theirs[entry], source=precision.source
         )
-    weaknesses = () if failure or not precision.weakness else (precision.weakness,)
+    unverified = int(np.count_nonzero(~np.isfinite(theirs) & (ours != theirs)))
+    weaknesses = [
+        precision.weakness,
+        unverified and f"{unverified:,} elements are not finite in either gradient, and were not compared",
+        not w.any() and "no output is finite, so nothing was compared",
+    ]
     return replace(
-        result, outputs=outputs, resolution=precision.resolution, failure=failure, weaknesses=weaknesses
+        result,
+        outputs=outputs,
+        resolution=precision.resolution,
+        unverified=unverified,
+        failure=failure,
+        weaknesses=() if failure else tuple(text for text in weaknesses if text),
     )

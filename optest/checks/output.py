@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -10,23 +10,22 @@ import numpy as np
 
 from optest import dtypes
 from optest.checks.contract import Broken, as_failure, forward_contract
-from optest.checks.flat import coarsest, shake_inputs
+from optest.checks.flat import coarsest
 from optest.checks.mismatch import mismatch
 from optest.checks.options import OutputOptions
+from optest.checks.output_rounding import Rounding
 from optest.checks.runner import Runner, copies
 from optest.dtypes import FLOAT64, Array, DType
 from optest.errors import ContractError
 from optest.kernel import Arrays, Kernel, Subject
 from optest.numerics.function import EPS32, EPS64
 from optest.numerics.packing import Packing
-from optest.numerics.rounding import Allowance, rms, settle
-from optest.numerics.sampling import Draws, finite
+from optest.numerics.rounding import Allowance, settle
+from optest.numerics.sampling import Draws
 from optest.results import Failure, Result
 
 # Each is a share of the element and of the output's scale. In float32 they add up to 1e-5.
 FLOAT64_SHARE, FLOAT32_SHARE, HALF_ROUNDINGS = 1e-10, 5e-6, 1.5
-# A test's own 16-bit arithmetic is excused up to this share.
-SLOPPIEST_EXPECTED = 0.1
 # What float64 leaves of thousands of terms of order 1 that cancel.
 RESIDUE = 1e-12
 
@@ -87,6 +86,9 @@ class _Check:
             contract.call = lambda arguments, occasion: self._kept(forward(arguments, occasion))
         self.outs = contract.first_call()
         self.weaknesses += filter(None, [contract.second_call(self.outs, self.draws)])
+        if not self.outs:
+            self.weaknesses.append("no output was compared")
+            return
         if expected:
             self._compare_all(expected, "outputs", given=True)
         for reference in references:
@@ -178,18 +180,21 @@ class _Check:
         odd = ~np.isfinite(truth) & (actual != truth) & ~(np.isnan(truth) & np.isnan(actual) & equal_nan)
         if given and dtypes.is_floating(expected.dtype):  # unless the test's own dtype overflowed
             odd &= ~(np.isinf(truth) & (actual * np.sign(truth) >= dtypes.largest(expected.dtype)))
-        entries = np.union1d(
-            np.flatnonzero(odd),
-            settle(allowance, actual, self._stages(allowance, actual, eps, expected if given else None)),
-        )
+        entries, notes = np.flatnonzero(odd), []
+        if allowance.beyond(actual).size:
+            excuses = Rounding(subject, self._try_forward, *self.wide[1:], allowance, actual, eps, self.draws)
+            stages = excuses.stages(expected.dtype if given else None)
+            entries = np.union1d(entries, settle(allowance, actual, stages))
+            notes += [excuses.note] if excuses.note else []
+            self.weaknesses += [excuses.weakness] if excuses.weakness else []
         if whole and not entries.size and not allowance.limit.any():  # integers beyond float64's reach
             entries = np.flatnonzero(out != expected)
+            notes += [f"Exactly: got {out.flat[i]}, expected {expected.flat[i]}." for i in entries[:1]]
         if entries.size:
             failure = mismatch("output", f"{name} is wrong", allowance, actual, entries, source, self)
-            both_nan = failure.actual != failure.actual and failure.expected != failure.expected
-            return replace(
-                failure, notes=("NaN never equals NaN unless you pass equal_nan=True.",) * both_nan
-            )
+            if failure.actual != failure.actual and failure.expected != failure.expected:
+                notes.append("NaN never equals NaN unless you pass equal_nan=True.")
+            return replace(failure, notes=tuple(notes))
         blind = allowance.size.any() and (allowance.size <= allowance.limit).all()
         if blind and np.isfinite(truth).all() and not self._is_rounding(allowance):
             self.weaknesses.append(
@@ -200,48 +205,3 @@ class _Check:
     def _is_rounding(self, allowance: Allowance) -> bool:
         """Whether the values are the rounding residue of a result that is truly zero."""
         return self.options.atol is None and bool(allowance.measured.any()) and allowance.size.max() < RESIDUE
-
-    def _stages(
-        self, allowance: Allowance, actual: Array, eps: float, given: Array | None
-    ) -> Iterator[Callable[[], None]]:
-        packing, subject = allowance.packing, self.runner.subject
-        name = packing.names[0]
-        _, inputs, outs = self.wide
-        base, base_eps = (
-            packing.pack(outs),
-            coarsest({n: a for n, a in inputs.items() if n not in subject.exact}, {name: outs[name]}),
-        )
-
-        def run(arrays: Arrays) -> Array:
-            found = self._try_forward(arrays)
-            return np.full_like(base, np.nan) if found is None else packing.pack(found)
-
-        def shaken(level: float, salt: int) -> Array:
-            return run(shake_inputs(inputs, subject.exact, (), level, salt))
-
-        def cast() -> None:
-            originals = {
-                n: subject.originals[n].astype(a.dtype) if n in subject.originals else a
-                for n, a in inputs.items()
-            }
-            allowance.plain += finite(np.abs(run(originals) - base))
-
-        sizes = [a.size for a in inputs.values() if dtypes.is_floating(a.dtype)]
-        terms = max(max(sizes, default=1) / max(base.size, 1), 1)
-        values = [
-            rms(np.abs(a).astype(FLOAT64).reshape(-1)) for a in inputs.values() if dtypes.is_floating(a.dtype)
-        ]
-        natural = [max(allowance.rms[0], min(max(values, default=0), 1) * terms**0.5 * (eps <= EPS32))]
-
-        def sloppy() -> None:
-            # Forward matches its own wide run, so what is left is the test's 16-bit arithmetic.
-            if (np.abs(actual - base) <= allowance.limit).all():
-                share = min(eps * (2 + terms**0.5 / 2), SLOPPIEST_EXPECTED)
-                allowance.widen(share * (allowance.size + allowance.rms[0]) + 4 * eps * allowance.sensitivity)
-
-        if given is not None and subject.originals:
-            yield cast
-        if dtypes.is_floating(packing.dtypes[0]):
-            yield from [lambda: allowance.measure(shaken, base, eps, base_eps, natural, self.draws)] * 4
-            if given is not None and dtypes.is_half(given.dtype):
-                yield sloppy

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from optest.errors import unknown
+from optest.errors import NEAR_SPELLING, unknown
 from optest.registry import Op
 
 # Modes of Paddle's executor. NumPy kernels have one mode, so these are accepted and do nothing.
@@ -93,14 +93,19 @@ def without_hints(op: Op, attrs: Any) -> Any:
         return name in HINTS or (name in OFF_HINTS and not value)
 
     kept = {name: value for name, value in attrs.items() if not is_hint(name, value)}
-    for name in OFF_HINTS:
-        if (
-            name in kept
-            and name not in (*op.parameters.attrs, *op.ignored_attrs)
-            and not op.parameters.any_attr
-        ):
-            raise ValueError(f"op {op.name!r} fuses no other op in, so the attr {name!r} can only be off")
+    for name in () if op.parameters.any_attr else kept:
+        if name not in op.parameters.attrs and name not in op.ignored_attrs:
+            raise ValueError(_unknown_attr(op, name))
     return kept
+
+
+def _unknown_attr(op: Op, name: str) -> str:
+    from difflib import get_close_matches
+
+    if name in OFF_HINTS:
+        return f"op {op.name!r} fuses no other op in, so the attr {name!r} can only be off"
+    hints = get_close_matches(str(name), (*HINTS, *OFF_HINTS), cutoff=NEAR_SPELLING)
+    return unknown("attr", name, [*op.parameters.attrs, *op.ignored_attrs, *hints], f"of op {op.name!r}")
 
 
 def without_letters(no_grad_set: Any, names: Sequence[str]) -> Any:

@@ -21,7 +21,7 @@ from optest.compat.bfloat16 import declared_dtype, decoder
 from optest.compat.flags import Modes, without_hints, without_letters
 from optest.declaration import Decode
 from optest.dtypes import BFLOAT16, Array, as_dtype
-from optest.errors import name_list, unknown
+from optest.errors import NEAR_SPELLING, name_list, unknown
 from optest.forms import Forms, Selection, own_kernel, rule_of, select
 from optest.kernel import Kernel
 from optest.registry import Function, Op, Parameters, get_op
@@ -191,7 +191,7 @@ def _required(test: unittest.TestCase, name: str) -> Any:
     if value is None:
         from difflib import get_close_matches
 
-        near = get_close_matches(name, [n for n in dir(test) if n != name], n=1, cutoff=0.8)
+        near = get_close_matches(name, [n for n in dir(test) if n != name], n=1, cutoff=NEAR_SPELLING)
         hint = f" (it has {near[0]!r})" if near else ""
         raise ValueError(f"{type(test).__name__} declares no {name}{hint}: set self.{name} in setUp")
     return value
