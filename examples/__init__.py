@@ -1,0 +1,1 @@
+"""Complete tests to copy from. The test command runs them too."""
