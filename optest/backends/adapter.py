@@ -76,6 +76,10 @@ class Adapter(ABC):
     def requires_grad(self, tensor: Any) -> bool:
         return False
 
+    def reached(self, outputs: list[Any], tensors: Tensors) -> set[str]:
+        """The names of the tensors that ``outputs`` depend on. All of these require a gradient."""
+        return set()
+
     def history(self, tensor: Any) -> object:
         """A value that changes when autograd records an in-place step on the tensor."""
         return None

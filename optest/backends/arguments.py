@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from optest.backends import state, trees
-from optest.backends.detect import signature_of
+from optest.backends.adapter import adapter_for
+from optest.backends.detect import home_of, signature_of
 from optest.kernel import Arrays, Kernel
 from optest.registry import Function
 
@@ -30,7 +32,7 @@ class Arguments:
 
     def __init__(self, fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.fn = fn
-        self.positional = list(zip(_parameter_names(fn, len(args), kwargs), args, strict=True))
+        self.positional = list(zip(_parameter_names(fn, args, kwargs), args, strict=True))
         self.keywords = dict(kwargs)
         roots = [*self.positional, *kwargs.items()]
         self.leaves = dict(leaf for path, root in roots for leaf in trees.leaves(root, path))
@@ -49,8 +51,8 @@ class Arguments:
         )
 
 
-def _parameter_names(fn: Function, count: int, taken: Mapping[str, Any]) -> list[str]:
-    signature = signature_of(fn)
+def _parameter_names(fn: Function, args: Sequence[Any], taken: Mapping[str, Any]) -> list[str]:
+    signature, count = signature_of(fn) or _overload(fn, args), len(args)
     names, rest = [], "args"
     for parameter in signature.parameters.values() if signature else ():
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
@@ -59,3 +61,16 @@ def _parameter_names(fn: Function, count: int, taken: Mapping[str, Any]) -> list
             rest = parameter.name
     rest += "_" * (rest in names or rest in taken)
     return names[:count] + [f"{rest}[{i}]" for i in range(count - len(names))]
+
+
+def _overload(fn: Function, args: Sequence[Any]) -> inspect.Signature | None:
+    """The overload of a PyTorch operator that has tensors where ``args`` does."""
+    if home_of(fn) != "torch":
+        return None
+    adapter = adapter_for("torch")
+    for signature in adapter.signatures(fn):
+        kinds = [p.annotation for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+        pairs = zip(kinds, args, strict=False)
+        if len(kinds) >= len(args) and all("Tensor" in kind for kind, arg in pairs if adapter.is_tensor(arg)):
+            return signature
+    return None

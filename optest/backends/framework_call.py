@@ -51,11 +51,18 @@ def bind_framework(arguments: Arguments, adapter: Adapter, wanted: Sequence[str]
         ]
         if isinstance(value, adapter.module_types)
     }
-    loans = [
+    loans: list[tuple[Any, Any, str]] = [
         (table, key, name)
         for prefix, module in modules.items()
         for path, table, key in state.module_tensors(module)
         if (name := found.add(prefix + path, table[key]))
+    ]
+    loans += [
+        (items, i, found.names[id(item)])
+        for module in modules.values()
+        for items in state.module_lists(module)
+        for i, item in enumerate(items)
+        if id(item) in found.names
     ]
     fill = arguments.filler(names)
 
@@ -89,12 +96,12 @@ def bind_framework(arguments: Arguments, adapter: Adapter, wanted: Sequence[str]
     outputs = None
     if adapter.mutable and bridge.wrt:
         try:
-            bridge, outputs = _rehearse(bridge, inputs)
+            bridge, outputs = _rehearse(bridge, inputs, found.tensors)
         except Exception:
             layouts = {name: view for name, view in views.items() if not view.flags.c_contiguous}
             if not layouts:
                 raise
-            bridge, outputs = _rehearse(replace(bridge, layouts=layouts), inputs)
+            bridge, outputs = _rehearse(replace(bridge, layouts=layouts), inputs, found.tensors)
     # Masks from a generator of the function's own depend on the memory layout too.
     return Bound(bridge.kernel(adapter.name, contiguous=bool(arguments.generators)), inputs, checked, outputs)
 
@@ -105,7 +112,7 @@ class _Tensors:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         self.tensors: Tensors = {}
-        self._names: dict[int, str] = {}
+        self.names: dict[int, str] = {}
 
     def add(self, path: str, value: Any) -> str | None:
         if not self.adapter.is_tensor(value):
@@ -116,10 +123,10 @@ class _Tensors:
                     f"{path} requires a gradient, but is no dense tensor of a dtype that optest knows"
                 )
             return None
-        if self.adapter.mutable and id(value) in self._names:
-            return self._names[id(value)]
+        if self.adapter.mutable and id(value) in self.names:
+            return self.names[id(value)]
         name = f"self.{path}" if path in self.tensors else path
-        self.tensors[name], self._names[id(value)] = value, name
+        self.tensors[name], self.names[id(value)] = value, name
         return name
 
 
@@ -130,7 +137,7 @@ def _owner(fn: Any) -> Any:
     return getattr(fn, "__self__", fn)
 
 
-def _rehearse(bridge: Bridge, inputs: Arrays) -> tuple[Bridge, tuple[str, ...] | None]:
+def _rehearse(bridge: Bridge, inputs: Arrays, originals: Tensors) -> tuple[Bridge, tuple[str, ...] | None]:
     """Run the function once, to learn which inputs it rightly overwrites and which outputs have a gradient.
 
     Working in place is right where autograd records it, and on state such as running statistics.
@@ -145,6 +152,17 @@ def _rehearse(bridge: Bridge, inputs: Arrays) -> tuple[Bridge, tuple[str, ...] |
         outputs = bridge.function(tensors)
         recorded.update(name for name, tensor in tensors.items() if adapter.history(tensor) != before[name])
         differentiable[:] = [name for name, tensor in outputs.items() if adapter.requires_grad(tensor)]
+        live = [outputs[name] for name in differentiable]
+        asking = {
+            name: originals[name] for name in bridge.wrt or () if adapter.requires_grad(originals[name])
+        }
+        # The check would compare zero with zero, and pass whatever the backward does.
+        if live and asking and (closed_over := adapter.reached(live, asking)):
+            for name in sorted(closed_over - adapter.reached(live, {n: tensors[n] for n in closed_over})):
+                raise ValueError(
+                    f"fn ignores the copy of {name} that it is handed, and uses the original through another "
+                    "reference; use the argument, or pass the module that holds it"
+                )
         return outputs
 
     copies = {name: array.copy() for name, array in inputs.items()}

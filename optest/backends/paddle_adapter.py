@@ -27,7 +27,7 @@ class Paddle(Adapter):
         return isinstance(value, paddle.Tensor)
 
     def dtype_of(self, tensor: Any) -> DType | None:
-        return _DTYPES.get(str(tensor.dtype)) if tensor.is_dense() else None
+        return _DTYPES.get(str(tensor.dtype)) if tensor.is_dense() and _has_data(tensor) else None
 
     def native_dtype(self, dtype: DType) -> Any:
         return dtype.name
@@ -68,7 +68,14 @@ class Paddle(Adapter):
         return _leaf(tensor).clone()
 
     def requires_grad(self, tensor: Any) -> bool:
-        return not tensor.stop_gradient
+        # Integer outputs, like the indices of topk, claim to have one.
+        return not tensor.stop_gradient and bool(tensor.is_floating_point() or tensor.is_complex())
+
+    def reached(self, outputs: list[Any], tensors: Tensors) -> set[str]:
+        gradients = paddle.grad(
+            _distinct(outputs), list(tensors.values()), allow_unused=True, retain_graph=True
+        )
+        return {name for name, gradient in zip(tensors, gradients, strict=True) if gradient is not None}
 
     def history(self, tensor: Any) -> object:
         return tensor.inplace_version
@@ -82,11 +89,11 @@ class Paddle(Adapter):
         leaves = {name: _leaf(inputs[name]) for name in wrt}
         handed = {name: leaf.clone() for name, leaf in leaves.items()}
         outputs = function(inputs | handed)
-        live = [name for name in cotangents if not outputs[name].stop_gradient]
+        live = [name for name in cotangents if self.requires_grad(outputs[name])]
         if not live:
             return {}
         gradients = paddle.grad(
-            [outputs[name] for name in live],
+            _distinct([outputs[name] for name in live]),
             # Go back through the clone only if it was overwritten: its backward takes no sparse gradient.
             [leaves[name] if tensor.inplace_version else tensor for name, tensor in handed.items()],
             [cotangents[name] for name in live],
@@ -96,6 +103,16 @@ class Paddle(Adapter):
         )
         found = zip(leaves, gradients, strict=True)
         return {name: _dense(gradient, leaves[name]) for name, gradient in found if gradient is not None}
+
+
+def _has_data(tensor: Any) -> bool:
+    """False for a placeholder, like a recurrent layer's dropout state."""
+    return bool(tensor._is_initialized()) or (0 in tensor.shape and "undefined" not in str(tensor.place))
+
+
+def _distinct(outputs: list[Any]) -> list[Any]:
+    """``paddle.grad`` refuses an output that is listed twice, and miscounts one that is an input too."""
+    return [output.clone() for output in outputs]
 
 
 def _dense(gradient: Any, like: Any) -> Any:

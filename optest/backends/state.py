@@ -22,6 +22,11 @@ def module_tensors(module: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
                     yield f"{prefix}.{key}".lstrip("."), table, key
 
 
+def module_lists(module: Any) -> list[list[Any]]:
+    """Its attributes that are lists. Recurrent layers read their parameters from one."""
+    return [value for _, part in _parts(module) for value in vars(part).values() if type(value) is list]
+
+
 def is_generator(value: Any) -> bool:
     kinds = np.random.Generator | np.random.RandomState | random.Random
     return isinstance(value, kinds) or (type(value).__name__ == "Generator" and hasattr(value, "set_state"))
@@ -32,6 +37,8 @@ def preserved(modules: Sequence[Any], generators: Sequence[Any]) -> Iterator[Non
     """Put back the modules' tensors and attributes, and the generators' states."""
     with ExitStack() as stack:
         for module in modules:
+            for items in module_lists(module):
+                stack.callback(items.__setitem__, slice(None), list(items))
             for _, part in _parts(module):
                 for table in (vars(part), *(vars(part)[name] for name in _TABLES)):
                     stack.callback(_refill, table, dict(table.items()))

@@ -99,6 +99,15 @@ class Torch(Adapter):
     def requires_grad(self, tensor: Any) -> bool:
         return bool(tensor.requires_grad)
 
+    def reached(self, outputs: list[Any], tensors: Tensors) -> set[str]:
+        seen, stack = set(), [output.grad_fn for output in outputs]
+        while stack:
+            if (node := stack.pop()) is not None and node not in seen:
+                seen.add(node)
+                stack += [following for following, _ in node.next_functions]
+        leaves = {id(node.variable) for node in seen if hasattr(node, "variable")}
+        return {name for name, tensor in tensors.items() if tensor.grad_fn in seen or id(tensor) in leaves}
+
     def history(self, tensor: Any) -> object:
         return tensor.grad_fn
 

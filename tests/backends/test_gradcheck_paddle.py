@@ -71,6 +71,12 @@ class TestPaddle(Strict):
         gradcheck(lambda x: x * weight, tensor(5, dtype="float64"))
         self.assertIsNone(weight.grad)
 
+    def test_argument_used_only_through_a_closure(self):
+        x = tensor(5)
+        with self.assertRaisesRegex(ValueError, "ignores the copy of w"):
+            gradcheck(lambda w: x * 2, x)
+        self.assertIsNone(x.grad)
+
     def test_sparse_gradient(self):
         index = paddle.to_tensor([0, 2, 2])
         result = gradcheck(lambda w: paddle.nn.functional.embedding(index, w, sparse=True), tensor(4, 3))
@@ -84,6 +90,20 @@ class TestPaddle(Strict):
         self.assertEqual(gradcheck(model, tensor(8, 5)).inputs, ("input", "0.weight", "1.weight", "1.bias"))
         np.testing.assert_equal({name: value.numpy() for name, value in model.state_dict().items()}, before)
         self.assertTrue(all(parameter.grad is None for parameter in model.parameters()))
+
+    def test_recurrent(self):
+        paddle.seed(0)
+        model = paddle.nn.LSTM(4, 3)
+        before = model(tensor(2, 5, 4))[0].numpy()
+        self.assertIn("weight_hh_l0", gradcheck(model, tensor(2, 5, 4)).inputs)
+        np.testing.assert_array_equal(model(tensor(2, 5, 4))[0].numpy(), before)
+
+    def test_repeated_and_integer_outputs(self):
+        def fn(x):
+            values, indices = paddle.topk(x, 2)
+            return values, indices, values, x, values.sin()
+
+        self.assertEqual(gradcheck(fn, tensor(3, 5)).outputs, ("out[0]", "out[2]", "out[3]", "out[4]"))
 
     @needs("torch")
     def test_mixed_frameworks(self):

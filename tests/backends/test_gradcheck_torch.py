@@ -161,6 +161,17 @@ class TestArguments(TorchCase):
     def test_names_come_from_forward(self):
         self.assertEqual(self.passes(custom(torch.exp, lambda d, out, x: d * out), tensor(3)).inputs, ("x",))
 
+    def test_names_of_a_compiled_operator(self):
+        self.assertEqual(self.passes(torch.max, (tensor(3), tensor(3, seed=1))).inputs, ("input", "other"))
+
+    def test_argument_used_only_through_a_closure(self):
+        x = tensor(5)
+        with self.assertRaisesRegex(ValueError, "ignores the copy of w"):
+            gradcheck(lambda w: skewed()(x), x)
+        doubled = x * 2
+        self.passes(lambda w: w * doubled, x)
+        doubled.sum().backward()  # the user's graph is still there
+
     def test_same_tensor_twice(self):
         x = tensor(5)
         self.assertEqual(self.passes(lambda a, b: a * b if a is b else None, (x, x)).inputs, ("a",))
