@@ -12,6 +12,8 @@ from pathlib import Path
 
 from parameterized import parameterized
 
+from optest.compat import flags
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
@@ -78,6 +80,18 @@ class TestPages(unittest.TestCase):
             self.assertTrue(target.exists(), f"{page.name} links to {path}")
             if anchor and target.suffix == ".md":
                 self.assertIn(anchor, anchors(target.read_text(encoding="utf-8")), page.name)
+
+
+class TestLists(unittest.TestCase):
+    def test_every_flag_and_hint_is_documented(self):
+        page = (ROOT / "docs" / "paddle.md").read_text(encoding="utf-8")
+        names = (*flags.ACTIVE_FLAGS, *flags.INERT_FLAGS, *flags.HINTS, *flags.OFF_HINTS)
+        self.assertEqual([name for name in names if f"`{name}`" not in page], [])
+
+    def test_every_setting_is_documented(self):
+        page = (ROOT / "docs" / "writing-tests.md").read_text(encoding="utf-8")
+        source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "optest").rglob("*.py"))
+        self.assertEqual(set(re.findall(r"OPTEST_\w+", page)), set(re.findall(r'"(OPTEST_\w+)"', source)))
 
 
 class TestTheRunner(unittest.TestCase):

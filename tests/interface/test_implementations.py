@@ -203,6 +203,18 @@ class TestPlaces(Case):
         with self.fails("on npu"):
             self.check_output_with_place("npu")
 
+    def test_a_rule_is_checked_on_any_place_but_is_no_kernel_there(self):
+        self.op.composite(lambda x: x * x * x)
+        check = lambda: self.check_output_with_place("npu", check_prim=True)
+        with self.assertRaisesRegex(ValueError, "no implementation that can run on npu"):
+            check()
+        os.environ["OPTEST_PLACE"] = "reference"
+        with self.fails("rule is wrong, not the kernel"):
+            check()
+        attach(self.op, "on npu", device="npu")
+        with self.fails(r"(?s)rule is wrong.*on npu \(passed\)"):
+            check()
+
     def test_bad_place_or_setting(self):
         with self.assertRaisesRegex(TypeError, "a place must be"):
             self.check_output_with_place(1e-5)
