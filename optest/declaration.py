@@ -12,7 +12,7 @@ from optest.call import Call
 from optest.dtypes import Array, DType
 from optest.errors import name_list, unknown
 from optest.kernel import Arrays, Subject
-from optest.registry import Op, Slot
+from optest.registry import Op, Slot, builtin_ops
 
 # Given a slot's name and one of its arrays, the array that is meant.
 Decode: TypeAlias = Callable[[str, Array], Array]
@@ -45,6 +45,9 @@ def bind(
             layout.append(None)
             continue
         members = _members(slot, value, "input")
+        # A user's op may take a list in a slot that is not marked so. The built-ins mark theirs.
+        if members and not slot.is_list and builtin_ops().get(op.name) is op:
+            raise TypeError(f"input slot {slot.name!r} of op {op.name!r} takes one array, not a list of them")
         layout.append(slot.name if members is None else tuple(name for name, _ in members))
         for name, member in members or [(slot.name, value)]:
             if name in arrays:

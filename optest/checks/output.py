@@ -195,12 +195,24 @@ class _Check:
             if failure.actual != failure.actual and failure.expected != failure.expected:
                 notes.append("NaN never equals NaN unless you pass equal_nan=True.")
             return replace(failure, notes=tuple(notes))
+        if self._is_narrowed(out.dtype, expected.dtype, inputs):
+            self.weaknesses.append(
+                f"{name} is {out.dtype}, narrower than the inputs, and was compared only to that precision; "
+                f"if that is meant, give the expected values in {out.dtype} too"
+            )
         blind = allowance.size.any() and (allowance.size <= allowance.limit).all()
         if blind and np.isfinite(truth).all() and not self._is_rounding(allowance):
             self.weaknesses.append(
                 f"zeros would have passed for {name}, whose largest value is {allowance.size.max():.2g}"
             )
         return None
+
+    @staticmethod
+    def _is_narrowed(out: DType, expected: DType, inputs: Arrays) -> bool:
+        given = [array.dtype for array in inputs.values() if dtypes.is_floating(array.dtype)]
+        if not (given and dtypes.is_floating(out) and dtypes.is_floating(expected)):
+            return False
+        return dtypes.eps(out) > max(map(dtypes.eps, (expected, *given)))
 
     def _is_rounding(self, allowance: Allowance) -> bool:
         """Whether the values are the rounding residue of a result that is truly zero."""

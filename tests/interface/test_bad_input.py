@@ -119,6 +119,11 @@ class TestBadInput(Case):
         with self.assertRaisesRegex(TypeError, "'X' is a list: give it .* not a bare array"):
             self.check_output()
 
+    def test_list_for_a_built_ins_single_slot(self):
+        self.op_type, self.inputs, self.outputs = "tanh", {"X": [("x0", X)]}, None
+        with self.assertRaisesRegex(TypeError, "'X' of op 'tanh' takes one array"):
+            self.check_output()
+
     def test_no_backward(self):
         self.use(pick, inputs=["X", "Index"])
         self.check_output()

@@ -68,6 +68,14 @@ class TestSources(Case):
         self.inputs, self.outputs = {"X": np.array([2, 3])}, {"Out": np.array([4, 9], "float32")}
         self.check_output()
 
+    def test_an_output_that_lost_precision_is_reported(self):
+        self.use(lambda x: np.float16(x * x))
+        self.outputs = {"Out": self.x**2}
+        with self.weak("Out is float16, narrower than the inputs"):
+            self.check_output()
+        self.outputs = {"Out": np.float16(self.x**2)}
+        self.check_output()
+
     def test_an_imaginary_part_is_not_dropped(self):
         self.outputs = {"Out": self.x**2 + 1j}
         with self.fails():
