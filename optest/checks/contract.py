@@ -66,7 +66,9 @@ class Contract:
                 raise
             except Exception as error:
                 reason = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
-                refusal = f"{self.direction} refused strided arrays ({reason}); if it must, declare contiguous=True"
+                refusal = (
+                    f"{self.direction} refused strided arrays ({reason}); if it must, declare contiguous=True"
+                )
         # One strided call that agrees has shown both things.
         if other is None or self._difference(first, other, "", None):
             self._tell_apart(first, other and copies(other), draws)
@@ -74,7 +76,9 @@ class Contract:
 
     def _tell_apart(self, first: Arrays, on_strided: Arrays | None, draws: Draws) -> None:
         again = self.call([copies(group) for group in self.arguments], "a second time")
-        if failure := self._difference(first, again, "changed between two calls with the same arguments", None):
+        if failure := self._difference(
+            first, again, "changed between two calls with the same arguments", None
+        ):
             raise Broken(replace(failure, notes=(_UNSTEADY[self.direction],)))
         if on_strided is None:
             return
@@ -152,7 +156,8 @@ class Contract:
 _UNSTEADY = {
     "forward": "Forward keeps state, reads uninitialised memory, or draws from a generator of its own. "
     "The global generators are restored before each call; give any other a fixed seed.",
-    "backward": "Backward keeps state between calls (a buffer that is never cleared?) or reads uninitialised memory.",
+    "backward": "Backward keeps state between calls (a buffer that is never cleared?) "
+    "or reads uninitialised memory.",
 }
 
 
@@ -174,7 +179,8 @@ def backward_contract(
         gradients = runner.backward(arguments[0], arguments[1], arguments[2], checked, occasion)
         for name, gradient in gradients.items():
             if gradient.dtype != inputs[name].dtype:
-                text = f"the gradient of {name} has dtype {gradient.dtype}, but {name} has dtype {inputs[name].dtype}"
+                due = inputs[name].dtype
+                text = f"the gradient of {name} has dtype {gradient.dtype}, but {name} has dtype {due}"
                 raise ContractError(text, name, gradient)
         return gradients
 

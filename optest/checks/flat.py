@@ -49,6 +49,12 @@ class Flat:
         self.eps = coarsest({name: inputs[name] for name in checked}, {name: outs[name] for name in outputs})
 
     @cached_property
+    def loosest_eps(self) -> float:
+        """Of any array that takes part, checked or not: the kernel may work in that dtype."""
+        exact = self.runner.subject.exact
+        return max(self.eps, coarsest({name: a for name, a in self.inputs.items() if name not in exact}))
+
+    @cached_property
     def function(self) -> Function:
         return self.differencing(self.value, self.eps, self.at)
 
@@ -112,7 +118,7 @@ class FlatPoint:
         return self.backward(douts, outs, inputs)
 
     def with_rounded_outputs(self, w: Array, narrow: Arrays, level: float, salt: int) -> Array:
-        """The gradient if ``dout`` were jittered, and ``out`` saved with the rounding of ``narrow``'s dtypes."""
+        """The gradient with ``dout`` jittered, and ``out`` rounded to ``narrow``'s dtypes."""
         douts, outs = self.cotangents(jittered(w, level, salt)), copies(self.outs)
         for name, out in outs.items():
             if dtypes.is_floating(out.dtype) and name in narrow:

@@ -69,9 +69,7 @@ def formula_outcome(flat: Flat, site: Site, options: GradOptions, source: str) -
     for name, resolution in zip(names, verdict.resolution, strict=True):
         if resolution > BLUNT:
             hidden = f"an error of {resolution:.0%}" if resolution < 1 else "any error"
-            weaknesses.append(
-                f"{hidden} in the gradient of {name} would have passed: differences cannot resolve it"
-            )
+            weaknesses.append(f"{hidden} in the gradient of {name} would pass: differences cannot resolve it")
     if verdict.unverified:
         weaknesses.append(
             f"{verdict.unverified:,} of {flat.x.size:,} elements could not be verified: "
@@ -91,7 +89,7 @@ def _element_failure(flat: Flat, site: Site, finding: Finding, own: Site, source
         notes.append("The test's point is on a kink, so this is measured just beside it.")
     if finding.kink:
         notes.append(
-            f"This element is on a kink; the slopes nearby span {finding.kink[0]:.6g} to {finding.kink[1]:.6g}."
+            "This element is on a kink; the slopes nearby span {:.6g} to {:.6g}.".format(*finding.kink)
         )
     notes += _solver_note(finding.error)
     problem = "is wrong" if np.isfinite(finding.claimed) else "is not finite where forward's slope is"
@@ -134,5 +132,5 @@ def _solver_note(error: float) -> list[str]:
         return []
     enough = 10.0 ** ceil(log10(4 * error))
     return [
-        f"If forward is an iterative solver, its stopping rule limits it: pass max_relative_error={enough:.0e}."
+        f"An iterative solver is only as right as its stopping rule, and needs max_relative_error={enough:.0e}."
     ]

@@ -1,34 +1,27 @@
-"""The gradient check: contract, then formula in the widest precision, then precision in the test's dtype."""
+"""The gradient check: first the contract, then the gradient's values."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from optest import dtypes
 from optest.checks.contract import Broken, as_failure, backward_contract, forward_contract
-from optest.checks.expected_gradient import check_expected, user_cotangent
-from optest.checks.flat import Flat, FlatPoint
-from optest.checks.formula import Outcome, formula_outcome
+from optest.checks.flat import Flat
+from optest.checks.formula import Outcome
+from optest.checks.gradient_values import Run, Values
 from optest.checks.options import GradOptions
-from optest.checks.precision import Precision
-from optest.checks.runner import Runner, copies
+from optest.checks.runner import Runner
 from optest.dtypes import Array
 from optest.errors import ContractError, unknown
 from optest.kernel import Arrays, Kernel, Subject
 from optest.numerics.elements import CALLS_AN_ELEMENT
-from optest.numerics.function import EPS64
-from optest.numerics.sampling import Draws, finite, norm
-from optest.numerics.site import Site
+from optest.numerics.sampling import Draws
 from optest.numerics.tolerance import Tolerance
 from optest.progress import require_affordable
 from optest.results import Failure, Result
-
-# A widened forward that is further than this from the narrow one is computing something else.
-OTHER_FUNCTION = 0.25
 
 
 def check_gradient(
@@ -103,27 +96,21 @@ class _Check:
     def run(self) -> Outcome:
         options, subject = self.options, self.runner.subject
         draws = Draws(subject.seed)
-        narrow, w, gradient = self._contract(draws)
-        if not (narrow.x.size and narrow.y.size):
-            return self._empty(narrow, gradient)
-        self.weaknesses += [
-            f"{n} is empty, so its gradient was not compared"
-            for n in options.checked
-            if not subject.inputs[n].size
-        ]
-        strict = Tolerance(
-            narrow.eps
-            if not dtypes.is_floating(subject.dtype)
-            else max(narrow.eps, dtypes.eps(subject.dtype))
-        )
-        outcome = self._values(narrow, w, gradient, strict, draws)
+        narrow, drawn = self._contract(draws)
+        if not (narrow.flat.x.size and narrow.flat.y.size):
+            return _empty(narrow)
+        empty = [name for name in options.checked if not subject.inputs[name].size]
+        self.weaknesses += [f"{name} is empty, so its gradient was not compared" for name in empty]
+        tolerance = Tolerance(narrow.flat.loosest_eps)
+        values = Values(narrow, drawn, options, self.reference, self.binding, tolerance, draws, self.compared)
+        outcome = values.judge()
         if outcome.failure and (options.max_relative_error or options.atol):
-            loose = replace(strict, relative=options.max_relative_error or 0.0, absolute=options.atol or 0.0)
-            found, outcome = outcome, self._values(narrow, w, gradient, loose, draws)
-            self.weaknesses.append(_loosened(found, options))
+            self.weaknesses.append(_loosened(outcome, options))
+            loose = Tolerance(tolerance.eps, options.max_relative_error or 0.0, options.atol or 0.0)
+            outcome = replace(values, tolerance=loose).judge()
         return outcome
 
-    def _contract(self, draws: Draws) -> tuple[Flat, Array, Array]:
+    def _contract(self, draws: Draws) -> tuple[Run, Array]:
         runner, options = self.runner, self.options
         forward = forward_contract(runner, options.in_place)
         start = time.perf_counter()
@@ -135,7 +122,8 @@ class _Check:
             advice = "The default check covers every element in dozens of calls; use that, or smaller inputs"
             require_affordable("exhaustive=True", CALLS_AN_ELEMENT * narrow.x.size, seconds, advice)
         # Below 1 even after rounding: a kernel that takes itself for the loss must not pass.
-        w = narrow.origin.defined_part(narrow.y.rounded(0.9 * draws.signed(narrow.y.size)))
+        drawn = narrow.y.rounded(0.9 * draws.signed(narrow.y.size))
+        w = narrow.origin.defined_part(drawn)
         backward = backward_contract(
             runner, narrow.origin.cotangents(w), outs, options.checked, options.in_place
         )
@@ -146,123 +134,17 @@ class _Check:
         except ContractError as error:
             raise Broken(replace(as_failure(error), evidence=(error, narrow, w))) from None
         self.weaknesses += filter(None, refusals)
-        return narrow, w, narrow.x.pack(gradients, copy=False)
+        return Run(narrow, w, narrow.x.pack(gradients, copy=False)), drawn
 
-    def _empty(self, narrow: Flat, gradient: Array) -> Outcome:
-        if gradient.any():
-            name, index, _ = narrow.x.locate(entry := int(np.flatnonzero(gradient)[0]))
-            summary = f"the gradient of {name} is not zero, though the outputs are empty"
-            return Outcome(Failure("formula", summary, name, index, float(gradient[entry]), 0.0, 0.0))
+
+def _empty(narrow: Run) -> Outcome:
+    assert narrow.gradient is not None
+    if not narrow.gradient.any():
         return Outcome(weaknesses=("the arrays are empty, so only the contract was checked",))
-
-    def _values(self, narrow: Flat, w: Array, gradient: Array, tolerance: Tolerance, draws: Draws) -> Outcome:
-        """Judge by the widest run that works. One that computes something else may be overruled."""
-        first = None
-        for wide, wide_w, wide_gradient in self._widenings(narrow, w, gradient):
-            outcome = self._against(
-                narrow, wide, wide_w, gradient if wide_w is w else None, wide_gradient, tolerance, draws
-            )
-            if first is None and not (outcome.failure and _differs(wide, narrow)):
-                return outcome
-            if first and not outcome.failure and not outcome.weaknesses and gradient.any():
-                note = "forward gives other values in a wider dtype, so the formula was checked without it"
-                return replace(outcome, weaknesses=(note,))
-            first = first or outcome
-        assert first
-        return first
-
-    def _widenings(self, narrow: Flat, w: Array, gradient: Array) -> Iterator[tuple[Flat, Array, Array]]:
-        for precision, inputs in self.runner.wider_inputs(self.options.checked):
-            if found := self._widened(self.runner, inputs, narrow, w):
-                self.runner.note_ran(precision)
-                yield found
-        yield narrow, w, gradient
-
-    def _widened(
-        self, runner: Runner, inputs: Arrays, narrow: Flat, w: Array
-    ) -> tuple[Flat, Array, Array] | None:
-        try:
-            outs = copies(runner.forward(copies(inputs)))
-            if not narrow.y.fits(outs):
-                return None
-            wide = Flat(runner, inputs, outs, self.options.checked, self.outputs)
-            w = wide.origin.defined_part(w)
-            return wide, w, wide.origin.pullback(w) if runner.kernel.backward else np.empty(0)
-        except Exception:  # the kernel takes only its own dtype
-            return None
-
-    def _against(
-        self,
-        narrow: Flat,
-        wide: Flat,
-        w: Array,
-        gradient: Array | None,
-        truth: Array,
-        tolerance: Tolerance,
-        draws: Draws,
-    ) -> Outcome:
-        options, outcome, other = self.options, Outcome(), None
-        if self.reference and (self.binding or wide.eps > EPS64):
-            self.runner.finish()  # so that the reference draws the same random numbers
-            runner = Runner(self.reference, self.runner.subject)
-            inputs = runner.widened(narrow.inputs, dtypes.FLOAT64, options.checked)
-            other = self._widened(runner, inputs, narrow, w) if runner.supports(dtypes.FLOAT64) else None
-        source = f"{wide.x.dtypes[0]} backward"
-        if options.numeric:
-            outcome = self._formula(wide, w, truth, tolerance, draws, other[0] if other else None)
-        elif options.expected is None and not (other and other[0].runner.kernel.backward):
-            self.weaknesses.append(
-                "the op is not numerically differentiable and has no user_defined_grads, so its formula was not checked"
-            )
-        if other and other[0].runner.kernel.backward and (wide.eps > EPS64 or not options.numeric):
-            wide, w, truth, gradient = *other, gradient if other[1] is w else None
-            source = "float64 backward of the op's own kernel"
-        precision = Precision(narrow, wide, tolerance, draws, source)
-        failure = outcome.failure
-        if wide is not narrow and not failure:
-            self.compared.append(source)
-            actual = narrow.origin.pullback(w) if gradient is None else gradient
-            failure = precision.compare(w, actual, truth) or precision.one_signed()
-            if (outcome.resolution or 0) > precision.resolution and other:
-                outcome = Outcome(resolution=precision.resolution, kinks=outcome.kinks)
-        if options.expected is not None and not failure:
-            self.compared.append("user_defined_grads")
-            failure = check_expected(precision, options)
-        return replace(
-            outcome, failure=failure, weaknesses=(*outcome.weaknesses, *filter(None, [precision.weakness]))
-        )
-
-    def _formula(
-        self, wide: Flat, w: Array, gradient: Array, tolerance: Tolerance, draws: Draws, other: Flat | None
-    ) -> Outcome:
-        function, point = wide.function, wide.origin
-        if other:
-
-            def at(x: Array) -> FlatPoint | None:
-                own, y = wide.at(x), other.value(x.copy())
-                return None if own is None or y is None else replace(own, y=y.copy())
-
-            function, point = wide.differencing(other.value, other.eps, at), replace(point, y=other.origin.y)
-        source = f"differences in {wide.x.dtypes[0]}"
-        if other:
-            source = "differences of the " + ("op's own kernel" if self.binding else "reference")
-        self.compared.append(source)
-        outcome = formula_outcome(
-            wide, Site(function, point, w, gradient, tolerance, draws), self.options, source
-        )
-        given = user_cotangent(wide, self.options)
-        if given is not None and not outcome.failure:
-            # The user's cotangent may hold what no random one does, such as zeros.
-            given = point.defined_part(given)
-            site = Site(function, point, given, point.pullback(given), tolerance, draws)
-            again = formula_outcome(wide, site, replace(self.options, exhaustive=False, ties="any"), source)
-            outcome = again if again.failure else outcome
-        return outcome
-
-
-def _differs(wide: Flat, narrow: Flat) -> bool:
-    ours, theirs = finite(narrow.origin.y), finite(wide.origin.y)
-    return norm(ours - theirs) > OTHER_FUNCTION * min(norm(ours), norm(theirs))
+    entry = int(np.flatnonzero(narrow.gradient)[0])
+    name, index, _ = narrow.flat.x.locate(entry)
+    summary = f"the gradient of {name} is not zero, though the outputs are empty"
+    return Outcome(Failure("formula", summary, name, index, float(narrow.gradient[entry]), 0.0, 0.0))
 
 
 def _loosened(found: Outcome, options: GradOptions) -> str:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from optest import dtypes
-from optest.checks.flat import Flat, coarsest
+from optest.checks.flat import Flat
 from optest.checks.mismatch import mismatch
 from optest.dtypes import Array
 from optest.numerics.bracket import Bracket
 from optest.numerics.function import EPS32, EPS64
 from optest.numerics.rounding import Allowance, rms, settle
-from optest.numerics.sampling import Draws, finite, norm
+from optest.numerics.sampling import Draws, all_finite, finite, norm
 from optest.numerics.site import input_scale, natural_gradient
 from optest.numerics.tolerance import FLOAT64_ERROR, Tolerance
 from optest.results import Failure
@@ -40,9 +40,7 @@ class Precision:
 
     @property
     def eps(self) -> float:
-        exact = self.narrow.runner.subject.exact
-        inputs = {name: a for name, a in self.narrow.inputs.items() if name not in exact}
-        return max(self.narrow.eps, coarsest(inputs))
+        return self.narrow.loosest_eps
 
     @property
     def resolution(self) -> float:
@@ -52,6 +50,22 @@ class Precision:
     def _share(self) -> float:
         # Two float64 kernels may differ as a formula may.
         return max(self.eps * (HALF_FACTOR if self.eps > EPS32 else FLOAT32_FACTOR), FLOAT64_ERROR)
+
+    def check(self, w: Array, actual: Array, truth: Array) -> Failure | None:
+        """``actual`` and ``truth`` are the two backwards' gradients for ``w``."""
+        return self._lost_outputs() or self.compare(w, actual, truth) or self.one_signed()
+
+    def _lost_outputs(self) -> Failure | None:
+        """An output that is not finite gets no cotangent, so it must have a reason not to be."""
+        ours, theirs = self.narrow.origin.y, self.wide.origin.y
+        if all_finite(ours):
+            return None
+        allowance = Allowance(theirs, self.narrow.y, self._share, self._share)
+        entries = np.intersect1d(allowance.beyond(ours), np.flatnonzero(~np.isfinite(ours)))
+        if not entries.size:
+            return None
+        summary = "forward's {name} is not finite, though its dtype can hold the result"
+        return mismatch("output", summary, allowance, ours, entries, f"{self.wide.x.dtypes[0]} forward")
 
     def one_signed(self) -> Failure | None:
         """Sums only grow under a one-signed cotangent, which is where 16 bits give out."""
@@ -67,6 +81,8 @@ class Precision:
 
     def compare(self, w: Array, actual: Array, truth: Array, base: Array | None = None) -> Failure | None:
         """``base`` is the wide backward's gradient for ``w``, where ``truth`` is something else."""
+        if not all_finite(self.narrow.origin.y):  # zero times an infinite output is NaN, and nobody's fault
+            actual = np.where(np.isfinite(actual), actual, truth)
         loosened = self._share + self.tolerance.relative
         allowance = Allowance(truth, self.narrow.x, loosened, loosened, self.tolerance.absolute)
         stages = self._stages(allowance, w, actual, truth if base is None else base)
@@ -95,6 +111,11 @@ class Precision:
         point, eps = self.wide.origin, self.eps
         natural = [natural_gradient(point, w, part) for part in self.narrow.x.parts]
 
+        def saturation() -> None:
+            # 1 - p is lost once p rounds to 1, and no jitter shows it: the cancellation stays exact.
+            for part, usual in zip(self.narrow.x.parts, natural, strict=True):
+                allowance.plain[part] += 4 * min(eps, EPS32) * min(usual, float(np.abs(w).max()))
+
         def all_arguments() -> None:
             shaken = lambda level, salt: point.shaken(w, level, salt)
             allowance.measure(shaken, base, eps, self.wide.eps, natural, self.draws)
@@ -108,6 +129,7 @@ class Precision:
             # Where the dtype cannot hold ``out``, no gradient can be asked for.
             allowance.widen(np.where(np.isfinite(change), change, np.inf) * self._share / eps / 2)
 
+        yield saturation
         yield from (all_arguments, saved_arguments) * 3
         if self.kinks_excuse:
             yield lambda: self._kinks(allowance, w, actual)
@@ -127,13 +149,14 @@ class Precision:
         offset = size * self.draws.signed(x.size)
         for sign in (1, -1):
             bracket.add(gradient_at(sign * offset))
+        bracket.clear_twins()
         bracket.widen(gradient_at, size, self.draws, KINK_POINTS)
         # Only a jump counts: what changes smoothly has been allowed for.
         jump = bracket.width > 8 * distance * (allowance.sensitivity + allowance.size)
         allowance.widen(np.where(jump, 1.5 * bracket.width, 0))
 
     def _hidden_by_giants(self, allowance: Allowance, actual: Array, entries: Array) -> bool:
-        """Errors within the rounding of a gradient's largest elements pass, with a warning if they are the rule."""
+        """Errors within the rounding of the largest elements pass, with a warning if they are common."""
         error = np.abs(actual - allowance.truth)
         for name, part, whole in zip(self.narrow.x.names, self.narrow.x.parts, allowance.rms, strict=True):
             own = entries[(entries >= part.start) & (entries < part.stop)]

@@ -37,7 +37,7 @@ def visit(site: Site, elements: Iterable[int]) -> Iterator[Finding]:
 
 
 def slope_of_sum(function: Function, point: Point, w: Array, element: int, step: float) -> float:
-    """The slope of the sum of the outputs that ``w`` marks, starting from ``step``. On a kink it is the mean of both sides."""
+    """The slope of the sum of the outputs that ``w`` marks. On a kink it is the mean of both sides."""
     alive = np.isfinite(point.y) & (w != 0)
     best, least = np.nan, np.inf
     for shrunk in step / SHRINK ** np.arange(TRIES):

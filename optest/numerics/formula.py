@@ -78,20 +78,28 @@ def _check_finite_part(site: Site, first_step: float | None, verdict: Verdict) -
             return
     surveys = {}
     for k in inputs:
-        agreed = quick is not None and (
-            not site.gradient[site.function.inputs[k]].any()
-            or (quick.suspect is None and quick.sharp.mean() > 0.5)
-        )
-        if agreed and site.noise(k).level > COARSE:
-            # Small steps saw flat treads and backward agreed: round(x, 3) has a zero gradient.
-            site.take_staircase_literally()
-            if site.tolerance.eps > EPS32:
-                verdict.doubts.append((k, "forward is a fine staircase, which may be 16-bit rounding"))
+        _mind_staircase(site, k, quick, verdict)
         surveys[k] = survey(site, k)
         verdict.note(site, surveys[k].findings)
         if verdict.failed:
             return
     _settle(site, surveys, verdict)
+
+
+def _mind_staircase(site: Site, k: int, quick: Screen | None, verdict: Verdict) -> None:
+    """Coarse rounding and a real staircase look alike, and round(x, 3) has a zero gradient.
+
+    So where backward fits the flat treads that small steps see, the jumps are not taken for noise.
+    """
+    if quick is None:
+        return
+    fits = not site.gradient[site.function.inputs[k]].any() or (
+        not quick.suspect and quick.sharp.mean() > 0.5
+    )
+    if fits and site.noise(k).level > COARSE:
+        site.take_staircase_literally()
+        if site.tolerance.eps > EPS32:
+            verdict.doubts.append((k, "forward is a fine staircase, which may be 16-bit rounding"))
 
 
 def _only_kinks(site: Site, quick: Screen, verdict: Verdict) -> bool:
@@ -109,6 +117,7 @@ def _convict(site: Site, quick: Screen, verdict: Verdict) -> bool:
     """Follow a sharp probe that disagreed straight to a witness."""
     if quick.suspect is not None and quick.suspect.suspicion > 4:
         element = bisect(site, quick.suspect, np.flatnonzero(quick.suspect.direction), 1.0)
+        _mind_staircase(site, site.input_of(element), quick, verdict)
         verdict.note(site, [examine(site, element, quick.suspect.w)])
     return verdict.failed
 

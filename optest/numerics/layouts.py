@@ -8,7 +8,7 @@ from optest.dtypes import Array
 
 
 def strided(array: Array) -> Array:
-    """A transposed, gapped copy. A kernel that ignores its strides reads wrong values, but stays in bounds."""
+    """A transposed, gapped copy. A kernel that ignores its strides reads wrong values, within bounds."""
     if not array.ndim or not array.size:
         return array.copy()
     shape = array.shape[::-1]

@@ -112,7 +112,9 @@ def compare(
     # A sum over many outputs is nearly normal; a bar from two residuals alone has heavy tails.
     limit = (3 + 5 / max(w.size, 1) ** 0.25) * spread
     if coherent:
-        limit += coherent * sum(float(np.dot(np.abs(w[i : i + BLOCK]), bar[i : i + BLOCK])) for i in range(0, w.size, BLOCK))
+        limit += coherent * sum(
+            float(np.dot(np.abs(w[i : i + BLOCK]), bar[i : i + BLOCK])) for i in range(0, w.size, BLOCK)
+        )
     measured = float(np.dot(w, change))
     gap = measured - float(np.dot(gradient, direction))
     return Probe(direction, w, gradient, measured, gap, limit, bool(coherent))

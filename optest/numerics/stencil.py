@@ -12,7 +12,6 @@ from optest.numerics.function import Function, Point
 from optest.numerics.sampling import BLOCK
 
 
-
 @dataclass(frozen=True)
 class Stencil:
     """Where forward is called, as multiples of the step."""

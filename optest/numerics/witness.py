@@ -19,6 +19,8 @@ from optest.numerics.site import Site
 BARS = 4.0
 # An approximation may be off by this share of a small element, if that is tiny beside a typical one.
 TAIL = 0.15
+# Far enough that exp gives zero, and within float16's range.
+MASKS = (-1e4, -6e4)
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def examine(site: Site, element: int, hint: Array | None = None) -> Finding:
         return Finding("unknown", element)
     if not np.isfinite(site.claimed[element]):
         # Zero times an infinite or NaN output is NaN, through no fault of the kernel.
-        blame = site.defined and not column.one_sided
+        blame = not column.one_sided and (site.defined or _has_limit(site, element))
         return _judge(site, column, site.w, site.claimed) if blame else Finding("unknown", element)
     findings = []
     for w in _cotangents(site, column, hint):
@@ -56,6 +58,17 @@ def examine(site: Site, element: int, hint: Array | None = None) -> Finding:
             if findings[-1].status == "wrong":
                 return findings[-1]
     return next((finding for finding in findings if finding.status == "kink"), findings[0])
+
+
+def _has_limit(site: Site, element: int) -> bool:
+    """Where minus infinity masks inputs: whether the gradient settles as a finite mask falls towards it."""
+    x, y = site.point.x, site.point.y
+    if not (np.isneginf(x).any() and (x < np.inf).all() and (y < np.inf).all()):
+        return False
+    w = site.function.representable(site.draws.positive(y.size))
+    points = (site.function.at(np.where(np.isneginf(x), mask, x)) for mask in MASKS)
+    near, far = (point.pullback(w)[element] if point else np.nan for point in points)
+    return bool(abs(near - far) <= 0.01 * abs(near))
 
 
 def roundings(eps: float) -> float:

@@ -89,7 +89,13 @@ SPECIMENS = [
         lambda g, y, x: 1.5 * g * np.sqrt(x),
     ),
     scaled_case("masked_by_1e9", masked(-1e9), log_probabilities, log_softmax_grad),
-    scaled_case("masked_by_inf", masked(-np.inf), log_probabilities, log_softmax_grad),
+    scaled_case(
+        "masked_by_inf",
+        masked(-np.inf),
+        log_probabilities,
+        log_softmax_grad,
+        nan_on_mask=lambda g, y, x: log_softmax_grad(g, y, x) + 0 * x,
+    ),
     scaled_case("confident_logits", gaussians((6, 9), scale=40), log_probabilities, log_softmax_grad),
     scaled_case(
         "nearly_fitted",
