@@ -2,7 +2,8 @@
 
     python benchmarks/opinfo.py [--dtypes float32] [--ops 'linalg.*'] [--samples 5] [--jobs 2] [--json FILE]
 
-Needs torch and expecttest. PyTorch's gradients are taken to be right, so a failure counts as a false alarm.
+Needs torch and expecttest. PyTorch's gradients are taken to be right, so a failure counts as a false alarm,
+unless torch.autograd.gradcheck rejects the same sample in float64: that one is listed as confirmed.
 Each op then runs again with its gradient scaled by 1.01, which must fail unless the gradient is zero.
 """
 
@@ -20,14 +21,14 @@ from dataclasses import asdict, dataclass
 from functools import cache
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 import optest
 
 DTYPES = ["float64", "float32", "bfloat16"]
 SCALE = 1.01
 # From best to worst. An op gets the worst of its samples' outcomes.
-OUTCOMES = ["passed", "weak", "false alarm", "crash"]
+OUTCOMES = ["passed", "weak", "confirmed", "false alarm", "crash"]
 
 
 Sample = namedtuple("Sample", "number fn args size")  # size: that of the gradient's largest element
@@ -47,16 +48,11 @@ class Row:
     seconds: float = 0.0
 
 
-class Scaled(torch.autograd.Function):
+def with_scaled_gradient(x):
     """The identity, with a gradient that is 1% too large."""
-
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * SCALE
+    y = x.clone()
+    y.register_hook(lambda gradient: None if gradient is None else gradient * SCALE)
+    return y
 
 
 @cache
@@ -85,7 +81,9 @@ def scaled(fn):
         copies = {}
 
         def scale(value):
-            return copies.setdefault(id(value), Scaled.apply(value)) if wants_gradient(value) else value
+            return (
+                copies.setdefault(id(value), with_scaled_gradient(value)) if wants_gradient(value) else value
+            )
 
         # Containers without a tensor, such as torch.Size, stay as they are.
         whole = lambda value: isinstance(value, torch.Size)
@@ -121,6 +119,28 @@ def verdict(fn, args):
             return "crash", f"{type(error).__name__}: {error}"
     weak = [str(w.message) for w in caught if issubclass(w.category, optest.WeakCheckWarning)]
     return ("weak", weak[0]) if weak else ("passed", "")
+
+
+def pytorch_rejects(fn, args):
+    """Whether PyTorch's own per-element check fails on this sample, widened to float64."""
+    leaves, layout = tree_flatten(args, is_leaf=lambda value: isinstance(value, torch.Size))
+    floating = lambda value: isinstance(value, torch.Tensor) and value.is_floating_point()
+    leaves = [v.detach().double().requires_grad_(v.requires_grad) if floating(v) else v for v in leaves]
+
+    def of_tensors(*tensors):
+        given = iter(tensors)
+        outputs = fn(*tree_unflatten([next(given) if wants_gradient(v) else v for v in leaves], layout))
+        return tuple(filter(floating, tree_leaves(outputs)))
+
+    try:
+        return not torch.autograd.gradcheck(
+            of_tensors,
+            tuple(filter(wants_gradient, leaves)),
+            check_undefined_grad=False,
+            raise_exception=False,
+        )
+    except Exception:
+        return False
 
 
 def spread(samples, count):
@@ -168,6 +188,8 @@ def sweep(name, dtype, count):
         return row
     for number, fn, args, size in spread(samples, count):
         outcome, message = verdict(fn, args)
+        if outcome == "false alarm" and pytorch_rejects(fn, args):
+            outcome = "confirmed"
         row.samples += 1
         row.weak_samples += outcome == "weak"
         if OUTCOMES.index(outcome) > OUTCOMES.index(row.outcome):
@@ -190,7 +212,7 @@ def report(rows, lines):
         if row.outcome != "passed":
             print(f"{row.outcome}: {row.op}, {row.dtype}")
             print(*(f"    {line[:200]}" for line in row.message.splitlines()[:lines]), sep="\n")
-    table = [("dtype", "ops", "samples", "false alarms", "crashes", "weak", f"x{SCALE} caught")]
+    table = [("dtype", "ops", "samples", "false alarms", "crashes", "confirmed", "weak", f"x{SCALE} caught")]
     for dtype in dict.fromkeys(row.dtype for row in rows):
         ran = [row for row in rows if row.dtype == dtype and not row.skipped]
         skipped = Counter(row.skipped for row in rows if row.dtype == dtype and row.skipped)
@@ -202,7 +224,9 @@ def report(rows, lines):
             Counter(row.outcome for row in ran),
             [r.caught for r in ran if r.caught is not None],
         )
-        shares = [share(outcomes[outcome], len(ran)) for outcome in ("false alarm", "crash", "weak")]
+        shares = [
+            share(outcomes[outcome], len(ran)) for outcome in ("false alarm", "crash", "confirmed", "weak")
+        ]
         rate = f"{share(sum(caught), len(caught))} of {len(caught)}"
         table.append((dtype, len(ran), sum(row.samples for row in ran), *shares, rate))
     print()

@@ -80,6 +80,10 @@ class Adapter(ABC):
         """The names of the tensors that ``outputs`` depend on. All of these require a gradient."""
         return set()
 
+    def is_stock(self, outputs: list[Any]) -> bool:
+        """Whether ``outputs`` come from the framework's own differentiable ops alone."""
+        return False
+
     def history(self, tensor: Any) -> object:
         """A value that changes when autograd records an in-place step on the tensor."""
         return None

@@ -93,17 +93,19 @@ def bind_framework(arguments: Arguments, adapter: Adapter, wanted: Sequence[str]
         devices=devices,
         scope=functools.partial(state.preserved, list(modules.values()), arguments.generators),
     )
-    outputs = None
+    outputs, stock = None, False
     if adapter.mutable and bridge.wrt:
         try:
-            bridge, outputs = _rehearse(bridge, inputs, found.tensors)
+            bridge, outputs, stock = _rehearse(bridge, inputs, found.tensors)
         except Exception:
             layouts = {name: view for name, view in views.items() if not view.flags.c_contiguous}
             if not layouts:
                 raise
-            bridge, outputs = _rehearse(replace(bridge, layouts=layouts), inputs, found.tensors)
-    # Masks from a generator of the function's own depend on the memory layout too.
-    return Bound(bridge.kernel(adapter.name, contiguous=bool(arguments.generators)), inputs, checked, outputs)
+            bridge, outputs, stock = _rehearse(replace(bridge, layouts=layouts), inputs, found.tensors)
+    # Masks from a generator of the function's own depend on the memory layout too. The framework's own
+    # ops honour strides, so where they depend on the layout, as as_strided does, that is their meaning.
+    contiguous = stock or bool(arguments.generators)
+    return Bound(bridge.kernel(adapter.name, contiguous=contiguous), inputs, checked, outputs)
 
 
 class _Tensors:
@@ -137,8 +139,11 @@ def _owner(fn: Any) -> Any:
     return getattr(fn, "__self__", fn)
 
 
-def _rehearse(bridge: Bridge, inputs: Arrays, originals: Tensors) -> tuple[Bridge, tuple[str, ...] | None]:
-    """Run the function once, to learn which inputs it rightly overwrites and which outputs have a gradient.
+def _rehearse(
+    bridge: Bridge, inputs: Arrays, originals: Tensors
+) -> tuple[Bridge, tuple[str, ...] | None, bool]:
+    """Run the function once, to learn which inputs it rightly overwrites, which outputs have a gradient,
+    and whether it is made of the framework's own ops.
 
     Working in place is right where autograd records it, and on state such as running statistics.
     Behind autograd's back it is a fault, which the checks go on to report.
@@ -146,13 +151,16 @@ def _rehearse(bridge: Bridge, inputs: Arrays, originals: Tensors) -> tuple[Bridg
     adapter = bridge.adapter
     recorded: set[str] = set()
     differentiable: list[str] = []
+    stock = False
 
     def watched(tensors: Tensors) -> Tensors:
+        nonlocal stock
         before = {name: adapter.history(tensor) for name, tensor in tensors.items()}
         outputs = bridge.function(tensors)
         recorded.update(name for name, tensor in tensors.items() if adapter.history(tensor) != before[name])
         differentiable[:] = [name for name, tensor in outputs.items() if adapter.requires_grad(tensor)]
         live = [outputs[name] for name in differentiable]
+        stock = bool(live) and adapter.is_stock(live)
         asking = {
             name: originals[name] for name in bridge.wrt or () if adapter.requires_grad(originals[name])
         }
@@ -169,4 +177,4 @@ def _rehearse(bridge: Bridge, inputs: Arrays, originals: Tensors) -> tuple[Bridg
     replace(bridge, function=watched).forward(copies)
     constants = inputs.keys() - set(bridge.wrt or ())
     changed = {name for name in constants if copies[name].tobytes() != inputs[name].tobytes()}
-    return replace(bridge, private=frozenset(recorded | changed)), tuple(differentiable) or None
+    return replace(bridge, private=frozenset(recorded | changed)), tuple(differentiable) or None, stock

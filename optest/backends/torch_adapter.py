@@ -100,13 +100,13 @@ class Torch(Adapter):
         return bool(tensor.requires_grad)
 
     def reached(self, outputs: list[Any], tensors: Tensors) -> set[str]:
-        seen, stack = set(), [output.grad_fn for output in outputs]
-        while stack:
-            if (node := stack.pop()) is not None and node not in seen:
-                seen.add(node)
-                stack += [following for following, _ in node.next_functions]
+        seen = _graph(outputs)
         leaves = {id(node.variable) for node in seen if hasattr(node, "variable")}
         return {name for name, tensor in tensors.items() if tensor.grad_fn in seen or id(tensor) in leaves}
+
+    def is_stock(self, outputs: list[Any]) -> bool:
+        kinds = {type(node) for node in _graph(outputs)} - {_Alias._backward_cls}
+        return all(getattr(torch._C._functions, kind.__name__, None) is kind for kind in kinds)
 
     def history(self, tensor: Any) -> object:
         return tensor.grad_fn
@@ -145,6 +145,15 @@ class Torch(Adapter):
             if any("Tensor" in str(a.type) for a in schema.arguments)
             and not any(a.is_out for a in schema.arguments)
         ]
+
+
+def _graph(outputs: list[Any]) -> set[Any]:
+    seen, stack = set(), [output.grad_fn for output in outputs]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [following for following, _ in node.next_functions]
+    return seen
 
 
 def _leaf(tensor: Any) -> Any:

@@ -132,13 +132,21 @@ class Precision:
         yield saturation
         yield from (all_arguments, saved_arguments) * 3
         if self.kinks_excuse:
-            yield lambda: self._kinks(allowance, w, actual)
+            yield lambda: self._kinks(allowance, w, actual, 2.0**-8)
+            # An intermediate such as x + 1 rounds a small element on the scale of the large ones.
+            yield lambda: self._kinks(allowance, w, actual, 1.0)
 
-    def _kinks(self, allowance: Allowance, w: Array, actual: Array) -> None:
-        """Rounding may put the narrow run on another side of a kink, or give a tie to another element."""
+    def _kinks(self, allowance: Allowance, w: Array, actual: Array, least: float) -> None:
+        """Rounding may put the narrow run on another side of a kink, or give a tie to another element.
+
+        Each element moves by a few roundings of itself, or of ``least`` times its input's scale.
+        """
         x = self.wide.origin.x
         distance = max(2 * self.eps, 2.0**-40) * (1 if self.eps > EPS32 else 4)
-        size = distance * np.where(x == 0, input_scale(x) * 2.0**-8, np.abs(finite(x)))
+        size = np.abs(finite(x))
+        for part in self.wide.function.inputs:
+            size[part] = np.maximum(size[part], least * input_scale(x[part]))
+        size *= distance
 
         def gradient_at(offset: Array) -> Array:
             point = self.wide.at(x + offset)

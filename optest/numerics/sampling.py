@@ -79,12 +79,13 @@ def typical(values: Array, quantile: float = 0.5) -> float:
 
 def finite(values: Array) -> Array:
     """``values`` with zeros for its infinities and NaNs."""
-    return values if all_finite(values.reshape(-1)) else np.where(np.isfinite(values), values, 0)
+    return values if all_finite(values) else np.where(np.isfinite(values), values, 0)
 
 
 def all_finite(values: Array) -> bool:
     # A dot product reads the vector once and writes nothing.
-    return isfinite(np.dot(values, values)) or bool(np.isfinite(values).all())
+    quick = values.ndim == 1 and values.dtype == np.float64 and isfinite(np.dot(values, values))
+    return quick or bool(np.isfinite(values).all())
 
 
 def product_norm(a: Array, b: Array) -> float:

@@ -16,12 +16,12 @@ from optest.numerics.stencil import CENTRAL, changes, is_curved
 
 # Near the cube root of float64's eps, where rounding and curvature make equal bars.
 STEP = 2.0**-17
-# While probes are blunt the step changes by this factor: up for long sums, down for quick bends.
-RESCALE, RESCALINGS = 2.0**7, 2
+# While probes are blunt the step changes by these factors: up for long sums, down for quick bends.
+RESCALINGS = (2.0**6, 2.0**3)
 # How far the points beside a kink are.
 BESIDE = 2.0**-15
-# One element off by 1% must show even if it has a tenth of the usual share of the signal.
-ELEMENT_TARGET = 1e-3
+# One element off by 1% must show even if it has a third of the usual share of the signal.
+ELEMENT_TARGET = 3e-3
 # Cotangents are about 0.7 times these: never 1, and one is large enough to expose clipping.
 GAINS = (3.0, 40.0)
 
@@ -87,7 +87,7 @@ def screen(site: Site, first_step: float | None = None) -> Screen:
         if not trial.suspect:
             found.resolution = list(map(min, found.resolution, trial.resolution))
     step = STEP
-    for _ in range(1 + RESCALINGS):
+    for factor in (*RESCALINGS, 1.0):
         if found.suspect:
             break
         # Following the gradient's signs shows an error of scale; random signs let one element stand out.
@@ -96,7 +96,7 @@ def screen(site: Site, first_step: float | None = None) -> Screen:
         # Another step does not help outputs that are kinked among others that are sharp.
         if not found.blunt() and found.sharp.any() and (found.sharp.all() or not found.curved()):
             break
-        step *= 1 / RESCALE if found.curved() else RESCALE
+        step *= 1 / factor if found.curved() else factor
     return found
 
 

@@ -76,7 +76,7 @@ class Site:
         direction: Array = np.copysign(drawn, self.gradient if aligned else drawn)
         for part, scale in zip(self.function.inputs, self.scales, strict=True):
             direction[part] *= step * scale
-        return direction
+        return self._held(direction)
 
     def relative(self, step: float, *, zeros: bool = True) -> Array:
         """A random step in proportion to each element, which suits a logarithm near 0."""
@@ -85,7 +85,7 @@ class Site:
             for part, scale in zip(self.function.inputs, self.scales, strict=True):
                 direction[part][direction[part] == 0] = step * scale
         direction *= self.draws.signed(direction.size)
-        return direction
+        return self._held(direction)
 
     def jitter(self, step: float) -> Array:
         """A random offset that breaks every tie and leaves 0, but never crosses 0."""
@@ -167,6 +167,12 @@ class Site:
     @cached_property
     def defined(self) -> bool:
         return all_finite(self.point.y)
+
+    def _held(self, direction: Array) -> Array:
+        """An element whose gradient is not finite is judged by itself, and predicts nothing."""
+        if self.gradient is not self.claimed:
+            direction[~np.isfinite(self.claimed)] = 0
+        return direction
 
     def _rounds_at(self, k: int, eps: float) -> bool:
         """Whether backward's second difference is rounding: curvature would grow 16-fold here."""
