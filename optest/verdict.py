@@ -15,6 +15,7 @@ from optest.checks.second_order import check_second_order
 from optest.dtypes import FLOAT64
 from optest.forms import Forms, refusal
 from optest.kernel import Arrays, Kernel, Subject
+from optest.report.diagnosis import diagnose
 from optest.report.signals import conclude
 from optest.report.text import Origin
 from optest.results import Result
@@ -149,4 +150,4 @@ def conclude_forms(
     results += [
         Result(check, subject.op, subject.dtype.name, name, not_run=why) for name, why in forms.not_run
     ]
-    return conclude(results, subject.inputs, origin)
+    return conclude([diagnose(result) for result in results], subject.inputs, origin)

@@ -26,7 +26,6 @@ class Origin:
 def failure_text(results: Sequence[Result], inputs: Arrays, origin: Origin) -> str:
     """One message for every failed result among ``results``."""
     failed = [result for result in results if result.failure]
-    blocks = [_block(result, results) for result in failed]
     head = [f"{len(failed)} implementations failed: {', '.join(r.implementation for r in failed)}"] * (
         len(failed) > 1
     )
@@ -36,7 +35,7 @@ def failure_text(results: Sequence[Result], inputs: Arrays, origin: Origin) -> s
     if replay := origin.replay() if callable(origin.replay) else origin.replay:
         tail.append(replay)
     room = MOST_LINES - len(head) - len(tail)
-    body = [line for block in blocks for line in block[: max(room // len(blocks), 1)]]
+    body = [line for result in failed for line in _block(result, results, max(room // len(failed), 1))]
     return "\n".join([*head, *body[:room], *tail])
 
 
@@ -64,7 +63,7 @@ def _title(result: Result) -> str:
     return f"{result.op} [{result.dtype}{form}]"
 
 
-def _block(result: Result, everyone: Sequence[Result]) -> list[str]:
+def _block(result: Result, everyone: Sequence[Result], room: int) -> list[str]:
     failure = result.failure
     assert failure
     blame = ""
@@ -74,24 +73,34 @@ def _block(result: Result, everyone: Sequence[Result]) -> list[str]:
             "the composite rule is wrong, not the kernel: " if cleared else "the composite rule is wrong: "
         )
     order = "at second order, " if result.check == "double gradient" else ""
+    extent, cause = (
+        [f"{label}: {text}"] * bool(text)
+        for label, text in (("extent", failure.extent), ("cause", failure.cause))
+    )
+    details = _witness(failure)
+    if len(details) + len(extent) + len(cause) >= room and cause:
+        extent = []  # the cause says more
     lines = [f"{_title(result)}: {blame}{order}{failure.summary}"]
+    lines += [f"  {line}" for line in (*details, *extent, *cause, *failure.notes)]
+    return [" ".join(line.splitlines()) for line in lines[:room]]
+
+
+def _witness(failure: Failure) -> list[str]:
+    """The one element that the verdict rests on."""
+    lines = []
     if failure.index is not None:
-        lines.append(f"  at {place(failure)}" + ("" if failure.at is None else f" = {failure.at:.8g}"))
-    if failure.actual is not None and failure.expected is not None:
-        got, due = _distinct(failure.actual, failure.expected)
-        lines.append(f"  got {got}, expected {due} ({failure.source})")
+        value = "" if failure.at is None else f", where {failure.tensor} is {failure.at:.8g}"
+        lines.append(f"at {place(failure)}{value}")
+    if failure.actual is None or failure.expected is None:
+        return lines
+    got, due = _distinct(failure.actual, failure.expected)
+    lines.append(f"got {got}, expected {due} ({failure.source})")
+    if failure.allowed is not None:
         error = abs(failure.actual - failure.expected)
-        if failure.allowed is not None:
-            relative = (
-                f" ({error / abs(failure.expected):.2g} relative)"
-                if failure.expected and cmath.isfinite(error)
-                else ""
-            )
-            lines.append(f"  error {error:.3g}{relative}, allowed {failure.allowed:.3g}")
-    lines += [
-        f"  {label}: {text}" for label, text in (("extent", failure.extent), ("cause", failure.cause)) if text
-    ]
-    return [" ".join(line.splitlines()) for line in (*lines, *(f"  {note}" for note in failure.notes))]
+        measurable = failure.expected and cmath.isfinite(error)
+        relative = f" ({error / abs(failure.expected):.2g} relative)" if measurable else ""
+        lines.append(f"error {error:.3g}{relative}, allowed {failure.allowed:.3g}")
+    return lines
 
 
 def _distinct(a: complex, b: complex) -> tuple[str, str]:

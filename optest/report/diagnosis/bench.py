@@ -1,0 +1,156 @@
+"""One input's wrong gradient, with the means to call backward and to difference forward."""
+
+from __future__ import annotations
+
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from optest import dtypes
+from optest.checks.flat import Flat, FlatPoint
+from optest.checks.runner import copies
+from optest.dtypes import Array
+from optest.kernel import Arrays
+from optest.numerics.ladder import NOISY, Noise, climb
+from optest.numerics.sampling import Draws
+from optest.numerics.site import Site
+from optest.report.diagnosis.budget import Budget
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What backward is handed."""
+
+    douts: Arrays
+    outs: Arrays
+    inputs: Arrays
+
+    def with_input(self, name: str, value: Array) -> Arguments:
+        return replace(self, inputs={**self.inputs, name: np.asarray(value, self.inputs[name].dtype)})
+
+    def with_out(self, name: str, value: Array) -> Arguments:
+        return replace(self, outs={**self.outs, name: np.asarray(value, self.outs[name].dtype)})
+
+    def with_douts(self, douts: Arrays) -> Arguments:
+        cast = {name: np.asarray(value, self.douts[name].dtype) for name, value in douts.items()}
+        return replace(self, douts={**self.douts, **cast})
+
+
+@dataclass(frozen=True)
+class Change:
+    """How each packed output changes over one step."""
+
+    value: Array
+    bar: Array
+    rough: Array  # the part of the bar that is not rounding
+    moved: Array
+
+
+def widened(array: Array) -> Array:
+    wide = dtypes.COMPLEX128 if array.dtype.kind == "c" else dtypes.FLOAT64
+    return np.array(array, wide)
+
+
+@dataclass
+class Bench:
+    """Tensors of the input's shape have at least one axis here, so that they can be indexed."""
+
+    flat: Flat
+    site: Site
+    name: str
+    w: Array  # a packed cotangent under which the gradient is wrong
+    noise: Noise
+    backward_eps: float
+    budget: Budget
+    draws: Draws
+
+    @property
+    def point(self) -> FlatPoint:
+        assert isinstance(self.site.point, FlatPoint)
+        return self.site.point
+
+    @cached_property
+    def x(self) -> Array:
+        return np.atleast_1d(self.flat.x.views(self.point.x)[self.name])
+
+    @property
+    def scale(self) -> float:
+        start = self.flat.x.parts[self.flat.x.names.index(self.name)].start
+        return self.site.scales[self.site.input_of(start)]
+
+    @property
+    def noisy(self) -> bool:
+        return self.noise.level > NOISY
+
+    @property
+    def precision(self) -> float:
+        """About how good a relative value from differences is."""
+        return float(self.noise.level ** (2 / 3) + self.backward_eps)
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        return Arguments(self.point.cotangents(self.w), self.point.outs, self.flat.arrays(self.point.x))
+
+    @cached_property
+    def claimed(self) -> Array:
+        return np.atleast_1d(self.backward(self.arguments))
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return copies(self.budget.metered(self.flat.runner.forward)(copies(inputs)))
+
+    def backward(self, arguments: Arguments, name: str | None = None) -> Array:
+        if arguments is self.arguments and name is None and "claimed" in vars(self):
+            return self.claimed.reshape(arguments.inputs[self.name].shape)
+        name = name or self.name
+        douts = {key: arguments.douts[key].copy() for key in arguments.outs}
+        outs, inputs = copies(arguments.outs), copies(arguments.inputs)
+        return widened(self.budget.metered(self.flat.runner.backward)(douts, outs, inputs, (name,))[name])
+
+    def pull(self, w: Array) -> Array:
+        """Backward's gradient for another packed cotangent."""
+        return np.atleast_1d(self.backward(replace(self.arguments, douts=self.point.cotangents(w))))
+
+    def fresh(self) -> Array:
+        return self.point.defined_part(self.flat.y.rounded(0.9 * self.draws.signed(self.w.size)))
+
+    def signs(self) -> Array:
+        """Random values of size 0.5 to 1, like the input."""
+        return self.draws.signed(self.x.nbytes // 8).copy().view(self.x.dtype).reshape(self.x.shape)
+
+    def same(self, a: Array, b: Array) -> bool:
+        """Whether two of backward's results differ by no more than the order of a sum."""
+        return bool(np.abs(a - b).max() <= 2**8 * self.backward_eps * np.abs(a).max())
+
+    def packed(self, step: Array) -> Array:
+        vector = np.zeros(self.flat.x.size)
+        view = self.flat.x.views(vector)[self.name]
+        view[...] = step.reshape(view.shape)
+        return vector
+
+    def shift(self, step: Array) -> Array:
+        """The change in the packed outputs when the input moves by ``step``, from one call."""
+        y = self.budget.metered(self.site.function.value)(self.point.x + self.packed(step))
+        if y is None:
+            return np.full_like(self.w, np.nan)
+        change: Array = np.where(np.isfinite(self.point.y), y - self.point.y, 0)
+        return change
+
+    def change(self, step: Array) -> Change:
+        """The same from a central stencil, with error bars."""
+        function = replace(self.site.function, value=self.budget.metered(self.site.function.value))
+        rungs = climb(function, self.point, self.packed(step), [1.0])
+        value, bar = rungs.change[0], np.where(np.isfinite(self.point.y), rungs.bar[0], 0)
+        moved = (value != 0) | (bar != 0)
+        rough = np.where(bar > 8 * self.noise.size, bar, 0)
+        return Change(value, np.where(moved, np.maximum(bar, self.noise.size), 0), rough, moved)
+
+    def moved(self, offset: Array) -> Bench | None:
+        """The bench at another point. ``offset`` is packed."""
+        point = self.budget.metered(self.site.function.at)(self.point.x + offset)
+        if point is None or (np.isfinite(point.y) != np.isfinite(self.point.y)).any():
+            return None
+        site = copy(self.site)
+        site.point = point  # only its function, point, scales and tolerance are read here
+        return replace(self, site=site)

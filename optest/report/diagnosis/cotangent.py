@@ -1,0 +1,103 @@
+"""Backward that does not take dout as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from optest.dtypes import Array
+from optest.kernel import Arrays
+from optest.numerics.sampling import finite
+from optest.report.diagnosis.bench import Arguments, Bench
+from optest.report.diagnosis.budget import Cause
+from optest.report.diagnosis.oracle import Trial, first_repair, passes
+from optest.report.diagnosis.survey import Survey
+
+TOTAL = "@total"
+# Scales dout far below any threshold that a kernel would clip it at; a power of two is exact.
+SMALL = 2.0**-12
+
+
+def not_linear(survey: Survey) -> Cause | None:
+    """A gradient is linear in dout. One that is not ignores it, or changes it first."""
+    bench, w = survey.bench, survey.bench.w
+    if bench.same(bench.claimed, -4 * bench.pull(-w / 4)):
+        return None
+    if _as_if(bench, np.ones_like) and _right_for_sum(bench, scaled=False):
+        text = "backward ignores dout: its result never changes with dout, and is right only for a dout of 1"
+        return Cause(text, "Multiply by dout; the op is not always the loss.")
+
+    zero = np.zeros_like(w)
+    if bench.pull(zero).any():
+        text = "backward adds a term that does not depend on dout, and is right without it"
+        hint = "Look for missing parentheses after dout, or a buffer that is not cleared."
+        silent = bench.point.cotangents(zero)
+        repair = lambda a: bench.backward(a) - bench.backward(a.with_douts(silent))
+        return first_repair(survey, [(Cause(text, hint), repair)])
+
+    def by_sign(change: Callable[[Array], Array]) -> Callable[[Arguments], Array]:
+        def side(a: Arguments, sign: int) -> Array:
+            douts = {name: change(np.maximum(sign * a.douts[name], 0)) for name in bench.flat.y.names}
+            return bench.backward(a.with_douts(douts))
+
+        return lambda a: side(a, 1) - side(a, -1)
+
+    def shrunk(a: Arguments) -> Array:
+        peak = max(float(np.abs(a.douts[name]).max(initial=0)) for name in bench.flat.y.names)
+        scale: float = SMALL / 2.0 ** float(np.ceil(np.log2(peak or 1)))
+        douts = {name: a.douts[name] * scale for name in bench.flat.y.names}
+        return bench.backward(a.with_douts(douts)) / scale
+
+    positive = "it is right when dout is positive"
+    if _as_if(bench, np.abs):
+        text = f"backward drops the sign of dout: it gives the gradient for |dout|, and {positive}"
+    elif _as_if(bench, lambda v: np.maximum(v, 0)):
+        text = f"backward treats the negative elements of dout as 0, and {positive}"
+    else:
+        text = f"backward is wrong only where dout has negative elements: {positive}"
+    repairs = [
+        (Cause(text), by_sign(np.positive)),
+        (
+            Cause("backward applies dout twice: it gives the gradient for the square of dout"),
+            by_sign(np.sqrt),
+        ),
+        (Cause("backward is right for a small dout, but not for a large one", "Look for a clip."), shrunk),
+    ]
+    return first_repair(survey, repairs)
+
+
+def collapsed(survey: Survey) -> Cause | None:
+    """One number in place of all of dout."""
+    bench = survey.bench
+    picks: dict[str, Callable[[Array], Array]] = {
+        "first element": lambda v: np.full_like(v, v[0]),
+        "mean": lambda v: np.full_like(v, v.mean()),
+    }
+    for what, pick in picks.items() if bench.w.size > 1 else ():
+        if _as_if(bench, pick) and _right_for_sum(bench, scaled=True):
+            return Cause(f"backward uses only the {what} of dout, and is right when all of dout is the same")
+    return None
+
+
+def _as_if(bench: Bench, change: Callable[[Array], Array]) -> bool:
+    """Whether backward gives the same for a cotangent so changed, for this one and fresh ones."""
+    if not bench.same(bench.claimed, bench.pull(change(bench.w))):
+        return False
+    fresh = bench.fresh()
+    return all(bench.same(bench.pull(w), bench.pull(change(w))) for w in (fresh, -fresh))
+
+
+def _right_for_sum(bench: Bench, *, scaled: bool) -> bool:
+    """Whether backward is right for a uniform dout: of any size if ``scaled``, or else of 1."""
+    names = bench.flat.y.names
+
+    def total(outs: Arrays) -> Arrays:
+        return {TOTAL: np.asarray(sum(finite(outs[name].real).sum() for name in names))}
+
+    def uniform(a: Arguments) -> Array:
+        size = a.douts[TOTAL]
+        douts = {name: np.full_like(a.douts[name], size if scaled else 1) for name in names}
+        return bench.backward(a.with_douts(douts)) * (1 if scaled else size)
+
+    return passes(bench, Trial(uniform, observe=total))

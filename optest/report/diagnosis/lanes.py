@@ -1,0 +1,81 @@
+"""Elements that reach separate outputs, and so can all be differenced in one go."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from optest.dtypes import Array
+from optest.report.diagnosis.bench import Bench
+
+# Large enough to move a rounded output; only which outputs move is read.
+STEP = 2.0**-6
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A batch of independent problems: the elements of a pointwise op, or the rows of a softmax."""
+
+    elements: Array  # flat positions in the input, one row a lane
+    owner: Array  # the lane of each packed output
+
+    def total(self, values: Array) -> Array:
+        return np.bincount(self.owner, values, len(self.elements))
+
+
+def find_lanes(bench: Bench) -> Lanes:
+    shape, outputs = bench.x.shape, bench.flat.y
+    # For each batch axis of the input, the axis that follows it in each output.
+    batch: dict[int, list[int | None]] = {}
+    if _pointwise(bench):
+        batch = {axis: [axis] * len(outputs.names) for axis in range(len(shape))}
+    elif bench.x.size > 4:
+        for axis in range(len(shape)):
+            if shape[axis] > 1 and (partners := _partners(bench, axis)):
+                batch[axis] = partners
+    owner = np.zeros(outputs.size, np.intp)
+    for k, (part, out_shape) in enumerate(zip(outputs.parts, outputs.shapes, strict=True)):
+        lane = np.zeros(out_shape, np.intp)
+        for axis, partners in batch.items():
+            if (partner := partners[k]) is not None:
+                lane = lane * shape[axis] + _line(np.arange(shape[axis]), partner, len(out_shape))
+        owner[part] = lane.reshape(-1).repeat((part.stop - part.start) // max(lane.size, 1))
+    positions = np.moveaxis(np.arange(bench.x.size).reshape(shape), list(batch), range(len(batch)))
+    return Lanes(positions.reshape(prod(shape[axis] for axis in batch), -1), owner)
+
+
+def _touched(bench: Bench, mask: Array) -> list[Array]:
+    """Which elements of each output change when only ``mask`` moves."""
+    size = np.where(np.isfinite(bench.x) & (bench.x != 0), np.abs(bench.x), bench.scale)
+    change = bench.shift(np.where(mask, STEP * size * bench.signs(), 0))
+    return [view != 0 for view in bench.flat.y.views(change).values()]
+
+
+def _pointwise(bench: Bench) -> bool:
+    if bench.x.size < 16 or any(shape != bench.x.shape for shape in bench.flat.y.shapes):
+        return False
+    half = bench.signs().real > 0
+    return all(not (touched & ~mask).any() for mask in (half, ~half) for touched in _touched(bench, mask))
+
+
+def _partners(bench: Bench, axis: int) -> list[int | None] | None:
+    length, shapes = bench.x.shape[axis], bench.flat.y.shapes
+    options = [[a for a, n in enumerate(shape) if n == length] for shape in shapes]
+    reached = [False] * len(shapes)
+    half = bench.draws.signed(length) > 0
+    # Every second index finds neighbours that mix, and a random half finds the rest.
+    for chosen in (np.arange(length) % 2 == 0, half, ~half) if any(options) else ():
+        for k, touched in enumerate(_touched(bench, _line(chosen, axis, bench.x.ndim))):
+            reached[k] |= bool(touched.any())
+            options[k] = [a for a in options[k] if not (touched & ~_line(chosen, a, touched.ndim)).any()]
+            if reached[k] and not options[k]:
+                return None
+    return (
+        [axes[0] if r else None for axes, r in zip(options, reached, strict=True)] if any(reached) else None
+    )
+
+
+def _line(values: Array, axis: int, ndim: int) -> Array:
+    return values.reshape([-1 if a == axis else 1 for a in range(ndim)])

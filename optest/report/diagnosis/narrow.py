@@ -1,0 +1,134 @@
+"""Kernels that are right in a wide dtype, but run out of range or precision in the test's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from optest import dtypes
+from optest.dtypes import Array, DType
+from optest.kernel import Arrays, Subject
+from optest.numerics.sampling import Draws
+from optest.report.diagnosis.bench import widened
+from optest.report.diagnosis.budget import Cause, attempt
+from optest.report.diagnosis.errors import Errors
+
+# Powers of two, which scale exactly: from just out of range to the square of float32's.
+POWERS = (1, 3, 6, 10, 24, 64)
+# Results agree if they are this many roundings apart, as a share of the element and of a usual one.
+ROUNDINGS = 16
+# Summing in pieces cuts the error of a running sum by their number's root at least; half of that is asked.
+PIECES, LEAST_GAIN = 64, 4.0
+# So few terms a result that no way of adding them can go wrong.
+FEW_TERMS = 4
+
+
+@dataclass(frozen=True)
+class Twins:
+    """One tensor computed in the test's dtype and in a wider one."""
+
+    dtype: DType
+    wide_dtype: DType
+    arguments: Arrays  # in the test's dtypes, by the names that a message uses
+    free: tuple[str, ...]  # the floating arguments that may be changed
+    narrow: Callable[[Arrays], Array]
+    wide: Callable[[Arrays], Array]
+    errors: Errors
+    draws: Draws
+
+    def changed(self, values: Arrays) -> Arrays:
+        return {
+            **self.arguments,
+            **{n: np.asarray(v).astype(self.arguments[n].dtype) for n, v in values.items()},
+        }
+
+    def agree(self, arguments: Arrays) -> bool:
+        actual, truth = self.narrow(arguments), self.wide(arguments)
+        return _close(actual[self.errors.judged], truth[self.errors.judged], self.dtype)
+
+
+def free_inputs(subject: Subject) -> tuple[str, ...]:
+    arrays = subject.inputs.items()
+    return tuple(n for n, a in arrays if dtypes.is_floating(a.dtype) and a.size and n not in subject.exact)
+
+
+def out_of_range(twins: Twins) -> Cause | None:
+    errors = twins.errors
+    if errors.finite and not _overflow_seen(twins):
+        return None
+    groups = [(name,) for name in twins.free] + [twins.free] * (len(twins.free) > 1)
+    signs = (-1,) if errors.finite else (-1, 1)
+    for sign, power, names in product(signs, POWERS, groups):
+        scaled = twins.changed({n: widened(twins.arguments[n]) * 2.0 ** (sign * power) for n in names})
+        if attempt(twins.agree, scaled):
+            trouble = "large values overflow or saturate" if sign < 0 else "small values underflow"
+            size = 2**power if power < 20 else f"2**{power}"
+            factor = f"{'divided' if sign < 0 else 'multiplied'} by {size}"
+            return Cause(
+                f"{trouble} in {twins.dtype}: it is right in {twins.wide_dtype}, "
+                f"and in {twins.dtype} with {' and '.join(names)} {factor}",
+                "Keep intermediates in a wider dtype, or rearrange the formula so that they stay in range.",
+            )
+    return None
+
+
+def bad_sum(twins: Twins) -> Cause | None:
+    for name in reversed(twins.free) if twins.errors.finite else ():
+        left = _left_by_pieces(twins, name)
+        if left * LEAST_GAIN <= 1:
+            wider = "float32" if dtypes.is_half(twins.dtype) else "float64, or pairwise"
+            return Cause(
+                f"a long sum accumulates rounding in {twins.dtype}: it is right in {twins.wide_dtype} "
+                f"and on a few terms, and summing {name} in {PIECES} pieces "
+                f"removes {np.floor(100 - 100 * left):.0f}% of the error",
+                f"Accumulate in {wider}, and round once at the end.",
+            )
+    return None
+
+
+def _left_by_pieces(twins: Twins, name: str) -> float:
+    """The share of the error that stays when the kernel gets a few elements of ``name`` at a time.
+
+    A wrong formula is as wrong in pieces as it is whole; only the rounding of a running sum goes away.
+    """
+    errors, values = twins.errors, widened(twins.arguments[name])
+    lots = np.random.default_rng(twins.draws.salt()).random(values.shape)
+
+    def piece(low: float, high: float) -> Arrays:
+        return twins.changed({name: np.where((low <= lots) & (lots < high), values, 0)})
+
+    whole = twins.wide(piece(0, 0.5)) + twins.wide(piece(0.5, 1)) - twins.wide(piece(0, 0))
+    additive = (np.abs(whole - errors.expected) <= errors.allowed).all()
+    few = max(min(FEW_TERMS * whole.size / values.size, 1 / PIECES), np.nextafter(lots.min(), 1))
+    if not additive or not twins.agree(piece(0, few)):
+        return 1.0
+    start = twins.narrow(piece(0, 0))
+    total = start + sum(twins.narrow(piece(k / PIECES, (k + 1) / PIECES)) - start for k in range(PIECES))
+    before, after = (np.linalg.norm((a - errors.expected)[errors.wrong]) for a in (errors.actual, total))
+    return float(after / before)
+
+
+def _close(actual: Array, truth: Array, dtype: DType) -> bool:
+    size = np.abs(truth)
+    usual = float(np.sqrt(np.mean(size**2)))
+    lost = dtypes.underflow(dtype)
+    limit = ROUNDINGS * dtypes.eps(dtype) * (size + usual) + lost
+    # Results that have all but vanished agree whatever the kernel does.
+    return bool(usual > 64 * lost and (np.abs(actual - truth) <= limit).all())
+
+
+def _overflow_seen(twins: Twins) -> bool:
+    """An overflow can end in a finite result, as in x / inf. NumPy reports it, or bfloat16 is free of it."""
+    seen: list[str] = []
+    with np.errstate(over="call", call=lambda kind, flag: seen.append(kind)):
+        twins.narrow(twins.arguments)
+    errors = twins.errors
+    if seen or twins.dtype != dtypes.FLOAT16 or errors.relative < 0.5:
+        return bool(seen)
+    ranged = {
+        n: a.astype(dtypes.BFLOAT16) if a.dtype == dtypes.FLOAT16 else a for n, a in twins.arguments.items()
+    }
+    return _close(twins.narrow(ranged), twins.wide(ranged), dtypes.BFLOAT16)

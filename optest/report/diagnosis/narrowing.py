@@ -1,0 +1,96 @@
+"""Where the wrong elements are, in a tensor too large to measure: whole parts are cleared at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from optest.dtypes import Array
+from optest.numerics.sampling import finite, norm
+from optest.report.diagnosis.measuring import KINK, Measurement
+from optest.report.diagnosis.regions import Region, borders, box, run
+
+# A sum over many outputs is nearly normal, so fewer bars do than for the worst of many elements.
+BARS = 4.0
+# Outputs on kinks are left out of a probe, as long as they are this few.
+MOST_KINKS = 0.25
+
+
+class Sieve:
+    """Tests any set of elements with two calls."""
+
+    def __init__(self, measurement: Measurement) -> None:
+        self.bench = bench = measurement.bench
+        self.step, change = measurement.overall
+        usual = np.abs(change.value) + np.median(np.abs(change.value))
+        kinked = ~(change.rough <= KINK * 2.0**-8 * usual) & (not bench.noisy) | ~np.isfinite(change.bar)
+        few = 0 < kinked.mean() <= MOST_KINKS
+        self.w = np.where(kinked, 0, bench.w) if few else bench.w
+        self.claimed = bench.pull(self.w) if few else bench.claimed
+        self.bar = np.where(self.w == 0, 0, self.w * np.maximum(change.bar, bench.noise.size))
+
+    def gap(self, mask: Array) -> tuple[float, float]:
+        """How far the gradient of these elements is off along a random step, and how far it may be."""
+        bench, tolerance = self.bench, self.bench.site.tolerance
+        terms = (self.claimed[mask].conj() * self.step[mask]).real
+        if not np.isfinite(terms).all():
+            return np.inf, 0.0
+        step = np.where(mask, self.step, 0)
+        change = (bench.shift(step) - bench.shift(-step)) / 2
+        share = tolerance.formula + tolerance.relative + 16 * bench.backward_eps
+        limit = BARS * (norm(self.bar[change != 0]) + share * norm(terms))
+        return abs(float(np.dot(self.w, finite(change)) - terms.sum())), limit
+
+    def clean(self, mask: Array, error: float) -> bool:
+        """Whether these elements are right. ``error`` is the gap that one wrong element makes."""
+        if not mask.any():
+            return True
+        gap, limit = self.gap(mask)
+        return gap <= limit < error / 2
+
+
+def enclose(sieve: Sieve, wrong: Array, error: float, guess: Region | None) -> Region | None:
+    """A region outside which all is right. ``wrong`` marks the wrong elements found so far."""
+    name, shape = sieve.bench.name, wrong.shape
+
+    def holds(region: Region) -> bool:
+        return not (wrong & ~region.mask).any() and sieve.clean(~region.mask, error)
+
+    if guess and holds(guess):
+        return guess
+    ranges = [range(length) for length in shape]
+    for axis, length in enumerate(shape):
+        used = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(length, -1).any(1))
+
+        def spares(low: int, high: int, axis: int = axis, length: int = length) -> bool:
+            return holds(box(name, shape, [*ranges[:axis], range(low, length - high), *ranges[axis + 1 :]]))
+
+        low = largest(partial(spares, high=0), int(used[0]))
+        ranges[axis] = range(low, length - largest(partial(spares, low), length - 1 - int(used[-1])))
+    hull = box(name, shape, ranges)
+    inside = np.flatnonzero(hull.mask)
+    if inside.size == wrong.size:
+        return next(filter(holds, borders(name, shape)), None)
+    if inside[0] + inside.size == wrong.size:  # a tail, which may start within a row
+        start = int(inside[0])
+        start += largest(
+            lambda n: holds(run(name, shape, start + n, wrong.size)), int(wrong.argmax()) - start
+        )
+        if len(shape) == 1 or start % shape[-1]:
+            return run(name, shape, start, wrong.size)
+    return hull
+
+
+def largest(test: Callable[[int], bool], most: int) -> int:
+    """The largest count up to ``most`` that passes. Both ends are likely, so they are tried first."""
+    if not most or not test(1):
+        return 0
+    if most == 1 or test(most):
+        return most
+    low, high = 1, most
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if test(middle) else (low, middle)
+    return low

@@ -1,0 +1,149 @@
+"""Gradients that are right but for a factor, or zero where they should not be, or the reverse."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from optest.dtypes import Array
+from optest.numerics.sampling import finite, typical
+from optest.report.diagnosis.bench import Bench
+from optest.report.diagnosis.budget import LARGE, Cause
+from optest.report.diagnosis.errors import ENOUGH, SHRINK
+from optest.report.diagnosis.factors import Factor, fit_factor
+from optest.report.diagnosis.measuring import BARS, Measurement
+from optest.report.diagnosis.oracle import Trial, fits, mends, passes
+from optest.report.diagnosis.rearranging import long_axes
+from optest.report.diagnosis.survey import Survey
+
+# How far the input moves to see whether a factor is constant. The second is for narrow domains.
+ELSEWHERE = (2.0**-4, 2.0**-9)
+
+
+def all_zero(survey: Survey) -> Cause | None:
+    bench = survey.bench
+    if bench.claimed.any() or bench.pull(bench.fresh()).any():
+        return None
+    return Cause(
+        f"a factor of 0: backward returns all zeros for {bench.name} at these inputs, whatever dout is"
+    )
+
+
+def truly_zero(survey: Survey) -> Cause | None:
+    bench = survey.bench
+    if not survey.errors.finite or not mends(survey, lambda a: np.zeros_like(a.inputs[bench.name])):
+        return None
+    text = f"the true gradient is zero throughout: the outputs do not change with {bench.name} here"
+    if any(d.shape == bench.x.shape and bench.same(bench.claimed, d) for d in bench.arguments.douts.values()):
+        text += ", but backward passes dout through"
+    return Cause(text)
+
+
+def whole_factor(survey: Survey) -> Cause | None:
+    return None if survey.partial else _factor(survey, np.ones(survey.bench.x.shape, bool), "the gradient")
+
+
+def local_factor(survey: Survey) -> Cause | None:
+    if not survey.partial:
+        return None
+    return _factor(survey, survey.suspects, f"{_where(survey)}, and only there, the gradient")
+
+
+def local_zero(survey: Survey) -> Cause | None:
+    bench, errors = survey.bench, survey.errors
+    mask = survey.suspects & (errors.actual == 0)
+    if not survey.partial or errors.actual[errors.wrong].any() or bench.pull(bench.fresh())[mask].any():
+        return None
+    shaped = mask.reshape(bench.arguments.inputs[bench.name].shape)
+    if not passes(bench, Trial(confine=lambda step: np.where(shaped, 0, step))):
+        return None
+    return Cause(f"a factor of 0: backward leaves the gradient zero {_where(survey)}, and is right elsewhere")
+
+
+def local_excess(survey: Survey) -> Cause | None:
+    bench, errors = survey.bench, survey.errors
+    mask = survey.suspects & (np.abs(errors.expected) <= errors.allowed)
+    if (
+        not survey.partial
+        or not errors.finite
+        or not mends(survey, lambda a: np.where(mask, 0, bench.backward(a)))
+    ):
+        return None
+    return Cause(
+        f"the true gradient is zero {_where(survey)}, but backward gives one; it is right elsewhere",
+        "Mask the gradient as forward masks these elements.",
+    )
+
+
+def line_factors(survey: Survey) -> Cause | None:
+    """A statistic of each row, or a weight of each column, left out or applied twice."""
+    bench, errors = survey.bench, survey.errors
+    axes = long_axes(errors.wrong.shape)
+    for axis in reversed(axes) if survey.sample is None and len(axes) > 1 else ():
+        counts = errors.wrong.sum(axis)
+        inputs = 1 + np.count_nonzero(np.diff(np.sort(bench.x, axis), axis=axis), axis)
+        if not errors.finite or np.median(np.minimum(counts, inputs)[counts > 0]) < ENOUGH:
+            continue
+        actual = np.where(errors.judged, errors.actual, 0)
+        ratio = finite(
+            (actual.conj() * errors.expected).sum(axis, keepdims=True).real
+            / (np.abs(actual) ** 2).sum(axis, keepdims=True)
+        )
+        if fits(survey, actual * ratio - errors.expected) and _scaled_passes(bench, ratio):
+            return Cause(f"each line along axis {axis} of the gradient is right but for a factor of its own")
+    return None
+
+
+def _scaled_passes(bench: Bench, ratio: Array) -> bool:
+    return passes(bench, Trial(lambda a: bench.backward(a) * ratio))
+
+
+def _factor(survey: Survey, mask: Array, subject: str) -> Cause | None:
+    bench, errors = survey.bench, survey.errors
+    arrays = {bench.name: bench.arguments.inputs[bench.name], **bench.arguments.inputs, **bench.point.outs}
+    shares = survey.measurement.bar.reshape(mask.shape)[errors.wrong] / np.abs(errors.expected[errors.wrong])
+    factor = fit_factor(errors, arrays, max(bench.precision, 2 * typical(shares)))
+    if factor is None:
+        return None
+    ratio = np.where(mask, 1 / factor.value, 1)
+    if not fits(survey, bench.claimed * ratio - errors.expected):
+        return None
+    # Any wrong value is some multiple of the right one: it takes many inputs, or another, to show a factor.
+    constant = _stays(survey, factor)
+    inputs = np.unique(bench.x[errors.wrong][:4096]).size
+    if not (constant or inputs >= ENOUGH) or not _scaled_passes(bench, ratio):
+        return None
+    text = f"{subject} is {factor.times('the true one')}"
+    if constant is None:
+        return Cause(text)
+    return Cause(
+        f"a constant factor: {text}" if constant else f"{text}, but the factor changes with {bench.name}"
+    )
+
+
+def _stays(survey: Survey, factor: Factor) -> bool | None:
+    """Whether a wrong element has the same factor at another input. None if that cannot be told."""
+    bench, errors = survey.bench, survey.errors
+    clarity = np.where(errors.wrong & errors.judged, finite(np.abs(errors.expected) / errors.allowed), 0)
+    element = int(clarity.argmax())
+    size = np.minimum(np.where(bench.x == 0, bench.scale, np.abs(finite(bench.x))), 4 * bench.scale)
+    for distance in ELSEWHERE:
+        offset, drifts = bench.packed(distance * size * bench.signs()), []
+        # Either way will do: the other may leave the range of values that is wrong.
+        for moved in filter(None, (bench.moved(sign * offset) for sign in (1, -1))):
+            measurement = Measurement(moved, survey.measurement.lanes)
+            measurement.steps = survey.measurement.steps[: 1 if bench.x.size >= LARGE else None]
+            measurement.start(element)
+            truth, claimed = measurement.truth[element], moved.claimed.reshape(-1)[element]
+            doubt = BARS * abs(factor.value) * measurement.bar[element] + 4 * factor.doubt * abs(truth)
+            if doubt < abs((factor.value - 1) * truth) / SHRINK:
+                doubt += 2 * bench.site.tolerance.formula * abs(claimed)
+                drifts.append(abs(claimed - factor.value * truth) / doubt)
+                if drifts[-1] <= 1:
+                    return True
+        if drifts:
+            return False if min(drifts) > SHRINK else None
+    return None
+
+
+def _where(survey: Survey) -> str:
+    return survey.region.text if survey.region else f"in those {survey.errors.count:,} elements"

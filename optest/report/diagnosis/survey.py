@@ -1,0 +1,114 @@
+"""Which elements of a gradient are wrong: all of them measured, or a sample and a search."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from optest.dtypes import Array
+from optest.numerics.sampling import typical
+from optest.report.diagnosis.bench import Bench
+from optest.report.diagnosis.budget import LARGE, attempt
+from optest.report.diagnosis.errors import Errors
+from optest.report.diagnosis.extent import counted_extent, sampled_extent
+from optest.report.diagnosis.lanes import find_lanes
+from optest.report.diagnosis.measuring import Measurement
+from optest.report.diagnosis.narrowing import Sieve, enclose
+from optest.report.diagnosis.regions import MOST_OF_IT, Region, find_region, guides_for, single
+
+# Columns in a sample: a share is then known to about 10%. Large tensors afford fewer.
+SAMPLE, FIRST_SAMPLE = 32, 12
+
+
+@dataclass(frozen=True)
+class Survey:
+    bench: Bench
+    measurement: Measurement
+    witness: int | None  # a flat position
+    errors: Errors
+    region: Region | None
+    sample: Array | None = None  # None if every element was measured
+
+    @property
+    def extent(self) -> str:
+        if self.sample is not None:
+            return sampled_extent(self.errors, self.region, self.sample)
+        return counted_extent(self.errors, self.region, int(self.measurement.kink.sum()))
+
+    @property
+    def pointwise(self) -> bool:
+        alike = all(shape == self.bench.x.shape for shape in self.bench.flat.y.shapes)
+        return alike and self.measurement.lanes.elements.shape[1] == 1
+
+    @property
+    def partial(self) -> bool:
+        """Whether some elements are known to be right."""
+        return bool(self.errors.right.any()) or (self.sample is not None and self.region is not None)
+
+    @property
+    def suspects(self) -> Array:
+        """The wrong elements, and those of their region that show nothing either way."""
+        errors = self.errors
+        return errors.wrong | (self.region.mask & ~errors.right) if self.region else errors.wrong
+
+
+def take_survey(bench: Bench, witness: int | None) -> Survey:
+    lanes = find_lanes(bench)
+    measurement, columns = Measurement(bench, lanes), np.arange(lanes.elements.shape[1])
+    others = columns[columns != measurement.start(witness or 0)]
+    share = bench.budget.left // 3  # the rest is for the causes
+    inputs = bench.arguments.inputs
+    guides = guides_for(bench.x.shape, {bench.name: inputs[bench.name], **inputs})
+
+    def survey() -> Survey:
+        errors = measurement.errors(witness)
+        return Survey(
+            bench, measurement, witness, errors, find_region(bench.name, errors.wrong, errors.right, guides)
+        )
+
+    # A large tensor may have one wrong element, which two calls can show.
+    cheap = others.size * measurement.calls <= (share if bench.x.size < LARGE else 16)
+    if not cheap and witness is not None and (alone := _alone(survey())):
+        return alone
+    if others.size * measurement.calls <= share:
+        measurement.add(others.tolist(), share * 3 // 2)
+        return survey()
+
+    sample = np.zeros(bench.x.shape, bool)
+
+    def draw(among: Array, calls: int) -> Survey:
+        drawn = bench.draws.choose(among, min(SAMPLE, calls // measurement.calls))
+        measurement.add(drawn.tolist(), calls)
+        sample.reshape(-1)[lanes.elements[:, drawn]] = True
+        return replace(survey(), sample=sample)
+
+    found = draw(others, min(share, FIRST_SAMPLE * measurement.calls))
+    if found.errors.right.any():  # a mix of right and wrong needs a closer look than all wrong does
+        unseen = others[~sample.reshape(-1)[lanes.elements[0, others]]]
+        found = draw(unseen, share - FIRST_SAMPLE * measurement.calls)
+    errors = found.errors
+    if not errors.count or not errors.right.any():
+        return replace(found, region=None)
+    region = attempt(enclose, Sieve(measurement), errors.wrong, _one_gap(found), found.region)
+    if region is None or (region.mask.mean() > MOST_OF_IT and region is not found.region):
+        return replace(found, region=None)
+    if (region.mask & sample).sum() < SAMPLE / 4:
+        unseen = (region.mask & ~errors.judged).reshape(-1)[lanes.elements].any(0)
+        found = attempt(draw, columns[unseen], share // 3) or found
+    return replace(found, region=region)
+
+
+def _one_gap(survey: Survey) -> float:
+    """The gap that a usual wrong element makes in a probe."""
+    errors, step = survey.errors, survey.measurement.overall[0]
+    error = errors.actual - errors.expected if errors.finite else errors.expected
+    gaps = np.abs(error * step)[errors.wrong]
+    return typical(gaps) or np.inf
+
+
+def _alone(survey: Survey) -> Survey | None:
+    wrong = survey.errors.wrong
+    if survey.errors.count > 1 or not Sieve(survey.measurement).clean(~wrong, _one_gap(survey)):
+        return None
+    return replace(survey, region=single(survey.bench.name, wrong), sample=np.zeros_like(wrong))
