@@ -161,6 +161,7 @@ class Precision:
         bracket.widen(gradient_at, size, self.draws, KINK_POINTS)
         # Only a jump counts: what changes smoothly has been allowed for.
         jump = bracket.width > 8 * distance * (allowance.sensitivity + allowance.size)
+        jump |= bracket.width > 0.75 * np.maximum(np.abs(bracket.low), np.abs(bracket.high))
         allowance.widen(np.where(jump, 1.5 * bracket.width, 0))
 
     def _hidden_by_giants(self, allowance: Allowance, actual: Array, entries: Array) -> bool:

@@ -107,6 +107,7 @@ def _only_kinks(site: Site, quick: Screen, verdict: Verdict) -> bool:
     beside, offset = screen_beside(site)
     if quick.suspect is None:
         beside.sharp |= quick.sharp & beside.sharp.any()
+        beside.resolution = list(map(min, beside.resolution, quick.resolution))
     if beside.clean:
         verdict.resolution = beside.resolution
         _check_kinks(site, offset, BESIDE, verdict)

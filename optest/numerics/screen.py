@@ -115,4 +115,6 @@ def screen_beside(site: Site) -> tuple[Screen, Array]:
     if len(sides) == 2 and min(side.mean() for side in sides) > 0.99:
         # The few outputs that met another kink are mostly sharp on the other side.
         found.sharp = sides[0] | sides[1]
+        if beside and not found.suspect and not found.sharp.all():
+            found.probe(beside, offset / 64, site.w, GAINS[0])
     return found, offset

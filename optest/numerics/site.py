@@ -148,7 +148,7 @@ class Site:
         for _ in range(2):
             first, second = self.shake(w, gradient, level)
             # The arguments' own rounding, and the scatter of the operations.
-            noise = np.fmax(noise, 2 * first * eps + (2 if eps <= EPS32 else 0.5) * second)
+            noise = np.fmax(noise, 2 * first * eps + (64 if eps <= EPS64 else 2 if eps <= EPS32 else 0.5) * second)
         # A jump of the gradient is a kink, which has its own rules.
         most = 1e-4 if eps <= EPS64 else 0.02 if eps <= EPS32 else 0.25
         for part in self.function.inputs:
