@@ -14,7 +14,7 @@ test: .venv/.test
 test-all: .venv-all/.frameworks
 	OPTEST_REQUIRE_FRAMEWORKS=1 .venv-all/bin/python -m unittest discover
 
-# With the lower bounds of the dependencies. These have wheels for Python 3.10 and 3.11.
+# With the lower bounds of the dependencies. These have wheels for Python 3.10 to 3.12.
 test-oldest: .venv-oldest/.bounds
 	.venv-oldest/bin/python -m unittest discover
 

@@ -196,7 +196,7 @@ class TestUserDefinedGrads(Case):
         op = self.use(np.rint, lambda dout, out, x: dout, numerically_differentiable=False)
         self.dtype, given = dtype, [np.full((4, 5), 1 / 20)]
         self.assertEqual(self.check_grad("X", "Out", user_defined_grads=given).status, "passed")
-        with self.weak("formula was not checked"):
+        with self.weak("not numerically differentiable"):
             self.check_grad("X", "Out")
         op.backward(lambda dout, out, x: dout + dout)
         with self.fails("user_defined_grads"):
