@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
@@ -9,9 +10,12 @@ import numpy as np
 
 from optest.dtypes import Array
 from optest.report.diagnosis.bench import Bench
+from optest.report.diagnosis.budget import LARGE
 
 # Large enough to move a rounded output; only which outputs move is read.
 STEP = 2.0**-6
+# Up to this many indices are told apart for certain, at two calls a bit.
+FEW, FEW_IN_LARGE = 256, 16
 
 
 @dataclass(frozen=True)
@@ -56,17 +60,23 @@ def _touched(bench: Bench, mask: Array) -> list[Array]:
 def _pointwise(bench: Bench) -> bool:
     if bench.x.size < 16 or any(shape != bench.x.shape for shape in bench.flat.y.shapes):
         return False
-    half = bench.signs().real > 0
-    return all(not (touched & ~mask).any() for mask in (half, ~half) for touched in _touched(bench, mask))
+    masks = (half.reshape(bench.x.shape) for half in _halves(bench, bench.x.size))
+    return all(not (touched & ~mask).any() for mask in masks for touched in _touched(bench, mask))
+
+
+def _halves(bench: Bench, count: int) -> Iterator[Array]:
+    """Sets of indices that part any two of a few, and most pairs of many."""
+    few = count <= (FEW_IN_LARGE if bench.x.size >= LARGE else FEW)
+    bits = [np.arange(count) >> bit & 1 == 0 for bit in range((count - 1).bit_length() if few else 1)]
+    for half in bits if few else [*bits, bench.draws.signed(count) > 0]:
+        yield from (half, ~half)
 
 
 def _partners(bench: Bench, axis: int) -> list[int | None] | None:
     length, shapes = bench.x.shape[axis], bench.flat.y.shapes
     options = [[a for a, n in enumerate(shape) if n == length] for shape in shapes]
     reached = [False] * len(shapes)
-    half = bench.draws.signed(length) > 0
-    # Every second index finds neighbours that mix, and a random half finds the rest.
-    for chosen in (np.arange(length) % 2 == 0, half, ~half) if any(options) else ():
+    for chosen in _halves(bench, length) if any(options) else ():
         for k, touched in enumerate(_touched(bench, _line(chosen, axis, bench.x.ndim))):
             reached[k] |= bool(touched.any())
             options[k] = [a for a in options[k] if not (touched & ~_line(chosen, a, touched.ndim)).any()]

@@ -58,7 +58,8 @@ def enclose(sieve: Sieve, wrong: Array, error: float, guess: Region | None) -> R
     def holds(region: Region) -> bool:
         return not (wrong & ~region.mask).any() and sieve.clean(~region.mask, error)
 
-    if guess and holds(guess):
+    # The edges of a block are worth finding exactly.
+    if guess and not guess.solid and holds(guess):
         return guess
     ranges = [range(length) for length in shape]
     for axis, length in enumerate(shape):

@@ -25,6 +25,7 @@ MOST_OF_IT = 0.75
 class Region:
     mask: Array
     text: str  # reads after "wrong": "in X[3, :]", "where X < 0"
+    solid: bool = False  # one block or stretch
 
 
 def find_region(name: str, wrong: Array, right: Array, guides: Mapping[str, Array]) -> Region | None:
@@ -58,7 +59,7 @@ def single(name: str, wrong: Array) -> Region:
     position = int(wrong.argmax())
     index = ", ".join(map(str, np.unravel_index(position, wrong.shape)))
     which = {wrong.size - 1: "the last element, ", 0: "the first element, "}.get(position, "")
-    return Region(wrong, f"in {which}{name}[{index}]")
+    return Region(wrong, f"in {which}{name}[{index}]", True)
 
 
 def box(name: str, shape: tuple[int, ...], ranges: list[range]) -> Region:
@@ -73,7 +74,7 @@ def box(name: str, shape: tuple[int, ...], ranges: list[range]) -> Region:
             text = f"the {end} {unit}, {text}" if end else f"{unit} {span.start}, {text}"
         elif end and span.step == 1:
             text = f"the {end} {len(span):,} {unit}s, {text}"
-    return Region(mask, f"in {text}")
+    return Region(mask, f"in {text}", all(r.step == 1 for r in ranges))
 
 
 def run(name: str, shape: tuple[int, ...], start: int, stop: int) -> Region:
@@ -85,7 +86,7 @@ def run(name: str, shape: tuple[int, ...], start: int, stop: int) -> Region:
     flat = name if len(shape) == 1 else f"{name}.flat"
     end = "last" if stop == mask.size else "first" if start == 0 else None
     text = f"{flat}[{_slice(range(start, stop), mask.size)}]"
-    return Region(mask, f"in the {end} {stop - start:,} elements, {text}" if end else f"in {text}")
+    return Region(mask, f"in the {end} {stop - start:,} elements, {text}" if end else f"in {text}", True)
 
 
 def borders(name: str, shape: tuple[int, ...]) -> Iterator[Region]:
