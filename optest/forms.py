@@ -9,7 +9,7 @@ from typing import Literal
 
 from optest.backends import implementation_kernel, same_device, unavailable
 from optest.call import Call
-from optest.composite import rule_kernel
+from optest.composite import decomposes, rule_kernel
 from optest.dtypes import DType, is_floating, with_precision
 from optest.errors import unknown
 from optest.kernel import Kernel, Subject
@@ -88,7 +88,18 @@ def select(call: Call, selection: Selection) -> Forms:
         weaknesses.append(f"no kernel ran on {selection.device}: the NumPy kernel stood in for it")
     if not kernels:
         raise ValueError(_nothing_ran(op.name, selection.device, not_run))
-    return Forms(tuple(kernels), None if only_rule else own, tuple(not_run), tuple(weaknesses))
+    # Even a rule that is checked alone must be the op's function.
+    own = replace(own, backward=None) if only_rule else own
+    return Forms(tuple(kernels), own, tuple(not_run), tuple(weaknesses))
+
+
+def for_outputs(forms: Forms, call: Call, kind: str | None, has_truth: bool) -> Forms:
+    """``forms`` for an output check. ``has_truth`` says that the test gives values or a reference."""
+    others = tuple(kernel for kernel in forms.kernels if kernel.name != RULE)
+    if len(others) < len(forms.kernels) and not decomposes(call.op, kind):
+        # A backward rule has the op's own forward, which cannot vouch for itself.
+        return replace(forms, kernels=others or (own_kernel(call),))
+    return replace(forms, own=None) if has_truth and not others else forms
 
 
 def refusal(supported: tuple[DType, ...] | None, subject: Subject) -> str | None:

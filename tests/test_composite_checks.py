@@ -134,6 +134,22 @@ class TestFaults(ExpTest):
         with self.assertRaisesRegex(CheckError, "the composite rule is wrong"):
             self.check_grad(["X"], "Out", only_check_prim=True)
 
+    def test_the_rule_alone_must_be_the_ops_function(self):
+        self.attach("comp", 1.5)
+        with self.assertRaisesRegex(CheckError, "the composite rule is wrong"):
+            self.check_grad(["X"], "Out", only_check_prim=True)
+
+    @parameterized.expand(["check_prim", "only_check_prim"])
+    def test_a_backward_rule_says_nothing_of_the_outputs(self, flag):
+        self.attach("prim")
+        self.reference = None
+        with self.assertWarnsRegex(WeakCheckWarning, "the formula was not checked"):
+            self.check_output(**{flag: True})
+        self.outputs = {"Out": self.inputs["X"]}
+        with self.assertRaises(CheckError) as caught:
+            self.check_output(**{flag: True})
+        self.assertNotIn("composite rule", str(caught.exception))
+
     def test_right_values_with_a_lost_gradient(self):
         self.op_type.composite(lambda x, *, rate: prim.exp(rate * prim.constant(x)))
         self.check_output(check_prim=True)

@@ -63,7 +63,7 @@ def formula_outcome(flat: Flat, site: Site, options: GradOptions, source: str) -
     if options.ties == "strict" and (tie := check_ties(site)):
         failure = _element_failure(flat, site, tie, site, source)
         summary = f"the gradients of tied elements of {failure.tensor} do not add up to their common slope"
-        note = "Both values are sums over the elements that equal this one. Share a tie, or give it to one element."
+        note = "Both values are sums over the tied elements. Share a tie, or give it to one element."
         return Outcome(replace(failure, summary=summary, notes=(note,), evidence=None), error=tie.error)
     weaknesses = [f"{names[k]}: {doubt}" for k, doubt in verdict.doubts]
     for name, resolution in zip(names, verdict.resolution, strict=True):
@@ -131,6 +131,5 @@ def _solver_note(error: float) -> list[str]:
     if not 0 < error < SOLVER_ERROR:
         return []
     enough = 10.0 ** ceil(log10(4 * error))
-    return [
-        f"An iterative solver is only as right as its stopping rule, and needs max_relative_error={enough:.0e}."
-    ]
+    advice = f"and needs max_relative_error={enough:.0e}"
+    return [f"An iterative solver is only as right as its stopping rule, {advice}."]

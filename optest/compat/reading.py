@@ -22,9 +22,9 @@ from optest.compat.flags import Modes, without_hints, without_letters
 from optest.declaration import Decode
 from optest.dtypes import BFLOAT16, Array, as_dtype
 from optest.errors import NEAR_SPELLING, name_list, unknown
-from optest.forms import Forms, Selection, own_kernel, rule_of, select
+from optest.forms import Forms, Selection, for_outputs, rule_of, select
 from optest.kernel import Kernel
-from optest.registry import Function, Op, Parameters, get_op
+from optest.registry import OWN_KERNEL, Function, Op, Parameters, get_op
 from optest.results import Result
 from optest.seeded_case import origin_of, seed_of
 from optest.verdict import conclude_forms, gradient_verdict, output_verdict
@@ -123,8 +123,12 @@ class Declared:
         options = OutputOptions(atol, rtol, skipped, switch("equal_nan", equal_nan))
         outputs, reference = getattr(self.test, "outputs", None), self.reference
         expected = declaration.expected_outputs(call.op, outputs, skipped, self.decode)
-        if not (expected or reference) and len(forms.kernels) == 1 and call.op.forward_rule:
-            reference = _other_form(call, forms)
+        has_truth = bool(expected or reference)
+        forms = for_outputs(forms, call, getattr(self.test, "prim_op_type", None), has_truth)
+        if not has_truth and call.op.forward_rule and [k.name for k in forms.kernels] == [OWN_KERNEL]:
+            # With nothing else to compare, the decomposed forward vouches for the kernel.
+            rule = rule_of(call, "comp")
+            reference = rule and replace(rule, name="the composite rule")
         return output_verdict(call.subject, forms, options, origin_of(self.test), expected, reference)
 
     def check_grad(self, forms: Forms, options: GradOptions, order: int = 1) -> Result:
@@ -176,14 +180,6 @@ def _split_dtype(cls: type) -> str | None:
     dtype = vars(cls).get("dtype")
     is_letter = isinstance(dtype, str) and len(dtype) == 1
     return dtype if is_letter and re.search(r"_\d+_\w$", cls.__name__) else None
-
-
-def _other_form(call: Call, forms: Forms) -> Kernel | None:
-    """With nothing else to compare, the kernel and its decomposed forward vouch for each other."""
-    if forms.own is None:
-        return replace(own_kernel(call), name="the op's own kernel")
-    rule = rule_of(call, "comp") if forms.kernels[0] is forms.own else None
-    return rule and replace(rule, name="the composite rule")
 
 
 def _required(test: unittest.TestCase, name: str) -> Any:

@@ -145,10 +145,12 @@ class Site:
         """How far each element of ``gradient`` may be off through rounding at ``eps`` alone."""
         level = max(4 * eps, 2.0**-40)
         noise = np.zeros_like(gradient)
+        # Two samples of the scatter must cover its tail, and float64 has the most room for that.
+        cover = 64 if eps <= EPS64 else 2 if eps <= EPS32 else 0.5
         for _ in range(2):
             first, second = self.shake(w, gradient, level)
             # The arguments' own rounding, and the scatter of the operations.
-            noise = np.fmax(noise, 2 * first * eps + (64 if eps <= EPS64 else 2 if eps <= EPS32 else 0.5) * second)
+            noise = np.fmax(noise, 2 * first * eps + cover * second)
         # A jump of the gradient is a kink, which has its own rules.
         most = 1e-4 if eps <= EPS64 else 0.02 if eps <= EPS32 else 0.25
         for part in self.function.inputs:
