@@ -1,6 +1,6 @@
 """Run PyTorch's own OpInfo samples through optest.gradcheck at its defaults.
 
-    python benchmarks/opinfo.py [--dtypes float32] [--ops 'linalg.*'] [--samples 5] [--jobs 2] [--json FILE]
+    python -m benchmarks.opinfo [--dtypes float32] [--ops 'linalg.*'] [--samples 5] [--jobs 2] [--json FILE]
 
 Needs torch and expecttest. PyTorch's gradients are taken to be right, so a failure counts as a false alarm,
 unless torch.autograd.gradcheck rejects the same sample in float64: that one is listed as confirmed.

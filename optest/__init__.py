@@ -1,15 +1,18 @@
 """Test tensor operators and their gradients, with no tolerance to tune."""
 
-from optest import ops as _ops  # noqa: F401  (registers the built-in ops)
-from optest.case import OpTest
-from optest.compat.bfloat16 import convert_float_to_uint16, convert_uint16_to_float
-from optest.compat.checker2017 import GradientChecker, create_op, get_numeric_gradient
-from optest.compat.helpers import skip_check_grad_ci
-from optest.composite import prim
-from optest.errors import CheckError, WeakCheckWarning
-from optest.functional import gradcheck
-from optest.registry import Op, get_op, list_ops, register_op
-from optest.results import Result
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from optest.case import OpTest
+    from optest.compat.bfloat16 import convert_float_to_uint16, convert_uint16_to_float
+    from optest.compat.checker2017 import GradientChecker, create_op, get_numeric_gradient
+    from optest.compat.helpers import skip_check_grad_ci
+    from optest.composite import prim
+    from optest.errors import CheckError, WeakCheckWarning
+    from optest.functional import gradcheck
+    from optest.registry import Op, get_op, list_ops, register_op
+    from optest.results import Result
 
 __all__ = [
     "CheckError",
@@ -29,3 +32,22 @@ __all__ = [
     "register_op",
     "skip_check_grad_ci",
 ]
+
+_HOMES = (
+    *("case", "compat.bfloat16", "compat.checker2017", "compat.helpers"),
+    *("composite", "errors", "functional", "registry", "results"),
+)
+
+if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+
+    def __getattr__(name):
+        """The package loads on first use of a name: ml_dtypes alone takes several times as long as NumPy."""
+        if name not in __all__:
+            raise AttributeError(f"module 'optest' has no attribute {name!r}")
+        for home in _HOMES:
+            found = vars(import_module(f"optest.{home}"))
+            globals().update({public: found[public] for public in __all__ if public in found})
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -99,5 +99,14 @@ class TestImport(unittest.TestCase):
         loaded = {name.partition(".")[0] for name in done.stdout.split() if not name.startswith("_")}
         self.assertEqual(loaded - sys.stdlib_module_names - DEPENDENCIES, {"optest"})
 
+    def test_the_bare_import_loads_no_dependency(self):
+        code = "import sys, optest; print(*sys.modules)"
+        loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True).split()
+        self.assertEqual(DEPENDENCIES.intersection(loaded), set())
+
+    def test_a_misspelt_name_is_an_error(self):
+        with self.assertRaisesRegex(AttributeError, "has no attribute 'optest'"):
+            optest.optest  # noqa: B018
+
     def test_every_public_name_exists(self):
         self.assertEqual([name for name in optest.__all__ if not hasattr(optest, name)], [])
