@@ -79,7 +79,45 @@ class TestCounted(Diagnosed):
     def test_zeros_and_kinks_are_not_counted(self):
         x = np.random.permutation(np.r_[-5:11.0])
         failure = self.gradient_failure(lambda x: np.maximum(x, 0), lambda g, y, x: 2 * g * (x > 0), X=x)
-        self.assertRegex(failure.extent, "^10 of 16 elements: all but those .* zero.*; 1 on kinks could not")
+        self.assertRegex(failure.extent, "^10 of 16 elements; 5 are rightly zero; 1 on kinks")
+
+    def test_range_of_outputs(self):
+        x = 3 * np.random.normal(size=(12, 20)) + 50 * np.random.normal(size=(12, 1))
+        failure = self.gradient_failure(softmax, lambda g, y, x: softmax_grad(g, y, x) * (y > 0.01), X=x)
+        self.assertRegex(failure.extent, r"all where Out < 0.01\d*$")
+
+    @parameterized.expand([("tiny", 1e-13, 2), ("tiny_and_zeroed", 1e-13, 0)])
+    def test_inputs_far_below_the_scale_of_the_op(self, _, scale, factor):
+        x = scale * self.uniform(1, 2, 30)
+        failure = self.gradient_failure(np.exp, lambda g, y, x: factor * g * y, X=x)
+        self.assertEqual(failure.extent, "all 30 elements")
+
+    def test_count_is_a_bound_where_differences_are_blunt(self):
+        forward = lambda x: 1e6 + np.exp(x)
+        failure = self.gradient_failure(
+            forward, lambda g, y, x: 1.01 * g * np.exp(x), X=np.linspace(-30, 0, 60)
+        )
+        self.assertRegex(failure.extent, r"^at least \d+ of 60 elements; in \d+ such an error would be too")
+
+    def test_error_that_fades_names_no_range(self):
+        backward = lambda g, y, x: g * (np.cos(x) + 1e-2 * x**4)
+        failure = self.gradient_failure(np.sin, backward, X=np.random.permutation(np.linspace(-1, 1, 300)))
+        self.assertRegex(failure.extent, r"^at least 2\d\d of 300 elements$")
+
+    def test_stride_runs_on_past_elements_that_show_nothing(self):
+        x = np.r_[self.uniform(1, 2, 40), -self.uniform(1, 2, 20)]
+        backward = changed(lambda g, y, x: g * (x > 0), np.s_[1::4], 2)
+        failure = self.gradient_failure(lambda x: np.maximum(x, 0), backward, X=x)
+        self.assertEqual(failure.extent, "10 of 60 elements, all in X[1::4]")
+
+    def test_fault_in_dout_names_no_range_of_the_input(self):
+        backward = lambda g, y, x: np.clip(g, -3, 3) * np.exp(x)
+        failure = self.gradient_failure(np.exp, backward, X=(150,))
+        self.assertNotIn("where", failure.extent)
+
+    def test_smooth_minimum_is_not_called_a_kink(self):
+        failure = self.gradient_failure(np.square, lambda g, y, x: g * (2 * x + 1), X=np.zeros(20))
+        self.assertNotIn("kink", failure.extent)
 
     def test_outputs_that_mix_neighbours(self):
         forward = lambda x: x + np.roll(x, 1, 1)

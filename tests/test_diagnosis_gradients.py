@@ -31,11 +31,11 @@ class TestFactors(Diagnosed):
             ("two", 2, "is 2 times the true one$"),
             ("zero", 0, "a factor of 0: backward returns all zeros"),
             ("one_over_n", 1 / 42, "1/N for N = 42, the size of X"),
-            ("n", 7, r"is 7 times the true one \(that is N for N = 7, the length of axis 1 of X\)"),
+            ("n", 7, r"is 7 times the true one \(which equals N for N = 7, the length of axis 1 of X\)"),
             ("bessel", 6 / 5, r"N/\(N-1\) for N = 6, the length of axis 0"),
             ("root", 7**-0.5, r"1/sqrt\(N\) for N = 7"),
             ("count", 5 / 7, "5/N for N = 7"),
-            ("base", np.log(2), "that is ln 2"),
+            ("base", np.log(2), "equals ln 2"),
             ("slight", 1.00001, "a constant factor: the gradient is 1.00001 times the true one$"),
         ]
     )
@@ -50,6 +50,20 @@ class TestFactors(Diagnosed):
     def test_kernel_that_only_takes_float32(self):
         self.dtype, self.traits = "float32", {"dtypes": ["float32"]}
         self.explains("is 2 times", np.sin, lambda g, y, x: 2 * g * np.cos(x), X=SMALL)
+
+    def test_factor_is_the_size_of_a_broadcast(self):
+        backward = lambda g, y, x, b: (g, g.mean((0, 1)))
+        self.explains("1/N for N = 21, the size of X over that of B", np.add, backward, X=(3, 7, 5), B=(5,))
+
+    def test_factor_is_the_share_of_unmasked_rows(self):
+        forward = lambda x, keep: np.sin(x)[keep == 1].sum() / keep.sum()
+        backward = lambda g, y, x, keep: (g * np.cos(x) * keep[:, None] / len(x), None)
+        keep = np.array([1, 1, 0, 1, 1, 1, 0, 1, 1, 1])
+        self.explains("8/10; 8 of 10 rows get a gradient", forward, backward, X=(10, 5), Keep=keep)
+
+    def test_factor_shows_no_digits_of_noise(self):
+        forward, backward = lambda x: np.sqrt(x).sum(), lambda g, y, x: 1.003 * g / 2 / np.sqrt(x)
+        self.explains("is 1.003 times", forward, backward, X=np.geomspace(1e-12, 1e4, 150))
 
     def test_scalar(self):
         self.explains("is 2 times", np.sin, lambda g, y, x: 2 * g * np.cos(x), X=np.array(0.3))
@@ -93,6 +107,14 @@ class TestFactors(Diagnosed):
             "true gradient is zero where X < 0", lambda x: np.maximum(x, 0), lambda g, y, x: g, X=(200,)
         )
 
+    def test_mask_forgotten_with_elements_on_its_edge(self):
+        x = np.random.permutation(np.r_[self.uniform(0, 4, 90), np.full(10, 2.0)])
+        self.explains("true gradient is zero where X > 2", lambda x: np.minimum(x, 2), lambda g, y, x: g, X=x)
+
+    def test_zeros_scattered_in_a_place_do_not_fill_it(self):
+        backward = changed(sin_grad, ([2, 3, 4], [11, 15, 12]), 0)
+        self.explains(r"zero in some elements in X\[2:5, 11:16\]", np.sin, backward, X=(20, 20))
+
     def test_step_function(self):
         self.explains("zero throughout.*passes dout through", np.floor, lambda g, y, x: g, X=SMALL)
 
@@ -111,6 +133,10 @@ class TestCotangent(Diagnosed):
             ("squared", np.square, "applies dout twice"),
             ("clipped", lambda g: np.clip(g, -0.3, 0.3), "right for a small dout"),
             ("first_only", lambda g: g.flat[0], "only the first element of dout"),
+            ("first_column", lambda g: g[:, :1], "only the first slice of dout along axis 1"),
+            ("first_column_and_doubled", lambda g: 2 * g[:, :1], None),
+            ("rounded", lambda g: g.astype(np.float16), "rounds to a lower precision inside"),
+            ("rounded_and_biased", lambda g: g.astype(np.float16) * np.linspace(1, 1.01, 7) ** 2, None),
             ("averaged", np.mean, "only the mean of dout"),
             ("plus_one", lambda g: g + 1, "a term that does not depend on dout"),
             ("ignored_and_doubled", lambda g: 2.0, None),
@@ -211,6 +237,16 @@ class TestMixups(Diagnosed):
     def test_wrong_axis(self):
         self.explains("the wrong axis", softmax, lambda g, y, x: y * (g - (g * y).sum(0)), X=SMALL)
 
+    def test_bad_remainder_loop_is_no_wrong_axis(self):
+        def backward(g, y, x):
+            return g * np.where(np.arange(x.shape[1]) < x.shape[1] // 4 * 4, np.cos(x), np.exp(x))
+
+        self.explains(None, np.sin, backward, X=(8, 11))
+
+    def test_one_sided_clamp_is_no_wrong_sign(self):
+        backward = lambda g, y, x: g * np.cosh(np.minimum(x, 2))
+        self.explains(None, np.sinh, backward, X=self.uniform(0, 3, 60))
+
     def test_not_symmetrised(self):
         self.explains("averaged with its transpose", lambda x: (x + x.T) / 2, lambda g, y, x: g, X=(5, 5))
 
@@ -246,6 +282,9 @@ class TestTerms(Diagnosed):
 
     def test_normaliser_term(self):
         self.explains("the error is a multiple of Out", softmax, lambda g, y, x: g * y, X=SMALL)
+
+    def test_normaliser_term_of_log_probabilities(self):
+        self.explains(r"a multiple of exp\(Out\)", lambda x: np.log(softmax(x)), lambda g, y, x: g, X=SMALL)
 
     def test_rows_too_short_to_tell(self):
         self.explains(None, softmax, lambda g, y, x: g * y, X=(20, 3))
@@ -328,7 +367,10 @@ class TestNarrowDtypes(Diagnosed):
     def test_overflow(self):
         forward, backward = lambda x: np.logaddexp(0, x), lambda g, y, x: g * np.exp(x) / (1 + np.exp(x))
         self.explains(
-            "overflow or saturate in float16.*right in float64", forward, backward, X=self.uniform(5, 20, 40)
+            "overflow at large values in float16.*right in float64",
+            forward,
+            backward,
+            X=self.uniform(5, 20, 40),
         )
 
     @parameterized.expand([("finite_overflow", 200, "overflow"), ("underflow", 1e-5, "underflow")])
@@ -336,6 +378,20 @@ class TestNarrowDtypes(Diagnosed):
         forward = lambda x: np.linalg.norm(x.astype(float)).astype(x.dtype)
         backward = lambda g, y, x: g * x / np.sqrt((x * x).sum())
         self.explains(cause, forward, backward, X=scale * self.uniform(0.5, 1, 40))
+
+    def test_underflow_at_large_values_is_not_called_an_overflow(self):
+        forward, backward = (
+            lambda x: np.logaddexp(0, -x) + x,
+            lambda g, y, x: g / np.exp(-x) / (1 + 1 / np.exp(-x)),
+        )
+        quiet = np.errstate(all="ignore")(backward)
+        self.explains("underflow or saturation at large values", forward, quiet, X=self.uniform(5, 30, 40))
+
+    def test_silent_overflow_in_float32(self):
+        self.dtype = "float32"
+        forward = lambda x: np.linalg.norm(x.astype(float)).astype(x.dtype)
+        quiet = np.errstate(all="ignore")(lambda g, y, x: g * x / np.sqrt((x * x).sum()))
+        self.explains("overflow.* in float32", forward, quiet, X=1e22 * self.uniform(1, 2, 40))
 
     def test_nan_at_any_size_is_no_overflow(self):
         backward = lambda g, y, x: changed(sin_grad, 3, np.nan if x.itemsize == 2 else 1)(g, y, x)
@@ -345,7 +401,9 @@ class TestNarrowDtypes(Diagnosed):
     def test_running_sum(self, dtype):
         self.dtype = dtype
         backward = lambda g, y, x, b: (g, np.add.accumulate(g, 0, dtype=g.dtype)[-1])
-        self.explains(f"a long sum accumulates rounding in {dtype}", np.add, backward, X=(4000, 4), B=(4,))
+        cause = f"a long sum accumulates rounding in {dtype}"
+        failure = self.explains(cause, np.add, backward, X=(4000, 4), B=(4,))
+        self.assertRegex(failure.extent, r"^(all|at least \d of) 4 elements$")
 
     def test_short_sum_is_no_rounding(self):
         def backward(g, y, x, b):

@@ -83,7 +83,7 @@ class TestNarrowDtypes(Diagnosed):
     def test_overflow(self):
         forward, reference = lambda x: np.log1p(np.exp(x)), lambda x: np.logaddexp(0, x)
         failure = self.output_failure(forward, reference, X=self.uniform(1, 20, 200))
-        self.has_cause(failure, "overflow or saturate in float16.*right in float64")
+        self.has_cause(failure, "overflow at large values in float16.*right in float64")
         self.assertRegex(failure.extent, r"\(infinite\), all where X > 11")
 
     def test_overflow_with_a_wrong_formula(self):

@@ -14,9 +14,16 @@ from optest.checks.runner import copies
 from optest.dtypes import Array
 from optest.kernel import Arrays
 from optest.numerics.ladder import NOISY, Noise, climb
-from optest.numerics.sampling import Draws
+from optest.numerics.sampling import Draws, finite
 from optest.numerics.site import Site
 from optest.report.diagnosis.budget import Budget
+
+# Adding the same terms in another order moves a result by up to this many roundings.
+REORDERING = 2**8
+# A bar this many times the measured noise is not rounding.
+ROUGH = 8
+# Scales a fresh cotangent, so that rounding never makes it exactly 1.
+COTANGENT = 0.9
 
 
 @dataclass(frozen=True)
@@ -97,6 +104,11 @@ class Bench:
     def claimed(self) -> Array:
         return np.atleast_1d(self.backward(self.arguments))
 
+    @cached_property
+    def linear(self) -> bool:
+        """Whether backward follows the sign and the size of dout. A power of two scales exactly."""
+        return self.same(finite(self.claimed), finite(-4 * self.pull(-self.w / 4)))
+
     def forward(self, inputs: Arrays) -> Arrays:
         return copies(self.budget.metered(self.flat.runner.forward)(copies(inputs)))
 
@@ -113,7 +125,7 @@ class Bench:
         return np.atleast_1d(self.backward(replace(self.arguments, douts=self.point.cotangents(w))))
 
     def fresh(self) -> Array:
-        return self.point.defined_part(self.flat.y.rounded(0.9 * self.draws.signed(self.w.size)))
+        return self.point.defined_part(self.flat.y.rounded(COTANGENT * self.draws.signed(self.w.size)))
 
     def signs(self) -> Array:
         """Random values of size 0.5 to 1, like the input."""
@@ -121,7 +133,7 @@ class Bench:
 
     def same(self, a: Array, b: Array) -> bool:
         """Whether two of backward's results differ by no more than the order of a sum."""
-        return bool(np.abs(a - b).max() <= 2**8 * self.backward_eps * np.abs(a).max())
+        return bool(np.abs(a - b).max() <= REORDERING * self.backward_eps * np.abs(a).max())
 
     def packed(self, step: Array) -> Array:
         vector = np.zeros(self.flat.x.size)
@@ -143,7 +155,7 @@ class Bench:
         rungs = climb(function, self.point, self.packed(step), [1.0])
         value, bar = rungs.change[0], np.where(np.isfinite(self.point.y), rungs.bar[0], 0)
         moved = (value != 0) | (bar != 0)
-        rough = np.where(bar > 8 * self.noise.size, bar, 0)
+        rough = np.where(bar > ROUGH * self.noise.size, bar, 0)
         return Change(value, np.where(moved, np.maximum(bar, self.noise.size), 0), rough, moved)
 
     def moved(self, offset: Array) -> Bench | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
@@ -69,10 +69,6 @@ def attempt(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T
         return function(*args, **kwargs)
     except (Exception, Exhausted):
         return None
-
-
-def first_cause(hypotheses: Iterable[Callable[[T], Cause | None]], subject: T) -> Cause | None:
-    return next(filter(None, (attempt(hypothesis, subject) for hypothesis in hypotheses)), None)
 
 
 @contextmanager

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from optest.dtypes import Array
 from optest.kernel import Arrays
-from optest.numerics.sampling import finite
+from optest.numerics.sampling import finite, norm
 from optest.report.diagnosis.bench import Arguments, Bench
 from optest.report.diagnosis.budget import Cause
 from optest.report.diagnosis.oracle import Trial, first_repair, passes
+from optest.report.diagnosis.rearranging import long_axes
 from optest.report.diagnosis.survey import Survey
 
+# A trial's own output; no slot is named so.
 TOTAL = "@total"
 # Scales dout far below any threshold that a kernel would clip it at; a power of two is exact.
 SMALL = 2.0**-12
+# The mean of this many calls has an eighth of their random error; half of that gain is asked.
+REPEATS, LEAST_GAIN = 64, 4.0
 
 
 def not_linear(survey: Survey) -> Cause | None:
     """A gradient is linear in dout. One that is not ignores it, or changes it first."""
     bench, w = survey.bench, survey.bench.w
-    if bench.same(bench.claimed, -4 * bench.pull(-w / 4)):
+    if bench.linear:
         return None
     if _as_if(bench, np.ones_like) and _right_for_sum(bench, scaled=False):
         text = "backward ignores dout: its result never changes with dout, and is right only for a dout of 1"
@@ -78,6 +83,51 @@ def collapsed(survey: Survey) -> Cause | None:
         if _as_if(bench, pick) and _right_for_sum(bench, scaled=True):
             return Cause(f"backward uses only the {what} of dout, and is right when all of dout is the same")
     return None
+
+
+def first_slice(survey: Survey) -> Cause | None:
+    """One slice of dout in place of the others, as a forgotten offset or stride leaves it."""
+    bench, outputs = survey.bench, survey.bench.flat.y
+    if len(outputs.names) > 1:
+        return None
+    (name,), (shape,) = outputs.names, outputs.shapes
+
+    def repeated(axis: int, w: Array) -> Array:
+        return outputs.pack({name: np.broadcast_to(outputs.views(w)[name].take([0], axis), shape)})
+
+    def total(axis: int, outs: Arrays) -> Arrays:
+        return {TOTAL: outs[name].sum(axis, keepdims=True)}
+
+    def spread(a: Arguments) -> Array:
+        return bench.backward(a.with_douts({name: np.broadcast_to(a.douts[TOTAL], shape)}))
+
+    for axis in long_axes(shape):
+        if _as_if(bench, partial(repeated, axis)) and passes(bench, Trial(spread, partial(total, axis))):
+            return Cause(
+                f"backward uses only the first slice of dout along axis {axis}, "
+                "and is right when all slices are the same"
+            )
+    return None
+
+
+def rounded(survey: Survey) -> Cause | None:
+    """Rounding falls differently for each multiple of dout. A wrong formula is always off alike."""
+    bench, errors = survey.bench, survey.errors
+    if not errors.varied or not errors.finite:
+        return None
+    scales = 2 ** np.linspace(-0.5, 0.5, REPEATS)
+    results = (bench.pull(scale * bench.w) / scale for scale in scales)
+    if bench.same(bench.claimed, first := next(results)):
+        return None
+    wrong, mean = errors.wrong & errors.judged, sum(results, first) / REPEATS
+    left = norm(np.abs(mean - errors.expected)[wrong]) / norm(np.abs(errors.actual - errors.expected)[wrong])
+    if not left * LEAST_GAIN <= 1:
+        return None
+    return Cause(
+        f"backward rounds to a lower precision inside: errors are about {errors.relative:.0e} relative, "
+        f"and averaging over {REPEATS} multiples of dout removes {np.floor(100 - 100 * left):.0f}% of them",
+        "Look for a cast to a narrower dtype.",
+    )
 
 
 def _as_if(bench: Bench, change: Callable[[Array], Array]) -> bool:

@@ -21,7 +21,12 @@ from optest.report.diagnosis.rearranging import long_axes
 from optest.report.diagnosis.regions import Region, box, run
 from optest.report.diagnosis.survey import Survey
 
+# Marks a trial's own outputs; no slot is named so.
 KEPT = "@kept"
+# Steps, as shares of the input, that tell positions apart: in float64, and through float32's noise.
+STEP, NOISY_STEP = 2.0**-16, 2.0**-6
+# A measured position counts as an element's if it is this near a whole number.
+NEAR = 0.25
 
 
 def dropped_output(survey: Survey) -> Cause | None:
@@ -127,7 +132,7 @@ def _sources(bench: Bench, inputs: Arrays) -> Array | None:
     A step that grows with the position, over a step that does not, gives the position away.
     """
     (out,), x = bench.flat.y.names, inputs[bench.name]
-    step = bench.scale * (2.0**-6 if bench.noisy else 2.0**-16)
+    step = bench.scale * (NOISY_STEP if bench.noisy else STEP)
 
     def change(weights: Array | float) -> Array:
         up, down = (
@@ -142,7 +147,7 @@ def _sources(bench: Bench, inputs: Arrays) -> Array | None:
     graded = change(1 + np.arange(x.size).reshape(x.shape) / x.size)
     position = np.where(even == 0, -1, (graded / even - 1) * x.size)
     sources = np.rint(position)
-    whole = (np.abs(position - sources) < 0.25) & (sources >= -1) & (sources < x.size)
+    whole = (np.abs(position - sources) < NEAR) & (sources >= -1) & (sources < x.size)
     return sources.astype(np.intp) if whole.all() and sources.ndim else None
 
 

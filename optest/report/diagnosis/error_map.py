@@ -15,6 +15,8 @@ from optest.report.diagnosis.survey import Survey
 MOST_CELLS = 2**16
 # Blocks that are probed, at two calls each, where the elements were not all measured.
 MOST_BLOCKS = 64
+# Setting up the probes takes a stencil and a backward, with some to spare.
+SIEVE_CALLS = 8
 
 
 def error_map(survey: Survey) -> Array:
@@ -25,7 +27,7 @@ def error_map(survey: Survey) -> Array:
         return coarse(known.reshape(bench.arguments.inputs[bench.name].shape))
     edges = _edges(known.shape, MOST_BLOCKS)
     blocks = _maxima(np.where(errors.wrong, known, 0), edges)
-    bench.budget.limit = bench.budget.spent + 2 * MOST_BLOCKS + 8  # the sieve itself takes a few
+    bench.budget.limit = bench.budget.spent + 2 * MOST_BLOCKS + SIEVE_CALLS
     with experimenting():
         attempt(_probe_blocks, survey, edges, blocks)
     return blocks

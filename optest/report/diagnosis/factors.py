@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import permutations
 from math import log, pi, sqrt
 
 import numpy as np
@@ -15,8 +16,16 @@ from optest.report.diagnosis.errors import Errors, number
 LEAST_DOUBT = 2e-8
 # A factor is named only if it is known to this share of its distance from 1 and from 0.
 NAMING = 0.01
+# Errors that all elements share can move a ratio by this many doubts, so fewer digits are shown.
+SAFETY = 4.0
+# A median of more values than this gets no sharper, for the same reason.
+MOST_AVERAGED = 64
+# The median deviations that cover a ratio's scatter: four standard deviations.
+DEVIATIONS = 6
 # Constants are written to about this share of themselves.
 DIGITS = 1e-6
+# A factor that has a name is shown to this share of its distance from 1 and from 0.
+NAMED_DIGITS = 1e-4
 # A ratio of counts is named only if chance would match one less often than this.
 CHANCE = 1e-4
 
@@ -38,7 +47,7 @@ class Factor:
         """Reads after "is"."""
         if self.value == -1:
             return f"-1 times {truth}: the sign is wrong"
-        return f"{self} times {truth}" + (f" (that is {self.name})" if self.name else "")
+        return f"{self} times {truth}" + (f" (which equals {self.name})" if self.name else "")
 
 
 def fit_factor(errors: Errors, arrays: Mapping[str, Array], precision: float) -> Factor | None:
@@ -54,12 +63,13 @@ def fit_factor(errors: Errors, arrays: Mapping[str, Array], precision: float) ->
         return None
     scatter = float(np.median(np.abs(ratios - value)))
     # A median sharpens with the sample, until errors that all elements share take over.
-    doubt = max(6 * scatter, precision * abs(value)) / min(ratios.size, 64) ** 0.5
+    doubt = max(DEVIATIONS * scatter, precision * abs(value)) / min(ratios.size, MOST_AVERAGED) ** 0.5
     factor = Factor(value, max(doubt, LEAST_DOUBT * abs(value)))
-    for named, name in _suspects(arrays) if factor.sharpness < NAMING else ():
-        if abs(named - value) <= factor.doubt:
-            return Factor(named, min(factor.doubt, 1e-4 * min(abs(named), abs(named - 1))), name)
-    return Factor(number(value, factor.doubt), factor.doubt, _description(factor, arrays))
+    reach = factor.doubt * float(np.clip(NAMING / factor.sharpness, 1, SAFETY))
+    for named, name in _suspects(errors, arrays) if factor.sharpness < NAMING else ():
+        if abs(named - value) <= reach:
+            return Factor(named, min(factor.doubt, NAMED_DIGITS * min(abs(named), abs(named - 1))), name)
+    return Factor(number(value, reach), factor.doubt, _description(factor, arrays))
 
 
 def _sizes(arrays: Mapping[str, Array]) -> dict[int, str]:
@@ -68,11 +78,25 @@ def _sizes(arrays: Mapping[str, Array]) -> dict[int, str]:
         sizes.setdefault(array.size, f"the size of {name}")
         for axis, length in enumerate(array.shape):
             sizes.setdefault(length, f"the length of axis {axis} of {name}")
+    for (name, array), (other, part) in permutations(arrays.items(), 2):
+        if part.size and array.size % part.size == 0:
+            sizes.setdefault(array.size // part.size, f"the size of {name} over that of {other}")
     return {n: f"for N = {n:,}, {what}" for n, what in sizes.items() if n > 2}
 
 
-def _suspects(arrays: Mapping[str, Array]) -> Iterator[tuple[float, str]]:
+def _suspects(errors: Errors, arrays: Mapping[str, Array]) -> Iterator[tuple[float, str]]:
     yield from ((value, "") for value in (-1.0, 2.0, 0.5))
+    # A mean that counts what is masked, or one that does not. Only an op that reduces can hold a mean.
+    if errors.judged.all() and any(array.size < errors.wrong.size for array in arrays.values()):
+        live = errors.expected != 0
+        for unit, flags in (("rows", live.any(-1)), ("elements", live))[live.ndim < 2 :]:
+            kept, total = int(flags.sum()), flags.size
+            if 0 < kept < total:
+                why = f"{kept:,} of {total:,} {unit} get a gradient"
+                yield from (
+                    (kept / total, f"{kept}/{total}; {why}"),
+                    (total / kept, f"{total}/{kept}; {why}"),
+                )
     forms: dict[str, Callable[[int], float]] = {
         "1/N": lambda n: 1 / n,
         "N": float,

@@ -16,6 +16,8 @@ from optest.report.diagnosis.budget import LARGE
 STEP = 2.0**-6
 # Up to this many indices are told apart for certain, at two calls a bit.
 FEW, FEW_IN_LARGE = 256, 16
+# Up to these sizes, finding the lanes of a pointwise op or of a batch costs more calls than it saves.
+SMALL_POINTWISE, SMALL_BATCH = 15, 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def find_lanes(bench: Bench) -> Lanes:
     batch: dict[int, list[int | None]] = {}
     if _pointwise(bench):
         batch = {axis: [axis] * len(outputs.names) for axis in range(len(shape))}
-    elif bench.x.size > 4:
+    elif bench.x.size > SMALL_BATCH:
         for axis in range(len(shape)):
             if shape[axis] > 1 and (partners := _partners(bench, axis)):
                 batch[axis] = partners
@@ -58,7 +60,7 @@ def _touched(bench: Bench, mask: Array) -> list[Array]:
 
 
 def _pointwise(bench: Bench) -> bool:
-    if bench.x.size < 16 or any(shape != bench.x.shape for shape in bench.flat.y.shapes):
+    if bench.x.size <= SMALL_POINTWISE or any(shape != bench.x.shape for shape in bench.flat.y.shapes):
         return False
     masks = (half.reshape(bench.x.shape) for half in _halves(bench, bench.x.size))
     return all(not (touched & ~mask).any() for mask in masks for touched in _touched(bench, mask))

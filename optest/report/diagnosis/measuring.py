@@ -9,6 +9,7 @@ import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.sampling import finite, typical
+from optest.numerics.witness import TAIL
 from optest.report.diagnosis.bench import Bench, Change
 from optest.report.diagnosis.errors import Errors
 from optest.report.diagnosis.lanes import Lanes
@@ -17,8 +18,16 @@ from optest.report.diagnosis.lanes import Lanes
 BARS = 6.0
 # An element whose bar is above this share of its slope, and is not rounding, is on a kink.
 KINK = 0.02
-# An approximation may be off by this share of an element that is tiny beside a typical one.
-TAIL = 0.15
+# Backward's formula may take this many roundings.
+ROUNDINGS = 16
+# In float64: about the cube root of eps, as a share of the input, and the ratio to the other steps tried.
+STEP, STEP_RATIO = 2.0**-17, 2**7
+# Noise leaves a narrower range of useful steps, which ends at this share of the input.
+NOISY_STEP_RATIO, LARGEST_STEP = 8, 0.25
+# Another step is preferred only if it is this many times sharper.
+SHARPER = 8
+# A bar below this share of the error that a formula may have needs no other step.
+SHARP = 1 / 16
 # The calls of one central stencil.
 STENCIL_CALLS = 4
 
@@ -50,9 +59,10 @@ class Measurement:
         best = 0
         for turn, step in enumerate(self.steps):
             before = self.bar[element]
-            if not turn or self._blunt(column):
+            # A wrong element that shows no slope may only need a larger step.
+            if not turn or self._blunt(column) or self.flat[element]:
                 self._measure(column, step)
-                best = turn if self.bar[element] < before / 8 else best
+                best = turn if self.bar[element] < before / SHARPER else best
         self.steps.insert(0, self.steps.pop(best))
         return column
 
@@ -70,7 +80,7 @@ class Measurement:
         allowed += np.minimum(tolerance.formula * usual, TAIL * self.size)
         allowed += tolerance.relative * np.maximum(self.size, usual)
         # A slope such as 1 - y * y loses the last bits of 1, however small it is.
-        allowed += 16 * bench.backward_eps * (self.size + min(float(np.abs(self.truth).max()), 1.0))
+        allowed += ROUNDINGS * bench.backward_eps * (self.size + min(float(np.abs(self.truth).max()), 1.0))
         judged = np.isfinite(self.bar) & ~self.kink
         wrong = judged & ~(np.abs(claimed - self.truth) <= allowed)
         if (ties := self._ties(wrong)).any():
@@ -100,7 +110,7 @@ class Measurement:
 
     def _blunt(self, column: int) -> bool:
         elements = self.lanes.elements[:, column]
-        goal = max(self.bench.site.tolerance.formula / 16, 8 * self.bench.precision)
+        goal = max(SHARP * self.bench.site.tolerance.formula, SHARPER * self.bench.precision)
         idle = self.flat[elements] & (self.bench.claimed.reshape(-1)[elements] == 0)
         return bool((~(self.bar[elements] <= goal * self.size[elements]) & ~idle).any())
 
@@ -136,8 +146,10 @@ class Measurement:
 
 def _steps(bench: Bench) -> list[Array]:
     """Steps of one size, steps in proportion to each element, and then larger and smaller ones."""
-    share, ratio = (bench.noise.level ** (1 / 3), 8) if bench.noisy else (2.0**-17, 2**7)
+    share, ratio = (bench.noise.level ** (1 / 3), NOISY_STEP_RATIO) if bench.noisy else (STEP, STEP_RATIO)
     own = np.abs(finite(bench.x.reshape(-1)))
     even = np.broadcast_to(share * bench.scale, own.shape)
     relative = np.where(own > 0, share * own, even)
-    return [even, relative, even * min(ratio, 0.25 / share), relative / ratio]
+    steps = [even, relative, even * min(ratio, LARGEST_STEP / share), relative / ratio]
+    # Tiny or huge inputs may go into a function that bends on the scale of 1.
+    return steps if 1 / ratio <= bench.scale <= ratio else [*steps, np.broadcast_to(share, own.shape)]

@@ -22,16 +22,34 @@ Repairs = Iterator[tuple[Cause, Repair]]
 
 # Secant steps towards an offset; one that is real settles in three or four.
 SECANTS = 8
+# The first of them, as a share of the element, and the share to which the offset is reported.
+FIRST_OFFSET, OFFSET_DIGITS = 2.0**-10, 1e-2
 
 
 def misplaced(survey: Survey) -> Cause | None:
-    return first_repair(survey, _placements(survey.bench)) if survey.errors.count > 1 else None
+    return first_repair(survey, _placements(survey)) if survey.errors.count > 1 else None
 
 
 def wrong_argument(survey: Survey) -> Cause | None:
     # Other values may merely step round a NaN in some elements.
     telling = survey.errors.finite or not survey.partial
     return first_repair(survey, _substitutions(survey.bench)) if telling else None
+
+
+def negated_input(survey: Survey) -> Cause | None:
+    """A comparison turned round, or a minimum for a maximum."""
+    bench, name = survey.bench, survey.bench.name
+
+    def negated(a: Arguments) -> Arguments:
+        return a.with_input(name, -a.inputs[name])
+
+    def repair(a: Arguments) -> Array:
+        return bench.backward(negated(a))
+
+    # It must hold for both signs: an even gradient would otherwise just step round a one-sided fault.
+    if not (mends(survey, repair) and passes(bench, Trial(repair, inputs=negated(bench.arguments).inputs))):
+        return None
+    return Cause(f"backward is right when it is handed -{name} in place of {name}")
 
 
 def conjugated(survey: Survey) -> Cause | None:
@@ -79,7 +97,7 @@ def offset_input(survey: Survey) -> Cause | None:
         return bench.backward(a.with_input(name, a.inputs[name] + offset))
 
     last, last_gap = 0.0, float(errors.actual[at] - errors.expected[at])
-    offset = 2.0**-10 * float(abs(bench.x[at]) or bench.scale)
+    offset = FIRST_OFFSET * float(abs(bench.x[at]) or bench.scale)
     for _ in range(SECANTS):
         gap = float(shifted(offset, bench.arguments)[at] - errors.expected[at])
         if gap == last_gap or not np.isfinite(gap):
@@ -87,7 +105,7 @@ def offset_input(survey: Survey) -> Cause | None:
         last, offset, last_gap = offset, offset - gap * (offset - last) / (gap - last_gap), gap
         if abs(gap) < errors.allowed[at]:
             break
-    offset = number(offset, 1e-2 * abs(offset))
+    offset = number(offset, OFFSET_DIGITS * abs(offset))
     if not mends(survey, partial(shifted, offset)):
         return None
     return Cause(
@@ -96,7 +114,8 @@ def offset_input(survey: Survey) -> Cause | None:
     )
 
 
-def _placements(bench: Bench) -> Repairs:
+def _placements(survey: Survey) -> Repairs:
+    bench = survey.bench
     x = bench.arguments.inputs[bench.name]
 
     def moved(move: Move, a: Arguments) -> Array:
@@ -129,7 +148,8 @@ def _placements(bench: Bench) -> Repairs:
             )
     # Only if all arrays keep their size together can a kernel with fixed bounds stay inside them.
     arrays = (*bench.arguments.inputs.values(), *bench.point.outs.values())
-    if all(array.shape == x.shape or array.size == 1 for array in arrays):
+    # A pointwise op has no axis to get wrong: another shape would merely step round its fault.
+    if not survey.pointwise and all(array.shape == x.shape or array.size == 1 for array in arrays):
         for a, b in combinations(long_axes(x.shape), 2):
             trouble = (
                 "works along the wrong axis" if len(bench.arguments.inputs) == 1 else "mixes up two axes"
@@ -173,11 +193,6 @@ def _substitutions(bench: Bench) -> Repairs:
                     Cause(f"backward reads {x} in the wrong order: it is right once that is {words}"),
                     partial(changed, x, move),
                 )
-    name = bench.name
-    yield (
-        Cause(f"backward is right when it is handed -{name} in place of {name}"),
-        partial(changed, name, np.negative),
-    )
 
 
 def _alike(a: Array, b: Array) -> bool:

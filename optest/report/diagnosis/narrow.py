@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -15,15 +15,23 @@ from optest.numerics.sampling import Draws
 from optest.report.diagnosis.bench import widened
 from optest.report.diagnosis.budget import Cause, attempt
 from optest.report.diagnosis.errors import Errors
+from optest.report.diagnosis.regions import FEW_RIGHT
+from optest.results import Failure
 
 # Powers of two, which scale exactly: from just out of range to the square of float32's.
 POWERS = (1, 3, 6, 10, 24, 64)
+# Larger powers read better as 2**n.
+LAST_IN_FULL = 10
 # Results agree if they are this many roundings apart, as a share of the element and of a usual one.
 ROUNDINGS = 16
 # Summing in pieces cuts the error of a running sum by their number's root at least; half of that is asked.
 PIECES, LEAST_GAIN = 64, 4.0
 # So few terms a result that no way of adding them can go wrong.
 FEW_TERMS = 4
+# A result within this many subnormal steps of zero has too few bits left to compare.
+VANISHED = 64
+# A value that an overflow has turned into 0 is off by at least this share.
+LOST = 0.5
 
 
 @dataclass(frozen=True)
@@ -55,17 +63,30 @@ def free_inputs(subject: Subject) -> tuple[str, ...]:
     return tuple(n for n, a in arrays if dtypes.is_floating(a.dtype) and a.size and n not in subject.exact)
 
 
-def out_of_range(twins: Twins) -> Cause | None:
+def explain_narrow(failure: Failure, twins: Twins) -> tuple[Failure, Cause | None]:
+    if cause := attempt(_out_of_range, twins):
+        return failure, cause
+    cause, errors = attempt(_bad_sum, twins), twins.errors
+    if cause and errors.count < errors.wrong.size <= FEW_RIGHT:
+        # Each of a few long sums has this rounding, and chance decides which of them cross the limit.
+        failure = replace(failure, extent=f"at least {errors.count} of {errors.wrong.size} elements")
+    return failure, cause
+
+
+def _out_of_range(twins: Twins) -> Cause | None:
     errors = twins.errors
-    if errors.finite and not _overflow_seen(twins):
+    seen = _overflow_seen(twins)
+    if errors.finite and not (seen or _overflow_likely(twins)):
         return None
     groups = [(name,) for name in twins.free] + [twins.free] * (len(twins.free) > 1)
     signs = (-1,) if errors.finite else (-1, 1)
     for sign, power, names in product(signs, POWERS, groups):
         scaled = twins.changed({n: widened(twins.arguments[n]) * 2.0 ** (sign * power) for n in names})
         if attempt(twins.agree, scaled):
-            trouble = "large values overflow or saturate" if sign < 0 else "small values underflow"
-            size = 2**power if power < 20 else f"2**{power}"
+            # exp(-x * x) underflows for a large x, and 1 / x overflows for a small one.
+            unseen = "overflow, underflow or saturation" if sign < 0 else "underflow or overflow"
+            trouble = f"{'overflow' if seen else unseen} at {'large' if sign < 0 else 'small'} values"
+            size = 2**power if power <= LAST_IN_FULL else f"2**{power}"
             factor = f"{'divided' if sign < 0 else 'multiplied'} by {size}"
             return Cause(
                 f"{trouble} in {twins.dtype}: it is right in {twins.wide_dtype}, "
@@ -75,7 +96,7 @@ def out_of_range(twins: Twins) -> Cause | None:
     return None
 
 
-def bad_sum(twins: Twins) -> Cause | None:
+def _bad_sum(twins: Twins) -> Cause | None:
     for name in reversed(twins.free) if twins.errors.finite else ():
         left = _left_by_pieces(twins, name)
         if left * LEAST_GAIN <= 1:
@@ -117,17 +138,25 @@ def _close(actual: Array, truth: Array, dtype: DType) -> bool:
     lost = dtypes.underflow(dtype)
     limit = ROUNDINGS * dtypes.eps(dtype) * (size + usual) + lost
     # Results that have all but vanished agree whatever the kernel does.
-    return bool(usual > 64 * lost and (np.abs(actual - truth) <= limit).all())
+    return bool(usual > VANISHED * lost and (np.abs(actual - truth) <= limit).all())
 
 
 def _overflow_seen(twins: Twins) -> bool:
-    """An overflow can end in a finite result, as in x / inf. NumPy reports it, or bfloat16 is free of it."""
+    """Whether NumPy reports one. A compiled kernel, or one that silences NumPy, never does."""
     seen: list[str] = []
     with np.errstate(over="call", call=lambda kind, flag: seen.append(kind)):
         twins.narrow(twins.arguments)
-    errors = twins.errors
-    if seen or twins.dtype != dtypes.FLOAT16 or errors.relative < 0.5:
-        return bool(seen)
+    return bool(seen)
+
+
+def _overflow_likely(twins: Twins) -> bool:
+    """An overflow can end in a finite result, as in x / inf."""
+    if twins.errors.relative < LOST:
+        return False
+    if twins.dtype != dtypes.FLOAT16:
+        squares = (np.square(widened(twins.arguments[name])).sum().astype(twins.dtype) for name in twins.free)
+        return any(np.isinf(square) for square in squares)
+    # bfloat16 is as coarse, but has the range.
     ranged = {
         n: a.astype(dtypes.BFLOAT16) if a.dtype == dtypes.FLOAT16 else a for n, a in twins.arguments.items()
     }

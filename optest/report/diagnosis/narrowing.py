@@ -9,13 +9,15 @@ import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.sampling import finite, norm
-from optest.report.diagnosis.measuring import KINK, Measurement
+from optest.report.diagnosis.measuring import ROUNDINGS, Measurement
 from optest.report.diagnosis.regions import Region, borders, box, run
 
 # A sum over many outputs is nearly normal, so fewer bars do than for the worst of many elements.
 BARS = 4.0
 # Outputs on kinks are left out of a probe, as long as they are this few.
 MOST_KINKS = 0.25
+# A probe sums many outputs, so a bar of even this share of an output's change spoils it.
+FAINT_KINK = 8e-5
 
 
 class Sieve:
@@ -25,7 +27,7 @@ class Sieve:
         self.bench = bench = measurement.bench
         self.step, change = measurement.overall
         usual = np.abs(change.value) + np.median(np.abs(change.value))
-        kinked = ~(change.rough <= KINK * 2.0**-8 * usual) & (not bench.noisy) | ~np.isfinite(change.bar)
+        kinked = ~(change.rough <= FAINT_KINK * usual) & (not bench.noisy) | ~np.isfinite(change.bar)
         few = 0 < kinked.mean() <= MOST_KINKS
         self.w = np.where(kinked, 0, bench.w) if few else bench.w
         self.claimed = bench.pull(self.w) if few else bench.claimed
@@ -39,7 +41,7 @@ class Sieve:
             return np.inf, 0.0
         step = np.where(mask, self.step, 0)
         change = (bench.shift(step) - bench.shift(-step)) / 2
-        share = tolerance.formula + tolerance.relative + 16 * bench.backward_eps
+        share = tolerance.formula + tolerance.relative + ROUNDINGS * bench.backward_eps
         limit = BARS * (norm(self.bar[change != 0]) + share * norm(terms))
         return abs(float(np.dot(self.w, finite(change)) - terms.sum())), limit
 

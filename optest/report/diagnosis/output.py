@@ -12,9 +12,9 @@ from optest.dtypes import Array, DType
 from optest.kernel import Arrays
 from optest.numerics.sampling import Draws
 from optest.report.diagnosis.bench import widened
-from optest.report.diagnosis.budget import Budget, Cause, attempt, first_cause
+from optest.report.diagnosis.budget import Budget, Cause, attempt
 from optest.report.diagnosis.errors import Errors
-from optest.report.diagnosis.narrow import Twins, bad_sum, free_inputs, out_of_range
+from optest.report.diagnosis.narrow import Twins, explain_narrow, free_inputs
 from optest.report.diagnosis.regions import guides_for
 from optest.report.diagnosis.values import described, first_pattern
 from optest.results import Failure
@@ -29,7 +29,7 @@ def explain_output(failure: Failure, mismatch: Mismatch, budget: Budget) -> tupl
     twins = _right_when_wide(runner, name, tensor.errors, budget)
     if twins is None:
         return failure, first_pattern(tensor) or attempt(_special_input, tensor.errors, inputs)
-    cause = first_cause((out_of_range, bad_sum), twins)
+    failure, cause = explain_narrow(failure, twins)
     if cause is None:
         note = (
             f"In {twins.wide_dtype} forward gives the expected values: look at what differs in {twins.dtype}."

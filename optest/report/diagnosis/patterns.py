@@ -12,15 +12,21 @@ from optest import dtypes
 from optest.dtypes import Array, DType
 from optest.kernel import Arrays
 from optest.report.diagnosis.bench import widened
-from optest.report.diagnosis.errors import ENOUGH, Errors, number
+from optest.report.diagnosis.errors import ENOUGH, Errors, number, varied
 from optest.report.diagnosis.factors import fit_factor
 from optest.report.diagnosis.rearranging import Move, rearrangements
-from optest.report.diagnosis.regions import Region
+from optest.report.diagnosis.regions import Region, place_words
 
 # With too few values to show a pattern, a usual suspect counts only if it matches this closely.
 LONE_MATCH = 1e-3
 # A narrower dtype explains errors up to this many of its roundings.
 ROUNDINGS = 16
+# Sorted values match if all are within this share of their limit; in 16 bits, if this share is equal.
+NEAR_EXACT, MOSTLY_EQUAL = 1 / 8, 0.9
+# Flags and small integers fall into place by chance, unless this many are wrong.
+MANY = 4 * ENOUGH
+# An offset is shown to about this share of itself at most.
+OFFSET_DIGITS = 1e-12
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ def _part(tensor: Tensor) -> tuple[Array, str]:
     errors, region = tensor.errors, tensor.region
     if not errors.right.any():
         return np.ones_like(errors.wrong), tensor.label
-    where = region.text if region else f"in those {errors.count:,} elements"
+    where = place_words(region, errors.count, errors.right)
     mask = errors.wrong | (region.mask & ~errors.right) if region else errors.wrong
     return mask, f"{where}, and only there, {tensor.label}"
 
@@ -88,7 +94,7 @@ def _linear(tensor: Tensor) -> Iterator[Pattern]:
     if errors.varied:
         gaps = (errors.actual - errors.expected)[errors.wrong].real
         middle = float(np.median(gaps))
-        offset = number(middle, float(np.median(np.abs(gaps - middle))) + 1e-12 * abs(middle))
+        offset = number(middle, float(np.median(np.abs(gaps - middle))) + OFFSET_DIGITS * abs(middle))
         text = f"a constant offset: {subject} is {abs(offset):.12g} too {'large' if offset > 0 else 'small'}"
         yield Pattern(text, lambda a, e: a - offset * mask - e)
 
@@ -136,14 +142,17 @@ def _permutation(tensor: Tensor) -> Iterator[Pattern]:
     errors = tensor.errors
     # Any two large samples of one distribution are close once sorted, so the match must be near exact.
     left = np.abs(residual(errors.actual, errors.expected))
-    exact = (left <= errors.allowed / 8).all() if tensor.dtype.itemsize > 2 else (left == 0).mean() > 0.9
+    if dtypes.is_half(tensor.dtype):
+        exact = (left == 0).mean() > MOSTLY_EQUAL
+    else:
+        exact = (left <= NEAR_EXACT * errors.allowed).all()
     if errors.varied and exact:
         yield Pattern(f"a permutation: {tensor.label} holds the right values in another order", residual)
 
 
 def _narrower(tensor: Tensor) -> Iterator[Pattern]:
     errors = tensor.errors
-    if tensor.dtype not in dtypes.FLOATS or np.unique(errors.actual[errors.wrong][:4096]).size < ENOUGH:
+    if tensor.dtype not in dtypes.FLOATS or not varied(errors.actual[errors.wrong]):
         return
     size = np.abs(errors.expected) + np.median(np.abs(errors.expected))
     for dtype in (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32):
@@ -162,6 +171,4 @@ def _unrounded(dtype: DType, actual: Array, expected: Array) -> Array:
 def _telling(tensor: Tensor) -> bool:
     """Few distinct values, such as flags, fall into place by chance unless there are many of them."""
     errors = tensor.errors
-    return (
-        errors.varied or errors.count >= 4 * ENOUGH or (errors.count > 1 and dtypes.is_floating(tensor.dtype))
-    )
+    return errors.varied or errors.count >= MANY or (errors.count > 1 and dtypes.is_floating(tensor.dtype))

@@ -13,10 +13,10 @@ from optest.checks.runner import copies
 from optest.dtypes import Array
 from optest.kernel import Arrays
 from optest.numerics.sampling import Draws
-from optest.report.diagnosis.bench import widened
-from optest.report.diagnosis.budget import Budget, Cause, first_cause
+from optest.report.diagnosis.bench import COTANGENT, widened
+from optest.report.diagnosis.budget import Budget, Cause
 from optest.report.diagnosis.errors import SHRINK
-from optest.report.diagnosis.narrow import Twins, bad_sum, free_inputs, out_of_range
+from optest.report.diagnosis.narrow import Twins, explain_narrow, free_inputs
 from optest.report.diagnosis.patterns import Pattern
 from optest.report.diagnosis.values import GRADIENT, described, first_pattern
 from optest.results import Failure
@@ -60,14 +60,15 @@ def explain_precision(failure: Failure, mismatch: Mismatch, budget: Budget) -> t
 
     def lasts(pattern: Pattern) -> bool:
         """A sum that stalls looks like a factor, but only under the cotangent that stalled it."""
-        fresh = arguments(narrow.origin.defined_part(0.9 * twins.draws.signed(w.size)))
+        fresh = arguments(narrow.origin.defined_part(COTANGENT * twins.draws.signed(w.size)))
         actual, truth, wrong = twins.narrow(fresh), twins.wide(fresh), tensor.errors.wrong
         left, error = (np.linalg.norm(v[wrong]) for v in (pattern.residual(actual, truth), actual - truth))
         return bool(error and left * SHRINK <= error)
 
     if wide.runner is not narrow.runner:  # another kernel, which says nothing of this one in a wider dtype
         return failure, first_pattern(tensor, lasts)
-    if cause := first_cause((out_of_range, bad_sum), twins):
+    failure, cause = explain_narrow(failure, twins)
+    if cause:
         return failure, cause
     note = f"Look at what backward does differently in {dtype} and in {twins.wide_dtype}."
     return replace(failure, notes=(*failure.notes, note)), first_pattern(tensor, lasts)

@@ -10,15 +10,22 @@ import numpy as np
 
 from optest import dtypes
 from optest.dtypes import Array
+from optest.report.diagnosis.errors import FAINT, Errors
 
 # A region may hold this many right elements for each wrong one: small errors fade out at its edge.
 IMPURITY = 0.25
 # A range of values is named only if chance would line the wrong elements up less often than this.
 CHANCE = 1e-3
+# With fewer right elements than this, faint errors point to no place.
+FEW_RIGHT = 16
 # The most separate indices that are worth listing.
 LISTED = 5
 # A stretch that covers more of a tensor than this says nothing.
 MOST_OF_IT = 0.75
+# A place that holds right elements too still says something, if it is at most this share of the tensor.
+SMALL_PART = 0.25
+# Padding of the usual 3, 5 and 7 wide windows, in up to three dimensions.
+BORDER_WIDTHS, BORDER_AXES = (1, 2, 3), 3
 
 
 @dataclass(frozen=True)
@@ -28,9 +35,9 @@ class Region:
     solid: bool = False  # one block or stretch
 
 
-def find_region(name: str, wrong: Array, right: Array, guides: Mapping[str, Array]) -> Region | None:
+def find_region(name: str, errors: Errors, guides: Mapping[str, Array]) -> Region | None:
     """``guides`` are arrays, of the same shape, whose values may decide which elements are wrong."""
-    count = int(wrong.sum())
+    wrong, right, count = errors.wrong, errors.right, errors.count
     if count in (0, wrong.size):
         return None
     special = [
@@ -38,12 +45,17 @@ def find_region(name: str, wrong: Array, right: Array, guides: Mapping[str, Arra
     ]
     if exact := next((region for region in special if not (region.mask & right).any()), None):
         return exact
+    telling = _beyond_chance(count, int(right.sum()))
+    # Among a few elements that are all near the limit, chance decides which ones cross it.
+    if errors.faintest < FAINT and right.sum() < max(FEW_RIGHT, errors.unclear.sum()) and not telling:
+        return None
     if count == 1 or not right.any():
         return single(name, wrong) if count == 1 else None
     places = list(_places(name, wrong, right))
-    values = (r for label, guide in guides.items() for r in _ranges(label, guide, wrong, right))
+    ranges = (r for label, guide in guides.items() for r in _ranges(label, guide, wrong, right))
+    values = (r for r in ranges if errors.abrupt or r.mask.mean() <= MOST_OF_IT)
     scored = []
-    for regions in (special, places, values if _beyond_chance(count, int(right.sum())) else ()):
+    for regions in (special, places, values if telling else ()):
         for region in regions:
             inside = int((region.mask & right).sum())
             if not inside:
@@ -52,7 +64,15 @@ def find_region(name: str, wrong: Array, right: Array, guides: Mapping[str, Arra
     inside, best = min(scored, key=lambda pair: pair[0], default=(0, None))
     if inside <= IMPURITY * min(count, int(right.sum())):
         return best
-    return next((place for place in places if place.mask.mean() <= 0.25), None)
+    smallest = min(places, key=lambda place: place.mask.mean())
+    return smallest if smallest.mask.mean() <= SMALL_PART else None
+
+
+def place_words(region: Region | None, count: int, exceptions: Array) -> str:
+    """Where a cause holds. ``exceptions`` marks the elements that it is known not to describe."""
+    if region is None:
+        return "in that element" if count == 1 else f"in those {count:,} elements"
+    return f"in some elements {region.text}" if (region.mask & exceptions).any() else region.text
 
 
 def single(name: str, wrong: Array) -> Region:
@@ -64,7 +84,7 @@ def single(name: str, wrong: Array) -> Region:
 
 def box(name: str, shape: tuple[int, ...], ranges: list[range]) -> Region:
     mask = np.zeros(shape, bool)
-    mask[tuple(slice(r.start, r.stop, r.step) for r in ranges)] = True
+    mask[_index(ranges)] = True
     cut = [axis for axis, r in enumerate(ranges) if len(r) < shape[axis]]
     text = f"{name}[{', '.join(_slice(r, n) for r, n in zip(ranges, shape, strict=True))}]"
     if len(cut) == 1 and len(shape) == 2:
@@ -91,8 +111,8 @@ def run(name: str, shape: tuple[int, ...], start: int, stop: int) -> Region:
 
 def borders(name: str, shape: tuple[int, ...]) -> Iterator[Region]:
     """The outermost elements along the last axes, which are an image's or a volume's."""
-    for axes in range(1, min(len(shape), 3) + 1):
-        for width in (1, 2, 3):
+    for axes in range(1, min(len(shape), BORDER_AXES) + 1):
+        for width in BORDER_WIDTHS:
             if min(shape[-axes:]) > 2 * width:
                 mask = np.ones(shape, bool)
                 mask[(slice(None),) * (len(shape) - axes) + (slice(width, -width),) * axes] = False
@@ -108,9 +128,11 @@ def _places(name: str, wrong: Array, right: Array) -> Iterator[Region]:
     used = [np.flatnonzero(wrong.any(tuple(a for a in axes if a != axis))) for axis in axes]
     ranges = [_progression(indices) for indices in used]
     for axis in reversed(axes):  # the whole axis, if no element speaks against it
-        wider = [*ranges[:axis], range(shape[axis]), *ranges[axis + 1 :]]
-        if not right[tuple(slice(r.start, r.stop, r.step) for r in wider)].any():
-            ranges = wider
+        span = ranges[axis]
+        for step in dict.fromkeys((span.step, 1)):
+            wider = [*ranges[:axis], range(span.start % step, shape[axis], step), *ranges[axis + 1 :]]
+            if not right[_index(wider)].any():
+                ranges = wider
     hull, line = box(name, shape, ranges), right.reshape(-1)
     whole_rows = wrong.ndim > 1 and len(ranges[-1]) == shape[-1]
     regular = any(r.step > 1 and len(r) > 3 for r in ranges)
@@ -129,15 +151,20 @@ def _places(name: str, wrong: Array, right: Array) -> Iterator[Region]:
     if positions.size > 2 and wrong.ndim > 1 and shape[-1] == shape[-2] > 2:
         offset = np.arange(shape[-1]) - np.arange(shape[-1])[:, None]
         parts = {"on": offset == 0, "above": offset > 0, "below": offset < 0, "off": offset != 0}
+        matrices = name if wrong.ndim == 2 else f"{name}'s last 2 axes"
         for where, mask in parts.items():
             if not (wrong & ~mask).any():
-                yield Region(np.broadcast_to(mask, shape), f"{where} the diagonal of {name}")
+                yield Region(np.broadcast_to(mask, shape), f"{where} the diagonal of {matrices}")
     for axis, indices in enumerate(used):
         if indices.size <= LISTED and indices.size < shape[axis]:
             mask = np.zeros(shape, bool)
             np.moveaxis(mask, axis, 0)[indices] = True
             index = ", ".join(str(indices.tolist()) if a == axis else ":" for a in axes)
             yield Region(mask, f"in {name}[{index}]")
+
+
+def _index(ranges: list[range]) -> tuple[slice, ...]:
+    return tuple(slice(r.start, r.stop, r.step) for r in ranges)
 
 
 def _progression(indices: Array) -> range:
@@ -158,7 +185,7 @@ def _special(label: str, guide: Array, wrong: Array) -> Iterator[Region]:
     value = values[0]
     odd = (value == 0 or np.isinf(value)) if dtypes.is_floating(guide.dtype) else value < 0
     if odd and (values == value).all():
-        yield Region(guide == value, f"where {label} is {value.real:g}")
+        yield Region(guide == value, f"where {label} is {value.real + 0:g}")
 
 
 def _ranges(label: str, guide: Array, wrong: Array, right: Array) -> Iterator[Region]:

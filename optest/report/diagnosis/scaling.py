@@ -8,15 +8,18 @@ from optest.dtypes import Array
 from optest.numerics.sampling import finite, typical
 from optest.report.diagnosis.bench import Bench
 from optest.report.diagnosis.budget import LARGE, Cause
-from optest.report.diagnosis.errors import ENOUGH, SHRINK
-from optest.report.diagnosis.factors import Factor, fit_factor
+from optest.report.diagnosis.errors import ENOUGH, SHRINK, varied
+from optest.report.diagnosis.factors import SAFETY, Factor, fit_factor
 from optest.report.diagnosis.measuring import BARS, Measurement
 from optest.report.diagnosis.oracle import Trial, fits, mends, passes
 from optest.report.diagnosis.rearranging import long_axes
+from optest.report.diagnosis.regions import place_words
 from optest.report.diagnosis.survey import Survey
 
 # How far the input moves to see whether a factor is constant. The second is for narrow domains.
 ELSEWHERE = (2.0**-4, 2.0**-9)
+# An element beyond this many times the input's scale moves no further than one of that size.
+OUTLYING = 4
 
 
 def all_zero(survey: Survey) -> Cause | None:
@@ -45,7 +48,8 @@ def whole_factor(survey: Survey) -> Cause | None:
 def local_factor(survey: Survey) -> Cause | None:
     if not survey.partial:
         return None
-    return _factor(survey, survey.suspects, f"{_where(survey)}, and only there, the gradient")
+    where = _where(survey, survey.errors.right)
+    return _factor(survey, survey.suspects, f"{where}, and only there, the gradient")
 
 
 def local_zero(survey: Survey) -> Cause | None:
@@ -56,7 +60,8 @@ def local_zero(survey: Survey) -> Cause | None:
     shaped = mask.reshape(bench.arguments.inputs[bench.name].shape)
     if not passes(bench, Trial(confine=lambda step: np.where(shaped, 0, step))):
         return None
-    return Cause(f"a factor of 0: backward leaves the gradient zero {_where(survey)}, and is right elsewhere")
+    where = _where(survey, errors.actual != 0)
+    return Cause(f"a factor of 0: backward leaves the gradient zero {where}, and is right elsewhere")
 
 
 def local_excess(survey: Survey) -> Cause | None:
@@ -68,8 +73,9 @@ def local_excess(survey: Survey) -> Cause | None:
         or not mends(survey, lambda a: np.where(mask, 0, bench.backward(a)))
     ):
         return None
+    where = _where(survey, errors.judged & (np.abs(errors.expected) > errors.allowed))
     return Cause(
-        f"the true gradient is zero {_where(survey)}, but backward gives one; it is right elsewhere",
+        f"the true gradient is zero {where}, but backward gives one; it is right elsewhere",
         "Mask the gradient as forward masks these elements.",
     )
 
@@ -109,8 +115,7 @@ def _factor(survey: Survey, mask: Array, subject: str) -> Cause | None:
         return None
     # Any wrong value is some multiple of the right one: it takes many inputs, or another, to show a factor.
     constant = _stays(survey, factor)
-    inputs = np.unique(bench.x[errors.wrong][:4096]).size
-    if not (constant or inputs >= ENOUGH) or not _scaled_passes(bench, ratio):
+    if not (constant or varied(bench.x[errors.wrong])) or not _scaled_passes(bench, ratio):
         return None
     text = f"{subject} is {factor.times('the true one')}"
     if constant is None:
@@ -125,7 +130,7 @@ def _stays(survey: Survey, factor: Factor) -> bool | None:
     bench, errors = survey.bench, survey.errors
     clarity = np.where(errors.wrong & errors.judged, finite(np.abs(errors.expected) / errors.allowed), 0)
     element = int(clarity.argmax())
-    size = np.minimum(np.where(bench.x == 0, bench.scale, np.abs(finite(bench.x))), 4 * bench.scale)
+    size = np.minimum(np.where(bench.x == 0, bench.scale, np.abs(finite(bench.x))), OUTLYING * bench.scale)
     for distance in ELSEWHERE:
         offset, drifts = bench.packed(distance * size * bench.signs()), []
         # Either way will do: the other may leave the range of values that is wrong.
@@ -134,7 +139,7 @@ def _stays(survey: Survey, factor: Factor) -> bool | None:
             measurement.steps = survey.measurement.steps[: 1 if bench.x.size >= LARGE else None]
             measurement.start(element)
             truth, claimed = measurement.truth[element], moved.claimed.reshape(-1)[element]
-            doubt = BARS * abs(factor.value) * measurement.bar[element] + 4 * factor.doubt * abs(truth)
+            doubt = BARS * abs(factor.value) * measurement.bar[element] + SAFETY * factor.doubt * abs(truth)
             if doubt < abs((factor.value - 1) * truth) / SHRINK:
                 doubt += 2 * bench.site.tolerance.formula * abs(claimed)
                 drifts.append(abs(claimed - factor.value * truth) / doubt)
@@ -145,5 +150,5 @@ def _stays(survey: Survey, factor: Factor) -> bool | None:
     return None
 
 
-def _where(survey: Survey) -> str:
-    return survey.region.text if survey.region else f"in those {survey.errors.count:,} elements"
+def _where(survey: Survey, exceptions: Array) -> str:
+    return place_words(survey.region, survey.errors.count, exceptions)

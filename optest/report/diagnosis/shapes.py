@@ -22,6 +22,8 @@ from optest.report.diagnosis.rearranging import Move
 
 # Each one costs a whole gradient check.
 MOST_CANDIDATES = 4
+# Every order of the axes is listed: enough for NCDHW.
+MOST_AXES = 5
 
 
 def explain_shape(error: ContractError, flat: Flat, budget: Budget) -> Cause | None:
@@ -48,7 +50,7 @@ def _candidates(name: str, returned: Array, x: Array) -> Iterator[tuple[Cause, M
             Cause(f"only the shape is wrong: the gradient is right once it is reshaped to {x.shape}"),
             np.asarray,
         )
-        for order in permutations(range(returned.ndim)) if returned.ndim <= 5 else ():
+        for order in permutations(range(returned.ndim)) if returned.ndim <= MOST_AXES else ():
             if tuple(returned.shape[a] for a in order) == x.shape:
                 text = f"a transpose is missing: the gradient is right with its axes in the order {order}"
                 yield Cause(text), partial(np.transpose, axes=order)

@@ -19,6 +19,8 @@ from optest.report.diagnosis.regions import MOST_OF_IT, Region, find_region, gui
 
 # Columns in a sample: a share is then known to about 10%. Large tensors afford fewer.
 SAMPLE, FIRST_SAMPLE = 32, 12
+# A large tensor is measured whole at once only if that takes no more calls than this.
+FEW_CALLS = 16
 
 
 @dataclass(frozen=True)
@@ -59,16 +61,17 @@ def take_survey(bench: Bench, witness: int | None) -> Survey:
     others = columns[columns != measurement.start(witness or 0)]
     share = bench.budget.left // 3  # the rest is for the causes
     inputs = bench.arguments.inputs
-    guides = guides_for(bench.x.shape, {bench.name: inputs[bench.name], **inputs})
+    # Where backward is not linear in dout, dout decides which elements are wrong.
+    groups = ({bench.name: inputs[bench.name], **inputs}, bench.point.outs) if bench.linear else ({},)
+    guides = [guides_for(bench.x.shape, arrays) for arrays in groups]
 
     def survey() -> Survey:
         errors = measurement.errors(witness)
-        return Survey(
-            bench, measurement, witness, errors, find_region(bench.name, errors.wrong, errors.right, guides)
-        )
+        region = next(filter(None, (find_region(bench.name, errors, group) for group in guides)), None)
+        return Survey(bench, measurement, witness, errors, region)
 
     # A large tensor may have one wrong element, which two calls can show.
-    cheap = others.size * measurement.calls <= (share if bench.x.size < LARGE else 16)
+    cheap = others.size * measurement.calls <= (share if bench.x.size < LARGE else FEW_CALLS)
     if not cheap and witness is not None and (alone := _alone(survey())):
         return alone
     if others.size * measurement.calls <= share:

@@ -31,6 +31,8 @@ def shared_term(survey: Survey) -> Cause | None:
     for name, array in {bench.name: own.inputs[bench.name], **own.outs}.items():
         if array.shape == bench.x.shape and array.dtype in dtypes.FLOATS:
             patterns[f"a multiple of {name}"] = finite(widened(array))
+            if name in own.outs and (array <= 0).all():  # log-probabilities
+                patterns[f"a multiple of exp({name})"] = np.exp(widened(array))
     long = long_axes(bench.x.shape)
     error = np.where(errors.judged, errors.actual - errors.expected, 0)
     for axes in [tuple(long)] * (len(long) > 1) + [(axis,) for axis in reversed(long)]:

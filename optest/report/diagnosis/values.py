@@ -45,9 +45,7 @@ def described(
     errors = Errors(actual, expected, limit, wrong, wrong | (np.isfinite(expected) & np.isfinite(actual)))
     if failure.extent:  # a bias, which the check saw in the larger elements together, not in any one
         errors = replace(errors, allowed=2 * limit + np.abs(expected) * dtypes.eps(dtype), judged=wrong)
-    region = attempt(
-        find_region, failure.tensor or label, wrong, errors.right, guides_for(wrong.shape, inputs)
-    )
+    region = attempt(find_region, failure.tensor or label, errors, guides_for(wrong.shape, inputs))
     failure = replace(
         failure,
         extent=failure.extent or counted_extent(replace(errors, judged=np.ones_like(wrong)), region),
