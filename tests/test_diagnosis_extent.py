@@ -175,6 +175,19 @@ class TestSampled(Diagnosed):
             self.failure(([10, 90], [20, 100])).extent, r"^only in X\[10:91, 20:101\]: at least 1"
         )
 
+    def test_kinks_that_a_probe_leaves_out_are_not_cleared(self):
+        x = self.uniform(1, 2, 8, 1000)
+        x[0, 0] = 0
+        backward = changed(lambda g, y, x: g[:, None] * np.sign(x), (5, 600), 2)
+        failure = self.gradient_failure(lambda x: np.abs(x).sum(1), backward, X=x)
+        self.assertRegex(failure.extent, r"in X\[5, 600\]; elsewhere, elements on kinks could not")
+
+    def test_blunt_sample_clears_nothing(self):
+        self.dtype, self.traits = "float32", {"dtypes": ["float32"]}
+        x = np.r_[3000, self.uniform(1, 2, 4999)]  # only the first element's slope stands out of the noise
+        failure = self.gradient_failure(sum_of_squares, lambda g, y, x: 2.1 * g * x, X=x)
+        self.assertRegex(failure.extent, "^at least 1 of 5,000 .*cannot judge the others one by one")
+
     def test_map_of_blocks(self):
         blocks = self.failure(np.s_[:10, 110:]).error_map()
         self.assertEqual(np.argwhere(blocks).tolist(), [[0, blocks.shape[1] - 1]])

@@ -76,7 +76,8 @@ class TestFactors(Diagnosed):
         self.explains(None, np.sin, lambda g, y, x: g * np.cos(x) * (2 + 1e-3 * np.sin(9 * x)), X=SMALL)
 
     def test_factor_that_follows_the_input(self):
-        failure = self.explains("the factor changes with X", np.linalg.norm, lambda g, y, x: g * x, X=(20,))
+        cause = "the factor changes with X|once it is divided by Out"
+        failure = self.explains(cause, np.linalg.norm, lambda g, y, x: g * x, X=(20,))
         self.assertNotIn("constant", failure.cause)
 
     def test_second_fault_spoils_the_factor(self):

@@ -40,7 +40,8 @@ def sampled_extent(errors: Errors, region: Region | None, sample: Array) -> str:
     drawn = sample & errors.judged & (region.mask if region else True)
     seen, wrong, unclear = (int((drawn & mask).sum()) for mask in (drawn, errors.wrong, errors.unclear))
     if wrong:
-        percent = f"about {float(f'{100 * wrong / seen:.2g}'):g}%{' or more' * bool(unclear)} of"
+        bound = bool(unclear) or errors.faintest < FAINT
+        percent = f"about {float(f'{100 * wrong / seen:.2g}'):g}%{' or more' * bound} of"
         share = "probably all" if wrong == seen else percent
         basis = f"estimated from a sample of {seen:,}"
     else:

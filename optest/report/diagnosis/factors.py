@@ -40,8 +40,13 @@ class Factor:
     def sharpness(self) -> float:
         return self.doubt / min(abs(self.value - 1), abs(self.value))
 
+    @property
+    def reach(self) -> float:
+        """How far a name or a short number may be from the value."""
+        return self.doubt * float(np.clip(NAMING / self.sharpness, 1, SAFETY))
+
     def __str__(self) -> str:
-        return f"{number(self.value, self.doubt):.12g}"
+        return f"{number(self.value, self.reach):.12g}"
 
     def times(self, truth: str) -> str:
         """Reads after "is"."""
@@ -65,11 +70,10 @@ def fit_factor(errors: Errors, arrays: Mapping[str, Array], precision: float) ->
     # A median sharpens with the sample, until errors that all elements share take over.
     doubt = max(DEVIATIONS * scatter, precision * abs(value)) / min(ratios.size, MOST_AVERAGED) ** 0.5
     factor = Factor(value, max(doubt, LEAST_DOUBT * abs(value)))
-    reach = factor.doubt * float(np.clip(NAMING / factor.sharpness, 1, SAFETY))
     for named, name in _suspects(errors, arrays) if factor.sharpness < NAMING else ():
-        if abs(named - value) <= reach:
+        if abs(named - value) <= factor.reach:
             return Factor(named, min(factor.doubt, NAMED_DIGITS * min(abs(named), abs(named - 1))), name)
-    return Factor(number(value, reach), factor.doubt, _description(factor, arrays))
+    return Factor(number(value, factor.doubt), factor.doubt, _description(factor, arrays))
 
 
 def _sizes(arrays: Mapping[str, Array]) -> dict[int, str]:

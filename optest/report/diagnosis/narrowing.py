@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 
 from optest.dtypes import Array
-from optest.numerics.sampling import finite, norm
+from optest.numerics.sampling import finite, norm, typical
+from optest.report.diagnosis.errors import Errors
 from optest.report.diagnosis.measuring import ROUNDINGS, Measurement
 from optest.report.diagnosis.regions import Region, borders, box, run
 
@@ -20,17 +21,23 @@ MOST_KINKS = 0.25
 FAINT_KINK = 8e-5
 
 
+def left_out(measurement: Measurement) -> Array:
+    """The packed outputs that a probe ignores, because they are on kinks."""
+    change, noisy = measurement.overall[1], measurement.bench.noisy
+    usual = np.abs(change.value) + np.median(np.abs(change.value))
+    kinked: Array = ~(change.rough <= FAINT_KINK * usual) & (not noisy) | ~np.isfinite(change.bar)
+    return kinked if kinked.mean() <= MOST_KINKS else np.zeros_like(kinked)
+
+
 class Sieve:
     """Tests any set of elements with two calls."""
 
     def __init__(self, measurement: Measurement) -> None:
         self.bench = bench = measurement.bench
         self.step, change = measurement.overall
-        usual = np.abs(change.value) + np.median(np.abs(change.value))
-        kinked = ~(change.rough <= FAINT_KINK * usual) & (not bench.noisy) | ~np.isfinite(change.bar)
-        few = 0 < kinked.mean() <= MOST_KINKS
-        self.w = np.where(kinked, 0, bench.w) if few else bench.w
-        self.claimed = bench.pull(self.w) if few else bench.claimed
+        kinked = left_out(measurement)
+        self.w = np.where(kinked, 0, bench.w)
+        self.claimed = bench.pull(self.w) if kinked.any() else bench.claimed
         self.bar = np.where(self.w == 0, 0, self.w * np.maximum(change.bar, bench.noise.size))
 
     def gap(self, mask: Array) -> tuple[float, float]:
@@ -45,20 +52,25 @@ class Sieve:
         limit = BARS * (norm(self.bar[change != 0]) + share * norm(terms))
         return abs(float(np.dot(self.w, finite(change)) - terms.sum())), limit
 
-    def clean(self, mask: Array, error: float) -> bool:
-        """Whether these elements are right. ``error`` is the gap that one wrong element makes."""
+    def clean(self, mask: Array, errors: Errors) -> bool:
+        """Whether these elements are right: the probe passes, and would not if they had such errors."""
         if not mask.any():
             return True
         gap, limit = self.gap(mask)
-        return gap <= limit < error / 2
+        error = errors.actual - errors.expected if errors.finite else errors.expected
+        one = typical(np.abs(error[errors.wrong] * self.step[errors.wrong])) or np.inf
+        # Beside one huge element, all the others may be off by the same share and add up to less.
+        every = errors.relative * norm(np.abs(self.claimed[mask] * self.step[mask]))
+        return gap <= limit < one / 2 and limit <= every / 2
 
 
-def enclose(sieve: Sieve, wrong: Array, error: float, guess: Region | None) -> Region | None:
-    """A region outside which all is right. ``wrong`` marks the wrong elements found so far."""
+def enclose(sieve: Sieve, errors: Errors, guess: Region | None) -> Region | None:
+    """A region outside which all is right. ``errors`` has the wrong elements found so far."""
+    wrong = errors.wrong
     name, shape = sieve.bench.name, wrong.shape
 
     def holds(region: Region) -> bool:
-        return not (wrong & ~region.mask).any() and sieve.clean(~region.mask, error)
+        return not (wrong & ~region.mask).any() and sieve.clean(~region.mask, errors)
 
     # The edges of a block are worth finding exactly.
     if guess and not guess.solid and holds(guess):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import ceil, floor, lgamma, log, log10
@@ -214,13 +215,13 @@ def _ranges(label: str, guide: Array, wrong: Array, right: Array) -> Iterator[Re
 
 
 def _between(low: float, high: float) -> float:
-    """A short number above ``low``, and at most ``high``."""
+    """A short number above ``low``, and at most ``high``: of those as short, the nearest to ``low``."""
     if low < 0 <= high:
         return 0.0
     if not np.isfinite(high - low):
         return high
-    for power in range(ceil(log10(max(abs(low), abs(high)))), -300, -1):
-        short = float(f"{floor(high / 10.0**power)}e{power}")
+    for power in range(ceil(log10(max(abs(low), abs(high)))), sys.float_info.min_10_exp, -1):
+        short = float(f"{floor(low / 10.0**power) + 1}e{power}")
         if low < short <= high:
             return short
     return high

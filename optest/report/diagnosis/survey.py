@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from optest.dtypes import Array
-from optest.numerics.sampling import typical
 from optest.report.diagnosis.bench import Bench
 from optest.report.diagnosis.budget import LARGE, attempt
 from optest.report.diagnosis.errors import Errors
 from optest.report.diagnosis.extent import counted_extent, sampled_extent
 from optest.report.diagnosis.lanes import find_lanes
 from optest.report.diagnosis.measuring import Measurement
-from optest.report.diagnosis.narrowing import Sieve, enclose
+from optest.report.diagnosis.narrowing import Sieve, enclose, left_out
 from optest.report.diagnosis.regions import MOST_OF_IT, Region, find_region, guides_for, single
 
 # Columns in a sample: a share is then known to about 10%. Large tensors afford fewer.
@@ -34,9 +33,12 @@ class Survey:
 
     @property
     def extent(self) -> str:
-        if self.sample is not None:
-            return sampled_extent(self.errors, self.region, self.sample)
-        return counted_extent(self.errors, self.region, int(self.measurement.kink.sum()))
+        if self.sample is None:
+            return counted_extent(self.errors, self.region, int(self.measurement.kink.sum()))
+        text = sampled_extent(self.errors, self.region, self.sample)
+        if self.region and left_out(self.measurement).any():
+            text += "; elsewhere, elements on kinks could not be judged"
+        return text
 
     @property
     def pointwise(self) -> bool:
@@ -93,7 +95,7 @@ def take_survey(bench: Bench, witness: int | None) -> Survey:
     errors = found.errors
     if not errors.count or not errors.right.any():
         return replace(found, region=None)
-    region = attempt(enclose, Sieve(measurement), errors.wrong, _one_gap(found), found.region)
+    region = attempt(enclose, Sieve(measurement), errors, found.region)
     if region is None or (region.mask.mean() > MOST_OF_IT and region is not found.region):
         return replace(found, region=None)
     if (region.mask & sample).sum() < SAMPLE / 4:
@@ -102,16 +104,8 @@ def take_survey(bench: Bench, witness: int | None) -> Survey:
     return replace(found, region=region)
 
 
-def _one_gap(survey: Survey) -> float:
-    """The gap that a usual wrong element makes in a probe."""
-    errors, step = survey.errors, survey.measurement.overall[0]
-    error = errors.actual - errors.expected if errors.finite else errors.expected
-    gaps = np.abs(error * step)[errors.wrong]
-    return typical(gaps) or np.inf
-
-
 def _alone(survey: Survey) -> Survey | None:
     wrong = survey.errors.wrong
-    if survey.errors.count > 1 or not Sieve(survey.measurement).clean(~wrong, _one_gap(survey)):
+    if survey.errors.count > 1 or not Sieve(survey.measurement).clean(~wrong, survey.errors):
         return None
     return replace(survey, region=single(survey.bench.name, wrong), sample=np.zeros_like(wrong))
