@@ -247,6 +247,17 @@ class TestSeeds(CommandTest):
         seed, command = re.search(r"OPTEST_SEED=(\d+) python (.*test_flaky)", flaky).groups()
         self.assertIn("Ran 1 test", self.python(*shlex.split(command), code=1, OPTEST_SEED=seed).stderr)
 
+    def test_a_seed_leaves_nothing_for_the_next(self):
+        body = 'class Test(OpTest):\n    def test(self): register_op("once", ["X"])(lambda x: x)'
+        self.write("test_once.py", body)
+        self.assertIn("always right: 1", self.optest("run --seeds 3").stdout)
+
+    def test_a_crash_costs_only_its_seed(self):
+        crash = "os.environ['OPTEST_SEED'] == '1' and os._exit(9)"
+        self.write("test_crash.py", f"import os\nclass Test(OpTest):\n    def test(self): {crash}")
+        output = self.optest("run --seeds 3", code=1).stdout
+        self.assertRegex(output, r"(?s)always right: 1.*these seeds: 1\s.*died with exit code 9\s+OPTEST_SEED=1 ")
+
     def test_first_seed_and_no_progress_library(self):
         self.write("test_seeds.py", FLAKY)
         done = self.optest("run --seeds 2 -k test_subtest", script=WITHOUT_EXTRAS, OPTEST_SEED="3")

@@ -69,6 +69,9 @@ class Selection:
         """The command for one test, or for the whole selection if unittest cannot name that test."""
         if cls.__module__ not in (__name__, "unittest.loader", "unittest.case", "doctest"):
             return replay_command(cls, method, seed)
+        return self.command(seed)
+
+    def command(self, seed: int) -> str:
         words = [*self.folders, *self.names, "-p", self.pattern, *(["-t", self.top] if self.top else [])]
         words += [word for keyword in self.keywords for word in ("-k", keyword)]
         return f"OPTEST_SEED={seed} python -m optest run {shlex.join(words)}"

@@ -19,9 +19,6 @@ from optest.report.table import FAILED, NOT_RUN, OUTSIDE_CHECKS, Check, Problem,
 
 __unittest = True
 
-# Each takes a fraction of a second to draw and about 20 kB of the page.
-MOST_HEAT_MAPS = 100
-
 
 class Recorder(unittest.TextTestResult):
     """Adds to ``report``. Afterwards ``wrong`` has the first problem of each test or fixture that failed."""
@@ -42,8 +39,12 @@ class Recorder(unittest.TextTestResult):
         result = entry.result
         check = Check(result.op, result.dtype, result.implementation, result.status, result.not_run or "")
         self._checks.append((check, entry.message))
-        room = sum(len(problem.maps) for problem in self.report.problems.values()) < MOST_HEAT_MAPS
-        if result.failure and self.wants_maps and room and (drawn := heat_map(result)):
+        if (
+            result.failure
+            and self.wants_maps
+            and self.report.has_room_for_maps
+            and (drawn := heat_map(result))
+        ):
             self._maps.append((entry.message, drawn))
 
     def startTest(self, test: unittest.TestCase) -> None:

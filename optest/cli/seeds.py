@@ -2,88 +2,59 @@
 
 from __future__ import annotations
 
-import io
-import os
 import sys
-import unittest
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from optest.cli.exits import FAILURE, INTERRUPTED, NO_TESTS, SUCCESS
-from optest.cli.loading import Selection, each_test
-from optest.cli.recording import record
+from optest.cli.loading import Selection
+from optest.cli.rounds import WHOLE_RUN, run_round
 from optest.report.table import History, Report
 
 # Seconds between redrawings of the bar, on a terminal and in a log.
 REFRESH, LOG_REFRESH = 0.1, 10.0
 
 
-@dataclass
-class _Tally:
-    replays: Callable[[int], str]
-    right: list[int] = field(default_factory=list)
-    wrong: list[int] = field(default_factory=list)
-    message: str = ""
-
-    def history(self, name: str, first_seed: int) -> History:
-        seed = (self.wrong or self.right or [first_seed])[0]
-        return History(name, tuple(self.right), tuple(self.wrong), self.message, self.replays(seed))
-
-
 def hunt(
     selection: Selection, seeds: range, report: Report, *, wants_maps: bool, failfast: bool, quiet: bool
 ) -> int:
     """Fill ``report``, and give the exit code. After Ctrl-C the report holds the seeds that were finished."""
-    tallies: dict[str, _Tally] = {}
-    codes = []
-    try:
-        first = selection.load()
-        with _progress(first.countTestCases(), len(seeds), quiet) as advance:
+    histories: dict[str, History] = {}
+    codes: list[int] = []
+    bars: list[Callable[[], object]] = []
+    with ExitStack() as stack:
+
+        def advance(tests: int) -> None:
+            if not bars:  # only a round knows how many tests there are
+                bars.append(stack.enter_context(_progress(tests, len(seeds), quiet)))
+            bars[0]()
+
+        try:
             for seed in seeds:
-                # The tests' own output, and their warnings, would come once for each seed.
-                with _seed(seed), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                    suite = first if seed == seeds[0] else selection.load()
-                    for test in each_test(suite):
-                        tallies.setdefault(test.id(), _Tally(_replays(selection, test)))
-                    result = record(suite, report, wants_maps=wants_maps, silent=True, after_test=advance)
-                if result.shouldStop:
-                    raise KeyboardInterrupt
-                for name, tally in tallies.items():
-                    if problem := result.problem_of(name):
-                        tally.wrong.append(seed)
-                        tally.message = tally.message or problem.message
-                    elif name in result.right:
-                        tally.right.append(seed)
-                report.seeds.append(seed)
-                codes.append(result.exit_code)
-                if codes[-1] == NO_TESTS or (failfast and codes[-1] == FAILURE):
+                found, code = run_round(selection, seed, wants_maps and report.has_room_for_maps, advance)
+                report.absorb(found)
+                for history in found.histories:
+                    histories[history.test] = _joined(histories.get(history.test), history)
+                codes.append(code)
+                if code == NO_TESTS or (failfast and code == FAILURE):
                     break
-    except KeyboardInterrupt:
-        codes.append(INTERRUPTED)
-    report.tests = len(tallies)
-    if report.seeds:
-        report.histories = [tally.history(name, seeds[0]) for name, tally in tallies.items()]
+        except KeyboardInterrupt:
+            codes.append(INTERRUPTED)
+    if crashes := histories.get(WHOLE_RUN):
+        histories[WHOLE_RUN] = replace(
+            crashes, right=tuple(s for s in report.seeds if s not in crashes.wrong)
+        )
+    report.tests, report.histories = len(histories) - bool(crashes), list(histories.values())
     return next((code for code in (INTERRUPTED, FAILURE, SUCCESS) if code in codes), NO_TESTS)
 
 
-def _replays(selection: Selection, test: unittest.TestCase) -> Callable[[int], str]:
-    # Not the test itself, which would keep its arrays alive to the end.
-    cls, method = type(test), test._testMethodName
-    return lambda seed: selection.replay(cls, method, seed)
-
-
-@contextmanager
-def _seed(seed: int) -> Iterator[None]:
-    before = os.environ.get("OPTEST_SEED")
-    os.environ["OPTEST_SEED"] = str(seed)
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop("OPTEST_SEED", None)
-        else:
-            os.environ["OPTEST_SEED"] = before
+def _joined(earlier: History | None, later: History) -> History:
+    """The message and the replay line are those of the first failure."""
+    if earlier is None:
+        return later
+    shown = later if later.wrong and not earlier.wrong else earlier
+    return replace(shown, right=earlier.right + later.right, wrong=earlier.wrong + later.wrong)
 
 
 @contextmanager
@@ -104,6 +75,7 @@ def _progress(tests: int, seeds: int, quiet: bool) -> Iterator[Callable[[], obje
     if tqdm is None or quiet or not tests:
         yield line
         return
+    tqdm.monitor_interval = 0  # no thread, as each round forks
     refresh = REFRESH if stream.isatty() else LOG_REFRESH
     with tqdm(
         total=tests * seeds, desc=f"{seeds} seeds", unit="test", file=stream, mininterval=refresh

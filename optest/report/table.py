@@ -15,6 +15,8 @@ FAILED, WEAK, PASSED, EXPECTED, NOT_RUN = "failed", "weak", "passed", "expected 
 STATUSES = (FAILED, WEAK, PASSED, EXPECTED, NOT_RUN)
 # In the place of an implementation, for a test that raised or was skipped outside a check's verdict.
 OUTSIDE_CHECKS = "(test)"
+# Each takes a fraction of a second to draw and about 20 kB of the page.
+MOST_HEAT_MAPS = 100
 ALWAYS_RIGHT, SKIPPED, ALWAYS_WRONG, FLAKY = (
     "always right",
     "always skipped",
@@ -73,6 +75,19 @@ class Report:
     weaknesses: dict[str, None] = field(default_factory=dict)  # an ordered set
     no_gradient: dict[str, str] = field(default_factory=dict)  # each class's reason
     histories: list[History] = field(default_factory=list)
+
+    @property
+    def has_room_for_maps(self) -> bool:
+        return sum(len(problem.maps) for problem in self.problems.values()) < MOST_HEAT_MAPS
+
+    def absorb(self, later: Report) -> None:
+        """Add the same tests' run under a further seed, but for its histories."""
+        self.seeds += later.seeds
+        self.checks += later.checks
+        for test, problem in later.problems.items():
+            self.problems.setdefault(test, problem)
+        self.weaknesses |= later.weaknesses
+        self.no_gradient |= later.no_gradient
 
     def dtypes(self) -> list[str]:
         seen, known = {check.dtype for check in self.checks}, [dtype.name for dtype in KNOWN]
