@@ -24,6 +24,8 @@ FLOAT32_FACTOR, HALF_FACTOR = 48.0, 5.0
 # A 16-bit gradient that is too large or small all over, by this many eps, is not rounded but wrong.
 BIAS = 2.5
 KINK_POINTS = 12
+# The most that a float32 gradient may lose along with its own forward.
+SHARED_ERROR = 1e-3
 
 
 @dataclass
@@ -113,8 +115,22 @@ class Precision:
 
         def saturation() -> None:
             # 1 - p is lost once p rounds to 1, and no jitter shows it: the cancellation stays exact.
+            # Smaller inputs show how large the gradient is before it saturates.
+            shrunk = self.wide.at(point.x / 8)
+            unsaturated = finite(shrunk.pullback(w)) if shrunk else np.zeros_like(base)
             for part, usual in zip(self.narrow.x.parts, natural, strict=True):
-                allowance.plain[part] += 4 * min(eps, EPS32) * min(usual, float(np.abs(w).max()))
+                steepest = max(usual, float(np.abs(unsaturated[part]).max(initial=0)))
+                # As in exp(x - logsumexp(x)), p may have the rounding of the largest input.
+                roundings = np.clip(np.abs(finite(point.x[part])).max(initial=0), 4, FLOAT32_FACTOR)
+                allowance.plain[part] += roundings * min(eps, EPS32) * min(steepest, float(np.abs(w).max()))
+
+        def own_constants() -> None:
+            # Tables that a kernel makes in its dtype, such as RoPE's angles, move forward as much.
+            lost = np.abs(finite(self.narrow.origin.y - point.y))
+            shares = [lost[p].max() / size for p in self.narrow.y.parts if (size := rms(point.y[p]))]
+            share = min(2 * max(shares, default=0.0), SHARED_ERROR)
+            for part, whole in zip(self.narrow.x.parts, allowance.rms, strict=True):
+                allowance.plain[part] += share * (allowance.size[part] + whole)
 
         def all_arguments() -> None:
             shaken = lambda level, salt: point.shaken(w, level, salt)
@@ -131,6 +147,8 @@ class Precision:
 
         yield saturation
         yield from (all_arguments, saved_arguments) * 3
+        if EPS64 < eps <= EPS32 and self.narrow.runner is self.wide.runner:
+            yield own_constants
         if self.kinks_excuse:
             yield lambda: self._kinks(allowance, w, actual, 2.0**-8)
             # An intermediate such as x + 1 rounds a small element on the scale of the large ones.

@@ -32,6 +32,14 @@ class Bracket:
     def width(self) -> Array:
         return finite(self.high - self.low)
 
+    def clear_swapped(self, gradient: Array, distance: float) -> None:
+        """An element may have the very gradient that a nearby point gives to another of about its value."""
+        # Complex numbers sort by their real parts first.
+        pairs = np.sort(gradient + 1j * finite(self.x))
+        own = (self.claimed + 1j * finite(self.x))[self.outside]
+        first, last = (np.searchsorted(pairs, own + 1j * shift) for shift in (-distance, distance))
+        self.outside = self.outside[(first == last) | (own.real == 0)]
+
     def clear_twins(self) -> None:
         """Elements with one value and one nonzero gradient are a tie: any of them vouches for all."""
         members = np.flatnonzero(np.isin(self.claimed, self.claimed[self.outside]) & (self.claimed != 0))

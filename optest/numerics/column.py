@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.ladder import NOISY, Noise, Rungs, best_slopes, climb
-from optest.numerics.site import STEPS, Site
+from optest.numerics.sampling import finite, typical
+from optest.numerics.site import FINER_STEPS, STEPS, Site
 from optest.numerics.stencil import CENTRAL, ONE_SIDED
 
 MOST_STEPS = 16
 # Below this share of an element, a step is mostly the element's own rounding.
 LEAST_STEP = 2.0**-44
+# A kink whose bar is below this share of the slope is only a wider bar: it may well be rounding.
+SLIGHT = 2.0**-18
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,17 @@ class Column:
         return float(hidden.max()) / self.largest_step
 
 
-def measure_column(site: Site, element: int) -> Column:
+def measure_column(site: Site, element: int, *, finest: bool = False) -> Column:
+    """``finest`` takes the smallest steps, and no output for noisier than the usual one."""
     function, point, floor = site.function, site.point, site.tolerance.floor
     k = site.input_of(element)
     noise, own = site.noise(k), abs(float(point.x[element]))
     scale = site.scales[k]
     own = own if 0 < own < np.inf else scale
-    steps = _steps(own, scale, noise.level, site.least_step(k))
+    steps = _steps(own, scale, noise.level, FINER_STEPS[0] if finest else site.least_step(k))
+    if finest:
+        usual = 4 * noise.level * np.maximum(np.abs(finite(point.y)), typical(point.y))
+        noise = replace(noise, size=np.minimum(noise.size, usual))
     unit = np.zeros_like(point.x)
     unit[element] = 1
     alive = np.isfinite(point.y)
@@ -66,6 +73,7 @@ def measure_column(site: Site, element: int) -> Column:
     largest = max((step for step, row in zip(steps, defined, strict=True) if row.any()), default=1)
     rungs, own_noise = rungs.of(outputs), noise.of(outputs)
     slopes = best_slopes(rungs, own_noise, floor)
+    slight = slopes.kinked & (slopes.bar < SLIGHT * np.abs(slopes.value))
 
     @cache
     def again() -> tuple[Array, Array]:
@@ -76,14 +84,15 @@ def measure_column(site: Site, element: int) -> Column:
 
     share = max(2.0**-22, noise.level**0.5)
     # No further than the step at which the outputs start to bend.
-    smooth = slopes.rung[~slopes.kinked]
+    kinked = slopes.kinked & ~slight
+    smooth = slopes.rung[~kinked]
     straight = steps[int(np.median(smooth))] if smooth.size else np.inf
     return Column(
         element,
         outputs,
         slopes.value,
-        slopes.bar,
-        slopes.kinked,
+        np.where(slight, 8 * slopes.bar, slopes.bar),
+        kinked,
         noise,
         step=max(min(share * max(scale, own * share), own / 4, straight), steps[0]),
         largest_step=largest,

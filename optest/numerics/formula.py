@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from optest.numerics.ladder import COARSE, NOISY
 from optest.numerics.probe import Probe
 from optest.numerics.sampling import all_finite, finite, typical
 from optest.numerics.screen import BESIDE, Screen, screen, screen_beside
-from optest.numerics.search import bisect
+from optest.numerics.search import bisect, gap_over
 from optest.numerics.site import Site
 from optest.numerics.survey import Survey, survey
 from optest.numerics.witness import Finding, examine
@@ -50,6 +50,13 @@ class Verdict:
             if finding.status == "kink":
                 self.kinks.add(finding.element)
 
+    def note_beside(self, own: Site, beside: Site, findings: Iterable[Finding]) -> None:
+        """Only a fault counts there, and it is shown at the test's own point if it can be."""
+        for finding in (f for f in findings if f.status == "wrong"):
+            again = examine(own, finding.element, finding.w)
+            self.site, self.wrong = (own, again) if again.status == "wrong" else (beside, finding)
+            return
+
 
 def check_formula(site: Site, first_step: float | None = None) -> Verdict:
     verdict = Verdict(site, [np.inf] * len(site.function.inputs))
@@ -66,19 +73,24 @@ def check_formula(site: Site, first_step: float | None = None) -> Verdict:
 
 def _check_finite_part(site: Site, first_step: float | None, verdict: Verdict) -> None:
     inputs = list(range(len(site.function.inputs)))
-    quick = None
+    screens = []
     if site.function.backward_eps <= EPS64 and site.function.eps <= EPS64:
-        quick = screen(site, first_step)
+        screens.append(quick := screen(site, first_step))
         if quick.clean:
             verdict.resolution = quick.resolution
             return
         if quick.suspect is None and quick.sharp.all():
             verdict.resolution, inputs = quick.resolution, quick.blunt()
-        elif _only_kinks(site, quick, verdict) or _convict(site, quick, verdict):
-            return
+        else:
+            beside, offset = screen_beside(site)
+            screens.append(beside)
+            if _only_kinks(quick, beside, offset, verdict) or any(
+                _convict(s, screens, verdict) for s in screens
+            ):
+                return
     surveys = {}
     for k in inputs:
-        _mind_staircase(site, k, quick, verdict)
+        _mind_staircase(site, k, screens, verdict)
         surveys[k] = survey(site, k)
         verdict.note(site, surveys[k].findings)
         if verdict.failed:
@@ -86,40 +98,47 @@ def _check_finite_part(site: Site, first_step: float | None, verdict: Verdict) -
     _settle(site, surveys, verdict)
 
 
-def _mind_staircase(site: Site, k: int, quick: Screen | None, verdict: Verdict) -> None:
+def _mind_staircase(site: Site, k: int, screens: list[Screen], verdict: Verdict) -> None:
     """Coarse rounding and a real staircase look alike, and round(x, 3) has a zero gradient.
 
     So where backward fits the flat treads that small steps see, the jumps are not taken for noise.
     """
-    if quick is None:
-        return
-    fits = not site.gradient[site.function.inputs[k]].any() or (
-        not quick.suspect and quick.sharp.mean() > 0.5
-    )
-    if fits and site.noise(k).level > COARSE:
+    is_zero = not site.gradient[site.function.inputs[k]].any()
+    if any(found.fits or is_zero for found in screens) and site.noise(k).level > COARSE:
         site.take_staircase_literally()
         if site.tolerance.eps > EPS32:
             verdict.doubts.append((k, "forward is a fine staircase, which may be 16-bit rounding"))
 
 
-def _only_kinks(site: Site, quick: Screen, verdict: Verdict) -> bool:
+def _only_kinks(quick: Screen, beside: Screen, offset: Array, verdict: Verdict) -> bool:
     """If all is well on both sides of the point, what upset the probes there were its kinks."""
-    beside, offset = screen_beside(site)
-    if quick.suspect is None:
+    site, probe = quick.site, quick.suspect
+    if probe is None:
         beside.sharp |= quick.sharp & beside.sharp.any()
         beside.resolution = list(map(min, beside.resolution, quick.resolution))
-    if beside.clean:
-        verdict.resolution = beside.resolution
-        _check_kinks(site, offset, BESIDE, verdict)
-    return beside.clean
+    if not beside.clean:
+        return False
+    # Elements next to 0 have hardly moved, so the points beside do not vouch for them.
+    if probe and (cramped := np.flatnonzero(np.abs(offset) < np.abs(probe.direction) / 64)).size:
+        gap = gap_over(site, probe, cramped, 1.0)
+        if _convict(replace(quick, suspect=replace(probe, gap=gap)), [beside], verdict, cramped):
+            return True
+    verdict.resolution = beside.resolution
+    _check_kinks(site, offset, BESIDE, verdict)
+    return True
 
 
-def _convict(site: Site, quick: Screen, verdict: Verdict) -> bool:
+def _convict(found: Screen, screens: list[Screen], verdict: Verdict, among: Array | None = None) -> bool:
     """Follow a sharp probe that disagreed straight to a witness."""
-    if quick.suspect is not None and quick.suspect.suspicion > 4:
-        element = bisect(site, quick.suspect, np.flatnonzero(quick.suspect.direction), 1.0)
-        _mind_staircase(site, site.input_of(element), quick, verdict)
-        verdict.note(site, [examine(site, element, quick.suspect.w)])
+    site, probe = found.suspect_site, found.suspect
+    if site and probe and probe.suspicion > 4:
+        element = bisect(site, probe, np.flatnonzero(probe.direction) if among is None else among, 1.0)
+        _mind_staircase(site, site.input_of(element), screens, verdict)
+        finding = examine(site, element, probe.w)
+        if site is found.site:
+            verdict.note(site, [finding])
+        else:
+            verdict.note_beside(found.site, site, [finding])
     return verdict.failed
 
 
@@ -137,7 +156,7 @@ def _settle(site: Site, surveys: dict[int, Survey], verdict: Verdict) -> None:
         near = []
         for beside in besides if k in unsettled else ():
             near.append(survey(beside, k))
-            verdict.note(beside, [f for f in near[-1].findings if f.status == "wrong"])
+            verdict.note_beside(site, beside, near[-1].findings)
             if verdict.failed:
                 return
         _account(site, k, [here, *near], verdict)
@@ -208,8 +227,9 @@ def _check_kinks(site: Site, offset: Array, distance: float, verdict: Verdict) -
         return np.full_like(claimed, np.nan) if point is None else point.pullback(w)
 
     for sign in (1, -1):
-        bracket.add(gradient_at(sign * offset))
+        bracket.add(beside := gradient_at(sign * offset))
     if bracket.outside.size:
+        bracket.clear_swapped(beside, 4 * distance * max(site.scales))
         bracket.clear_twins()
         bracket.widen(gradient_at, np.abs(site.jitter(distance)) * 1.5, site.draws, BRACKET_POINTS)
     on_kink = bracket.width > 2 * bracket.slack

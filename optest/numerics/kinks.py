@@ -52,6 +52,12 @@ class _Range:
         edge = (np.isfinite(left[1]) != np.isfinite(right[1])) & (self.w != 0)
         return bool(((np.abs(next_rise - rise) > straight) | edge).any())
 
+    def is_between(self, left: Sample, right: Sample) -> Array:
+        """The outputs whose slope on this straight stretch is at neither end of their range."""
+        secant, edge = (right[1] - left[1]) / (right[0] - left[0]), (self.high - self.low) / 8 + self.margin
+        inside: Array = (self.low + edge < secant) & (secant < self.high - edge)
+        return inside
+
     def summed(self) -> tuple[float, float, bool]:
         """Bracket each output, and only then sum."""
         width = finite(self.high - self.low)
@@ -101,6 +107,9 @@ def slopes_nearby(site: Site, column: Column, w: Array, bars: float) -> Iterator
             seen.add(middle, right)
             if depth < HALVINGS and seen.bends(left, middle, right):
                 stretches += (left, middle, depth + 1), (middle, right, depth + 1)
+            elif depth < HALVINGS:
+                # A curved kink, as at equal eigenvalues, has more slopes than any jitter finds.
+                seen.several |= ~two_slopes & seen.is_between(left, right)
             seen.several |= two_slopes & (finite(seen.high - seen.low) > 1.1 * one_sided + seen.margin)
             yield seen.summed()
         else:

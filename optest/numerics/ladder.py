@@ -22,6 +22,8 @@ SINGLE = 2.0**-18
 AGREEMENT = 3.0
 # An output is resolved when its bar is below this share of its slope plus a typical one.
 RESOLVED = 0.25
+# Fewer outputs than this share are exceptions, and not a part of the kernel that has its own precision.
+ODD = 0.02
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,9 @@ def measure_noise(function: Function, point: Point, rungs: Rungs, ceiling: float
         if pooled < NOISY:
             # Among exact outputs, one that is rough at the smallest step is on a singularity.
             plateau[bars[0] > SINGLE * magnitudes[0]] = 0
+            # And the odd one that moves smoothly at first has met close kinks, as in a long sort.
+            kinked = (plateau > NOISY * magnitudes[0]) & (bars[0] < 2.0**-12 * np.abs(rungs.change[0, part]))
+            plateau[kinked & (kinked.mean() < ODD)] = 0
         # Each output has few samples, so the others vouch for it.
         share = max(min(typical(plateau / y, 0.25), limit), function.eps)
         size[part] = np.maximum(np.where(plateau > 0, plateau, pooled * usual), share * y)
@@ -124,6 +129,12 @@ def measure_noise(function: Function, point: Point, rungs: Rungs, ceiling: float
         quantum[part] = np.maximum(size[part], pooled * max(usual, 1.0))
         level = max(level, pooled)
     return Noise(size, quantum, level)
+
+
+def input_rounding(relative: Rungs) -> Noise:
+    """A moved point is itself rounded, which shows in a steep output however small its value."""
+    size = EPS64 * _signal_above(relative, slice(None), 1.0)[0]
+    return Noise(size, size, EPS64)
 
 
 def _signal_above(rungs: Rungs, part: slice, reach: float) -> Array:
@@ -141,16 +152,19 @@ def _signal_above(rungs: Rungs, part: slice, reach: float) -> Array:
 def _flat_bars(bars: Array, steps: Sequence[float], magnitudes: Array) -> Array:
     """For each two steps in a row, the larger bar if they look like noise, and otherwise 0."""
     flats, floor = np.zeros_like(magnitudes), np.zeros_like(magnitudes[0])
-    bending = np.zeros(floor.shape, bool)
+    bending, kinking = np.zeros((2, *floor.shape), bool)
     for k in range(len(steps) - 1):
         low, high, ratio = bars[k], bars[k + 1], steps[k + 1] / steps[k]
         # Noise is flat, a kink grows with the step, and curvature with its cube.
-        flats[k] = np.where((high < low * ratio**0.4) & (low < np.inf) & ~bending, np.maximum(low, high), 0)
+        flat = (high < low * ratio**0.4) & (low < np.inf) & ~(bending | kinking)
+        flats[k] = np.where(flat, np.maximum(low, high), 0)
         floor = np.maximum(floor, flats[k])
         real = low > np.where(floor > 0, 8 * floor, 2**10 * EPS64 * magnitudes[k])
         # A flat bar that curvature leads up to is a ripple or saturation. Rounding sets in abruptly.
         abrupt = high > 16 * low * ratio**3
         bending = (bending | real & (high > low * ratio**1.5)) & ~abrupt
+        # Nor is one that a kink leads up to, whose bar follows the step exactly: it is further kinks.
+        kinking = (kinking | real & (np.abs(high - low * ratio) < 0.02 * high)) & (high < 8 * low * ratio)
     return flats
 
 

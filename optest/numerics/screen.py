@@ -22,6 +22,8 @@ RESCALINGS = (2.0**6, 2.0**3)
 BESIDE = 2.0**-15
 # One element off by 1% must show even if it has a third of the usual share of the signal.
 ELEMENT_TARGET = 3e-3
+# Where a few elements carry that signal, one more probe is made unless this shows in a median element.
+SMALL_TARGET = 5e-4
 # Cotangents are about 0.7 times these: never 1, and one is large enough to expose clipping.
 GAINS = (3.0, 40.0)
 
@@ -35,6 +37,9 @@ class Screen:
     resolution: list[float] = field(init=False)
     per_element: list[float] = field(init=False)
     suspect: Probe | None = None
+    suspect_site: Site | None = None
+    fits: bool = False  # whether backward agreed with most outputs, at steps too small to cross a rounding
+    hides_small: bool = False  # whether the latest probe could miss 1% in one of the smaller elements
     curved: Callable[[], bool] = bool  # whether curvature limits the latest probe
 
     def __post_init__(self) -> None:
@@ -60,9 +65,14 @@ class Screen:
             function, site.point, table, site.tolerance.floor, typical(direction)
         )
         self.sharp |= sharp
-        self._take(weighted(function, site.point, direction, change, bar, factors, gain))
+        probe = weighted(function, site.point, direction, change, bar, factors, gain)
+        self._take(probe)
+        terms = (sample(probe.gradient[part]) * sample(direction[part]) for part in function.inputs)
+        self.hides_small = any(0 < SMALL_TARGET * typical(some) < probe.limit for some in terms)
         if aligned and self.suspect is None:
             self._take(compare(direction, change, bar, site.w, site.gradient, coherent=1.0))
+        self.suspect_site = site if self.suspect else None
+        self.fits = not self.suspect and bool(self.sharp.mean() > 0.5)
 
     def _take(self, probe: Probe) -> None:
         if not probe.suspicion <= 1:
@@ -94,7 +104,8 @@ def screen(site: Site, first_step: float | None = None) -> Screen:
         aligned = step == STEP or max(found.resolution) > site.tolerance.target
         found.probe(site, site.uniform(step, aligned=aligned), site.draws.signed(count), GAINS[1], aligned)
         # Another step does not help outputs that are kinked among others that are sharp.
-        if not found.blunt() and found.sharp.any() and (found.sharp.all() or not found.curved()):
+        done = not found.blunt() and found.sharp.any() and (found.sharp.all() or not found.curved())
+        if done and not (step == STEP and found.hides_small and found.sharp.all()):
             break
         step *= 1 / factor if found.curved() else factor
     return found

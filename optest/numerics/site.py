@@ -9,16 +9,28 @@ import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.function import EPS32, EPS64, Function, Point
-from optest.numerics.ladder import COARSE, NOISY, SINGLE, Noise, Rungs, best_slopes, climb, measure_noise
-from optest.numerics.rounding import response
+from optest.numerics.ladder import (
+    COARSE,
+    NOISY,
+    SINGLE,
+    Noise,
+    Rungs,
+    best_slopes,
+    climb,
+    input_rounding,
+    measure_noise,
+)
+from optest.numerics.rounding import UNEVEN, response
 from optest.numerics.sampling import Draws, all_finite, finite, norm, sample, typical
-from optest.numerics.stencil import CENTRAL, ONE_SIDED
+from optest.numerics.stencil import CENTRAL, ONE_SIDED, changes, fit
 from optest.numerics.tolerance import Tolerance
 
 # From below float32's last bit to where bfloat16 shows a slope; closer where noise needs large steps.
 STEPS = tuple(2.0**power for power in (-26, -21, -16, -12, -9, -6, -3))
 # Added where even the smallest of those is not small to the function.
 FINER_STEPS = tuple(2.0**power for power in (-41, -36, -31))
+# Rounding errors at this many points all but never happen to be equal.
+FOLLOWED_POINTS = 6
 
 
 def input_scale(x: Array) -> float:
@@ -116,6 +128,8 @@ class Site:
         for rungs in self.ladders(k):
             reach = max(typical(self.point.x[part]) / (typical(rungs.direction[part]) or 1.0), 1.0)
             found.append(noise := measure_noise(self.function, self.point, rungs, self.noise_ceiling, reach))
+            if rungs is self._ladders.get((k, "relative")):
+                found.append(input_rounding(rungs))
             slopes = best_slopes(rungs, noise, self.tolerance.floor)
             clear = slopes.resolved(self.function.outputs) | ~np.isfinite(self.point.y)
             if noise.level < NOISY and slopes.touched.any() and clear.all():
@@ -182,15 +196,38 @@ class Site:
         size = np.abs(self.gradient[part]) + typical(self.gradient[part])
         size += 2.0**-12 * natural_gradient(self.point, self.w, part)
 
-        def scatter(level: float) -> float:
-            ratio = np.sort(finite(self.shake(self.w, self.gradient, level)[1][part] / size)[size > 0])
-            return float(ratio[ratio.size * 3 // 4]) if ratio.size else 0.0
-
         level = eps * (8 if eps <= EPS32 else 1)
-        low = scatter(level)
+        scatters = np.array([self.shake(self.w, self.gradient, n * level)[1][part] / size for n in (1, 4)])
+        # Elements that either jitter takes out of the domain show nothing.
+        scatters = np.sort(scatters[:, np.isfinite(scatters).all(0)])
+        low, high = scatters[:, scatters.shape[1] * 3 // 4] if scatters.size else (0.0, 0.0)
         # A function that bends within one such step is flat here too, but far above any rounding.
-        plausible = eps / 32 < low < max(32 * eps, 2.0**-7)
-        return plausible and scatter(4 * level) < 4 * low
+        if not (eps / 32 < low < max(32 * eps, 2.0**-7) and high < 4 * low):
+            return False
+        return (
+            eps <= EPS32 or self._rounds_cotangent(k, eps) or not self._forward_follows(k, level, low * size)
+        )
+
+    def _rounds_cotangent(self, k: int, eps: float) -> bool:
+        part = self.function.inputs[k]
+        scaled = self.point.pullback(self.function.representable(UNEVEN * self.w))[part] / UNEVEN
+        return norm(finite(scaled - self.gradient[part])) > eps / 32 * norm(self.gradient[part])
+
+    def _forward_follows(self, k: int, level: float, scatter: Array) -> bool:
+        """Whether forward's slope scatters along with backward, as among many kinks or sharp bends."""
+        function, part = self.function, self.function.inputs[k]
+        direction = np.zeros_like(self.point.x)
+        direction[part] = self.uniform(2.0**-24, aligned=False)[part]
+        gaps, room = [], norm(scatter * direction[part]) / 12
+        for _ in range(FOLLOWED_POINTS):
+            point = function.at(self.point.x + self.relative(level, zeros=False))
+            if point is None:
+                return False
+            change, bar = fit(changes(function, point, direction, CENTRAL), CENTRAL)
+            gaps.append(np.dot(self.w, finite(change)) - np.dot(finite(point.pullback(self.w)), direction))
+            if not np.ptp(gaps) + norm(self.w * finite(bar)) < room:
+                return False
+        return True
 
     def _ladder(self, k: int, kind: str) -> Rungs:
         if (k, kind) in self._ladders:

@@ -32,6 +32,7 @@ class Survey:
     flat: bool = True  # whether no output has a slope
     resolution: float = np.inf
     findings: list[Finding] = field(default_factory=list)
+    searched: float = 0.0  # the highest suspicion that was followed up
     unexplained: Probe | None = None  # a gap that no element took the blame for
 
     @property
@@ -93,7 +94,10 @@ def _pursue(site: Site, k: int, rungs: Rungs, slopes: Slopes, probe: Probe, foun
     excused = _excusable_gap(site, k, slopes, probe)
     innocent = abs(probe.gap) <= excused
     # Even a gap that approximations could explain gets one search: it may all lie in one element.
-    while len(found.findings) < (1 if innocent else SEARCHES):
+    # Another is made only for a much clearer gap.
+    searches = len(found.findings) + (probe.suspicion > 4 * found.searched) if innocent else SEARCHES
+    found.searched = max(found.searched, probe.suspicion)
+    while len(found.findings) < min(searches, SEARCHES):
         focus, step = _one_step(site, rungs, slopes, probe)
         suspects = np.setdiff1d(np.flatnonzero(probe.direction), [f.element for f in found.findings])
         if not suspects.size:

@@ -12,6 +12,7 @@ from optest.dtypes import Array
 from optest.numerics.column import Column, measure_column
 from optest.numerics.function import EPS32, EPS64
 from optest.numerics.kinks import slopes_nearby
+from optest.numerics.ladder import NOISY
 from optest.numerics.sampling import finite, norm, typical
 from optest.numerics.site import Site
 
@@ -55,9 +56,19 @@ def examine(site: Site, element: int, hint: Array | None = None) -> Finding:
         gradient = site.claimed if w is site.w else site.point.pullback(w)
         if np.isfinite(gradient[element]):
             findings.append(_judge(site, column, w, gradient))
+            if findings[-1].kink and _is_beside_kink(site, element, w, gradient):
+                findings[-1] = replace(findings[-1], status="kink")
             if findings[-1].status == "wrong":
                 return findings[-1]
     return next((finding for finding in findings if finding.status == "kink"), findings[0])
+
+
+def _is_beside_kink(site: Site, element: int, w: Array, gradient: Array) -> bool:
+    """Whether finer steps find backward's slope: rounding the inputs may have split a tie."""
+    if site.noise(site.input_of(element)).level > NOISY:
+        return False
+    column = measure_column(site, element, finest=True)
+    return column.defined and not column.kinked.any() and _judge(site, column, w, gradient).status == "agrees"
 
 
 def _has_limit(site: Site, element: int) -> bool:
@@ -130,13 +141,19 @@ def _judge(site: Site, column: Column, w: Array, gradient: Array) -> Finding:
     return replace(finding, status="agrees") if abs(claimed - measured) <= finding.allowed else finding
 
 
+def _usual_slope(site: Site, k: int) -> float:
+    """The scale of an approximation's absolute error. Slopes near poles do not set it."""
+    gradient = site.gradient[site.function.inputs[k]]
+    return min(typical(gradient, 0.75), max(64 * typical(gradient, 0.1), 1.0))
+
+
 def _slack(site: Site, column: Column, w: Array) -> tuple[float, float]:
     """The error that the formula may have in this element, and the size that it is relative to."""
     k, tolerance = site.input_of(column.element), site.tolerance
     touched = column.outputs if column.outputs.size else slice(None)
     terms = w[column.outputs] * column.slope
     size = max(abs(float(terms.sum())), norm(terms))
-    usual = float(np.abs(w[touched]).max()) * typical(site.gradient[site.function.inputs[k]])
+    usual = float(np.abs(w[touched]).max()) * _usual_slope(site, k)
     # An approximation good to a share of the output has a slope that is good to about that share.
     output = float(np.abs(w[touched] * finite(site.point.y[touched])).max()) / site.scales[k]
     slack = tolerance.formula * size + min(
