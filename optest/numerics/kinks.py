@@ -46,17 +46,25 @@ class _Range:
             beyond = sign * value > sign * bound
             bound[beyond], self.margin[beyond] = value[beyond], np.maximum(self.margin, 2 * noise)[beyond]
 
-    def bends(self, left: Sample, middle: Sample, right: Sample) -> bool:
+    def bends(self, left: Sample, middle: Sample, right: Sample) -> Array:
         rise, next_rise = middle[1] - left[1], right[1] - middle[1]
         straight = self.wide * (np.abs(rise) + np.abs(next_rise)) + 4 * self.column.noise.size
         edge = (np.isfinite(left[1]) != np.isfinite(right[1])) & (self.w != 0)
-        return bool(((np.abs(next_rise - rise) > straight) | edge).any())
+        bent: Array = (np.abs(next_rise - rise) > straight) | edge
+        return bent
 
     def is_between(self, left: Sample, right: Sample) -> Array:
-        """The outputs whose slope on this straight stretch is at neither end of their range."""
+        """The outputs whose slope on this stretch is at neither end of their range."""
         secant, edge = (right[1] - left[1]) / (right[0] - left[0]), (self.high - self.low) / 8 + self.margin
-        inside: Array = (self.low + edge < secant) & (secant < self.high - edge)
+        wide = self.high - self.low > 8 * self.wide * np.maximum(np.abs(self.low), np.abs(self.high))
+        inside: Array = wide & (self.low + edge < secant) & (secant < self.high - edge)
         return inside
+
+    def take_from(self, kinked: Array, curved: Array) -> None:
+        """Give the ``curved`` outputs every slope that the ``kinked`` ones have."""
+        self.several |= curved & ~kinked.any()
+        self.low[curved] = np.minimum(self.low[curved], self.low[kinked].min(initial=np.inf))
+        self.high[curved] = np.maximum(self.high[curved], self.high[kinked].max(initial=-np.inf))
 
     def summed(self) -> tuple[float, float, bool]:
         """Bracket each output, and only then sum."""
@@ -105,11 +113,11 @@ def slopes_nearby(site: Site, column: Column, w: Array, bars: float) -> Iterator
             middle = sample(shaken, (left[0] + right[0]) / 2)
             seen.add(left, middle)
             seen.add(middle, right)
-            if depth < HALVINGS and seen.bends(left, middle, right):
+            bent = seen.bends(left, middle, right)
+            if depth < HALVINGS and bent.any():
                 stretches += (left, middle, depth + 1), (middle, right, depth + 1)
-            elif depth < HALVINGS:
-                # A curved kink, as at equal eigenvalues, has more slopes than any jitter finds.
-                seen.several |= ~two_slopes & seen.is_between(left, right)
+            # A curved kink, as at equal eigenvalues, has more slopes than any jitter finds.
+            seen.take_from(two_slopes, ~(two_slopes | bent) & seen.is_between(left, right))
             seen.several |= two_slopes & (finite(seen.high - seen.low) > 1.1 * one_sided + seen.margin)
             yield seen.summed()
         else:

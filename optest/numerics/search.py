@@ -8,7 +8,7 @@ from optest.dtypes import Array
 from optest.numerics.probe import Probe
 from optest.numerics.sampling import finite
 from optest.numerics.site import Site
-from optest.numerics.stencil import CENTRAL, PAIR, Stencil, changes
+from optest.numerics.stencil import PAIR, Stencil, changes
 
 
 def gap_over(site: Site, probe: Probe, elements: Array, step: float, stencil: Stencil = PAIR) -> float:
@@ -23,9 +23,6 @@ def gap_over(site: Site, probe: Probe, elements: Array, step: float, stencil: St
 def bisect(site: Site, probe: Probe, elements: Array, step: float, stencil: Stencil = PAIR) -> int:
     """Halve ``elements``, keeping the half with the larger gap."""
     total = gap_over(site, probe, elements, step, stencil)
-    if stencil is PAIR and abs(total - probe.gap) > abs(probe.gap) / 4:  # two points mostly see curvature
-        stencil = CENTRAL
-        total = gap_over(site, probe, elements, step, stencil)
     while elements.size > 1:
         left, right = np.array_split(elements, 2)
         first = gap_over(site, probe, left, step, stencil)

@@ -93,6 +93,8 @@ def _pursue(site: Site, k: int, rungs: Rungs, slopes: Slopes, probe: Probe, foun
     part = site.function.inputs[k]
     excused = _excusable_gap(site, k, slopes, probe)
     innocent = abs(probe.gap) <= excused
+    # Two points gather the least noise, but without noise their curvature would hide a small gap.
+    stencil = PAIR if rungs.stencil is CENTRAL and site.noise(k).level > NOISY else rungs.stencil
     # Even a gap that approximations could explain gets one search: it may all lie in one element.
     # Another is made only for a much clearer gap.
     searches = len(found.findings) + (probe.suspicion > 4 * found.searched) if innocent else SEARCHES
@@ -102,7 +104,7 @@ def _pursue(site: Site, k: int, rungs: Rungs, slopes: Slopes, probe: Probe, foun
         suspects = np.setdiff1d(np.flatnonzero(probe.direction), [f.element for f in found.findings])
         if not suspects.size:
             break
-        element = bisect(site, focus, suspects, step, PAIR if rungs.stencil is CENTRAL else rungs.stencil)
+        element = bisect(site, focus, suspects, step, stencil)
         found.findings.append(examine(site, element, probe.w))
         found.kinks |= found.findings[-1].status == "kink"
         if found.wrong or found.findings[-1].status == "kink":

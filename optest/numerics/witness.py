@@ -56,19 +56,22 @@ def examine(site: Site, element: int, hint: Array | None = None) -> Finding:
         gradient = site.claimed if w is site.w else site.point.pullback(w)
         if np.isfinite(gradient[element]):
             findings.append(_judge(site, column, w, gradient))
-            if findings[-1].kink and _is_beside_kink(site, element, w, gradient):
+            if findings[-1].status == "wrong" and _is_beside_kink(site, column, findings[-1], gradient):
                 findings[-1] = replace(findings[-1], status="kink")
             if findings[-1].status == "wrong":
                 return findings[-1]
     return next((finding for finding in findings if finding.status == "kink"), findings[0])
 
 
-def _is_beside_kink(site: Site, element: int, w: Array, gradient: Array) -> bool:
-    """Whether finer steps find backward's slope: rounding the inputs may have split a tie."""
-    if site.noise(site.input_of(element)).level > NOISY:
+def _is_beside_kink(site: Site, column: Column, finding: Finding, gradient: Array) -> bool:
+    """Whether finer steps find backward's slope. Kinks that are very close look like one, or like noise."""
+    noise, y = column.noise.of(column.outputs), np.abs(site.point.y[column.outputs])
+    rough = finding.claimed and (noise.size > NOISY * np.maximum(y, typical(site.point.y))).any()
+    if noise.level > NOISY or not (finding.kink or rough):
         return False
-    column = measure_column(site, element, finest=True)
-    return column.defined and not column.kinked.any() and _judge(site, column, w, gradient).status == "agrees"
+    assert finding.w is not None
+    finer = measure_column(site, column.element, finest=True)
+    return finer.defined and _judge(site, finer, finding.w, gradient).status in ("agrees", "kink")
 
 
 def _has_limit(site: Site, element: int) -> bool:
