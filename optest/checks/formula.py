@@ -18,7 +18,7 @@ from optest.progress import counted
 from optest.results import Failure
 
 # A check that would let an error of this size pass has not shown much.
-BLUNT = 0.1
+BLUNT = 0.25
 # Below this, an error may be an iterative solver's stopping rule.
 SOLVER_ERROR = 1e-4
 

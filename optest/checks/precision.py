@@ -15,7 +15,7 @@ from optest.numerics.bracket import Bracket
 from optest.numerics.function import EPS32, EPS64
 from optest.numerics.rounding import Allowance, rms, settle
 from optest.numerics.sampling import Draws, all_finite, finite, norm
-from optest.numerics.site import input_scale, natural_gradient
+from optest.numerics.site import input_scale, natural_gradient, unsaturated
 from optest.numerics.tolerance import FLOAT64_ERROR, Tolerance
 from optest.results import Failure
 
@@ -115,11 +115,9 @@ class Precision:
 
         def saturation() -> None:
             # 1 - p is lost once p rounds to 1, and no jitter shows it: the cancellation stays exact.
-            # Smaller inputs show how large the gradient is before it saturates.
-            shrunk = self.wide.at(point.x / 8)
-            unsaturated = finite(shrunk.pullback(w)) if shrunk else np.zeros_like(base)
+            sizes = unsaturated(self.wide.function, point, w)
             for part, usual in zip(self.narrow.x.parts, natural, strict=True):
-                steepest = max(usual, float(np.abs(unsaturated[part]).max(initial=0)))
+                steepest = max(usual, float(sizes[part].max(initial=0)))
                 # As in exp(x - logsumexp(x)), p may have the rounding of the largest input.
                 roundings = np.clip(np.abs(finite(point.x[part])).max(initial=0), 4, FLOAT32_FACTOR)
                 allowance.plain[part] += roundings * min(eps, EPS32) * min(steepest, float(np.abs(w).max()))

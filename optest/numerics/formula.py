@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
 from optest.dtypes import Array
+from optest.numerics.backward_noise import backward_eps, backward_noise
 from optest.numerics.bracket import Bracket
+from optest.numerics.elements import visit
 from optest.numerics.function import EPS32, EPS64
+from optest.numerics.hidden import hidden_noise
 from optest.numerics.ladder import COARSE, NOISY
 from optest.numerics.probe import Probe
 from optest.numerics.sampling import all_finite, finite, typical
@@ -24,7 +28,9 @@ BRACKET_POINTS = 16
 # Elements examined one by one: as many as this many array elements pay for, within these bounds.
 EXAMINED_WORK, FEWEST_EXAMINED, MOST_EXAMINED = 2**18, 4, 48
 # A direction alone convicts only at this many times the gap that could be excused.
-THIN_MARGIN = 2.0
+THIN_MARGIN = 2.5
+# If probes would miss an error of this size in one element, this many stretches get a visit.
+BLIND, SPOTS = 0.01, 24
 
 
 @dataclass
@@ -64,6 +70,10 @@ def check_formula(site: Site, first_step: float | None = None) -> Verdict:
         _examine_some(site, np.flatnonzero(~np.isfinite(site.claimed) & ~np.isnan(site.point.x)), verdict)
     if not verdict.failed:
         _check_finite_part(site, first_step, verdict)
+        if verdict.wrong and (level := hidden_noise(site, verdict.site, verdict.wrong)):
+            site.assume_noise(level)
+            verdict = Verdict(site, [np.inf] * len(site.function.inputs))
+            _check_finite_part(site, first_step, verdict)
     if not site.defined and not verdict.failed:
         # An infinite output that an infinite input accounts for, such as a mask's, hides nothing.
         lost = np.isnan(site.point.y) if np.isinf(site.point.x).any() else ~np.isfinite(site.point.y)
@@ -74,7 +84,7 @@ def check_formula(site: Site, first_step: float | None = None) -> Verdict:
 def _check_finite_part(site: Site, first_step: float | None, verdict: Verdict) -> None:
     inputs = list(range(len(site.function.inputs)))
     screens = []
-    if site.function.backward_eps <= EPS64 and site.function.eps <= EPS64:
+    if max(site.function.backward_eps, site.function.eps, site.least_noise) <= EPS64:
         screens.append(quick := screen(site, first_step))
         if quick.clean:
             verdict.resolution = quick.resolution
@@ -93,9 +103,22 @@ def _check_finite_part(site: Site, first_step: float | None, verdict: Verdict) -
         _mind_staircase(site, k, screens, verdict)
         surveys[k] = survey(site, k)
         verdict.note(site, surveys[k].findings)
+        if not verdict.failed:
+            _spot_check(site, k, surveys[k].resolution, verdict)
         if verdict.failed:
             return
     _settle(site, surveys, verdict)
+
+
+def _spot_check(site: Site, k: int, resolution: float, verdict: Verdict) -> None:
+    """Where noise hides one element from the probes: visit both ends, and the steepest of each stretch."""
+    part = site.function.inputs[k]
+    elements = np.arange(part.start, part.stop)
+    if site.noise(k).level > NOISY and resolution * elements.size**0.5 > BLIND:
+        stretches = np.array_split(elements, min(SPOTS, elements.size))
+        steepest = [int(some[np.abs(site.gradient[some]).argmax()]) for some in stretches]
+        spots = dict.fromkeys([part.stop - 1, part.start, *steepest])
+        verdict.note(site, islice(visit(site, spots), FEWEST_EXAMINED))
 
 
 def _mind_staircase(site: Site, k: int, screens: list[Screen], verdict: Verdict) -> None:
@@ -153,17 +176,19 @@ def _settle(site: Site, surveys: dict[int, Survey], verdict: Verdict) -> None:
     offset = site.jitter(distance)
     besides = [found for sign in (1, -1) if unsettled and (found := site.moved(sign * offset))]
     for k, here in surveys.items():
-        near = []
+        nearby = []
         for beside in besides if k in unsettled else ():
-            near.append(survey(beside, k))
-            verdict.note_beside(site, beside, near[-1].findings)
+            nearby.append(survey(beside, k))
+            verdict.note_beside(site, beside, nearby[-1].findings)
             if verdict.failed:
                 return
-        _account(site, k, [here, *near], verdict)
+        _account(site, k, [here, *nearby], verdict)
         if verdict.failed:
             return
     if any(surveys[k].kinks for k in unsettled):
-        _check_kinks(site, offset, distance, verdict)
+        # Backward is not differenced, so it needs only to be clear of the rounding.
+        near = min(distance, max(2.0**-13, 64 * level))
+        _check_kinks(site, offset * (near / distance), near, verdict)
 
 
 def _account(site: Site, k: int, surveys: list[Survey], verdict: Verdict) -> None:
@@ -176,7 +201,9 @@ def _account(site: Site, k: int, surveys: list[Survey], verdict: Verdict) -> Non
         return
     if len(gaps) == len(surveys):
         verdict.doubts.append((k, "backward and differences disagree slightly, but no element confirms it"))
-    verdict.resolution[k] = min(verdict.resolution[k], *(s.resolution for s in surveys))
+    # Under noise no one element may show the error, and a direction alone needs its margin.
+    margin = THIN_MARGIN if site.noise(k).level > NOISY else 1.0
+    verdict.resolution[k] = min(verdict.resolution[k], *(margin * s.resolution for s in surveys))
     if all(s.flat for s in surveys) and _is_zero(site, k):
         verdict.resolution[k] = 0.0
     elif site.noise(k).level > max(COARSE, 8 * site.function.eps) and site.tolerance.eps <= EPS32:
@@ -199,7 +226,7 @@ def _is_zero(site: Site, k: int) -> bool:
     part = site.function.inputs[k]
     size = typical(site.gradient[part])
     return not size or size < 8 * typical(
-        site.backward_noise(site.w, site.gradient, site.backward_eps(k))[part]
+        backward_noise(site, site.w, site.gradient, backward_eps(site, k))[part]
     )
 
 

@@ -117,7 +117,8 @@ def slopes_nearby(site: Site, column: Column, w: Array, bars: float) -> Iterator
             if depth < HALVINGS and bent.any():
                 stretches += (left, middle, depth + 1), (middle, right, depth + 1)
             # A curved kink, as at equal eigenvalues, has more slopes than any jitter finds.
-            seen.take_from(two_slopes, ~(two_slopes | bent) & seen.is_between(left, right))
+            if column.noise.level < NOISY:
+                seen.take_from(two_slopes, ~(two_slopes | bent) & seen.is_between(left, right))
             seen.several |= two_slopes & (finite(seen.high - seen.low) > 1.1 * one_sided + seen.margin)
             yield seen.summed()
         else:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from optest.dtypes import Array
+from optest.numerics.backward_noise import backward_eps, backward_noise
 from optest.numerics.ladder import NOISY, Rungs, Slopes, best_slopes
 from optest.numerics.probe import Probe, compare, weighted
 from optest.numerics.sampling import finite, norm, typical
@@ -15,7 +16,7 @@ from optest.numerics.screen import GAINS
 from optest.numerics.search import bisect
 from optest.numerics.site import Site
 from optest.numerics.stencil import CENTRAL, PAIR
-from optest.numerics.witness import TAIL, Finding, examine, roundings
+from optest.numerics.witness import Finding, examine, roundings, steepest_slope, usual_slope
 
 # Searches for a witness in one input, at one point.
 SEARCHES = 4
@@ -59,9 +60,27 @@ def survey(site: Site, k: int) -> Survey:
                 _pursue(site, k, rungs, slopes, probe, found)
                 if found.wrong:
                     return found
+    if noise.level > NOISY:
+        _look_where_faults_gather(site, k, found)
     # No direction that moves every element stays in the domain: some lie on its edge.
     found.kinks |= not defined.all()
     return found
+
+
+def _look_where_faults_gather(site: Site, k: int, found: Survey) -> None:
+    """Under noise a random probe sees only an error that is everywhere."""
+    function, point = site.function, site.point
+    for rungs in site.pointed_ladders(k):
+        slopes = best_slopes(rungs, site.noise(k), site.tolerance.floor)
+        bar = np.where(slopes.kinked, np.inf, slopes.bar)
+        y = finite(point.y)
+        for w in (np.sign(slopes.value), np.clip(y / (typical(y) or 1.0), -4, 4)):
+            w = function.representable(np.where(bar < 64 * typical(bar), 0.7 * w, 0))
+            probe = compare(rungs.direction, slopes.value, bar, w, finite(point.pullback(w)), 1.0)
+            if probe.suspicion > 1:
+                _pursue(site, k, rungs, slopes, probe, found)
+            if found.wrong:
+                return
 
 
 def _probes(site: Site, rungs: Rungs, slopes: Slopes, noisy: bool) -> Iterator[Probe]:
@@ -81,6 +100,8 @@ def _probes(site: Site, rungs: Rungs, slopes: Slopes, noisy: bool) -> Iterator[P
         # With the slopes' own signs an error of scale adds up, while most of the noise still cancels.
         weights = np.minimum(typical(bar) / bar, 4) * site.draws.positive(count)
         yield exactly(np.copysign(weights, slopes.value) * (np.abs(slopes.value) > 3 * bar), 0.25)
+        if not slopes.touched.all():
+            yield exactly(site.w * ~slopes.touched, 0.25)
         groups = min(count // GROUP, MOST_GROUPS)
         for group in np.array_split(np.arange(count), groups) if groups > 1 else ():
             factors = np.zeros(count)
@@ -131,15 +152,17 @@ def _one_step(site: Site, rungs: Rungs, slopes: Slopes, probe: Probe) -> tuple[P
 
 def _excusable_gap(site: Site, k: int, slopes: Slopes, probe: Probe) -> float:
     """The largest gap that errors which ``examine`` allows could add up to."""
-    tolerance, eps = site.tolerance, site.backward_eps(k)
-    size, usual = np.abs(slopes.value), typical(slopes.value)
+    tolerance, eps = site.tolerance, backward_eps(site, k)
+    size, step = np.abs(slopes.value), typical(probe.direction)
+    usual = max(typical(slopes.value), usual_slope(site, k) * step)
     rounding = roundings(eps)
-    output = np.abs(finite(site.point.y)) * typical(probe.direction) / site.scales[k]
-    tail = np.minimum(tolerance.formula * usual, TAIL * size + tolerance.formula * output)
-    tail += rounding * min(typical(probe.direction), float(size.max())) + tolerance.relative * usual
+    output = np.abs(finite(site.point.y)) * step / min(site.scales[k], 1.0)
+    tail = np.minimum(tolerance.formula * usual, tolerance.tail * size + tolerance.formula * output)
+    tail += rounding * max(steepest_slope(site, k) * step, min(step, float(size.max())))
+    tail += tolerance.relative * usual
     own = (tolerance.formula + tolerance.relative + rounding) * np.abs(probe.gradient) + tolerance.absolute
     own *= np.abs(probe.direction)
-    noise = finite(site.backward_noise(probe.w, probe.gradient, eps)) * probe.direction
+    noise = finite(backward_noise(site, probe.w, probe.gradient, eps)) * probe.direction
     if probe.aligned:
         return probe.limit + float(np.dot(np.abs(probe.w), tail) + own.sum()) + 3 * norm(noise)
     return probe.limit + 3 * (norm(probe.w * tail) + norm(own) + norm(noise))

@@ -22,6 +22,11 @@ class Tolerance:
         return FLOAT64_ERROR if self.eps <= EPS64 else OTHER_ERROR
 
     @property
+    def tail(self) -> float:
+        """An approximation may be off by this share of an element, if that is tiny beside a typical one."""
+        return 0.01 if self.eps <= EPS64 else 0.15
+
+    @property
     def floor(self) -> float:
         """The least relative bar: far below ``formula``, as a random projection can hide most of an error."""
         return self.formula / 640

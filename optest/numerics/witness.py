@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from optest.dtypes import Array
+from optest.numerics.backward_noise import backward_eps, backward_noise
 from optest.numerics.column import Column, measure_column
 from optest.numerics.function import EPS32, EPS64
 from optest.numerics.kinks import slopes_nearby
@@ -18,8 +19,6 @@ from optest.numerics.site import Site
 
 # A gap of this many bars, seen at two sets of steps, is not chance.
 BARS = 4.0
-# An approximation may be off by this share of a small element, if that is tiny beside a typical one.
-TAIL = 0.15
 # Far enough that exp gives zero, and within float16's range.
 MASKS = (-1e4, -6e4)
 
@@ -66,8 +65,9 @@ def examine(site: Site, element: int, hint: Array | None = None) -> Finding:
 def _is_beside_kink(site: Site, column: Column, finding: Finding, gradient: Array) -> bool:
     """Whether finer steps find backward's slope. Kinks that are very close look like one, or like noise."""
     noise, y = column.noise.of(column.outputs), np.abs(site.point.y[column.outputs])
-    rough = finding.claimed and (noise.size > NOISY * np.maximum(y, typical(site.point.y))).any()
-    if noise.level > NOISY or not (finding.kink or rough):
+    swing = abs(float(site.point.x[column.element])) * np.abs(column.slope).max(initial=0)
+    usual = max(NOISY, 16 * noise.level) * np.maximum(y, max(typical(site.point.y), swing))
+    if not ((finding.kink and noise.level < NOISY) or (finding.claimed and (noise.size > usual).any())):
         return False
     assert finding.w is not None
     finer = measure_column(site, column.element, finest=True)
@@ -117,12 +117,11 @@ def _judge(site: Site, column: Column, w: Array, gradient: Array) -> Finding:
     if smooth.all() and abs(claimed - measured) <= finding.allowed:
         return replace(finding, status="agrees")
 
-    eps = site.backward_eps(site.input_of(element))
+    eps = backward_eps(site, site.input_of(element))
     reach = float(np.abs(weights).max() if weights.size else np.abs(w).max())
-    steepest = float(np.abs(site.gradient[site.function.inputs[site.input_of(element)]]).max())
     # 1 - exp(-y) loses eps of a slope of order 1, however small the result.
-    rounding += roundings(eps) * (size + reach * min(1.0, steepest))
-    rounding += float(site.backward_noise(w, finite(gradient), eps)[element])
+    rounding += roundings(eps) * (size + reach * steepest_slope(site, site.input_of(element)))
+    rounding += float(backward_noise(site, w, finite(gradient), eps)[element])
     finding = replace(finding, allowed=rounding + BARS * norm(weights * column.bar))
     if smooth.all():
         if abs(claimed - measured) <= finding.allowed:
@@ -144,10 +143,17 @@ def _judge(site: Site, column: Column, w: Array, gradient: Array) -> Finding:
     return replace(finding, status="agrees") if abs(claimed - measured) <= finding.allowed else finding
 
 
-def _usual_slope(site: Site, k: int) -> float:
+def usual_slope(site: Site, k: int) -> float:
     """The scale of an approximation's absolute error. Slopes near poles do not set it."""
     gradient = site.gradient[site.function.inputs[k]]
-    return min(typical(gradient, 0.75), max(64 * typical(gradient, 0.1), 1.0))
+    usual = min(typical(gradient, 0.75), max(64 * typical(gradient, 0.1), 1.0))
+    return usual if site.tolerance.eps <= EPS64 else max(usual, min(float(np.abs(gradient).max()), 1.0))
+
+
+def steepest_slope(site: Site, k: int) -> float:
+    """The scale, up to 1, on which backward's terms may cancel."""
+    part = site.function.inputs[k]
+    return float(min(max(np.abs(site.gradient[part]).max(), site.unsaturated[part].max()), 1.0))
 
 
 def _slack(site: Site, column: Column, w: Array) -> tuple[float, float]:
@@ -156,10 +162,10 @@ def _slack(site: Site, column: Column, w: Array) -> tuple[float, float]:
     touched = column.outputs if column.outputs.size else slice(None)
     terms = w[column.outputs] * column.slope
     size = max(abs(float(terms.sum())), norm(terms))
-    usual = float(np.abs(w[touched]).max()) * _usual_slope(site, k)
+    usual = float(np.abs(w[touched]).max()) * usual_slope(site, k)
     # An approximation good to a share of the output has a slope that is good to about that share.
-    output = float(np.abs(w[touched] * finite(site.point.y[touched])).max()) / site.scales[k]
+    output = float(np.abs(w[touched] * finite(site.point.y[touched])).max()) / min(site.scales[k], 1.0)
     slack = tolerance.formula * size + min(
-        tolerance.formula * usual, TAIL * size + tolerance.formula * output
+        tolerance.formula * usual, tolerance.tail * size + tolerance.formula * output
     )
     return slack + tolerance.relative * max(size, usual) + tolerance.absolute, size

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from optest.checks.formula import Witness
+from optest.numerics.backward_noise import backward_eps
 from optest.numerics.sampling import Draws, finite, norm
 from optest.report.diagnosis import cotangent, dropped, mixups, scaling, special_values, terms
 from optest.report.diagnosis.bench import REORDERING, Bench
@@ -116,7 +117,7 @@ def _bench(failure: Failure, witness: Witness, budget: Budget) -> Bench:
     assert failure.tensor
     k = site.input_of(flat.x.parts[flat.x.names.index(failure.tensor)].start)
     with budget.charged(flat.runner):
-        noise, eps = site.noise(k), site.backward_eps(k)
+        noise, eps = site.noise(k), backward_eps(site, k)
     # The witness's cotangent may cover only the outputs that its element reaches.
     w = site.w if finding is None or finding.w is None else np.where(finding.w != 0, finding.w, site.w)
     return Bench(flat, site, failure.tensor, w, noise, eps, budget, Draws(flat.runner.subject.seed + 1))

@@ -9,7 +9,6 @@ import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.sampling import finite, typical
-from optest.numerics.witness import TAIL
 from optest.report.diagnosis.bench import Bench, Change
 from optest.report.diagnosis.errors import Errors
 from optest.report.diagnosis.lanes import Lanes
@@ -77,7 +76,7 @@ class Measurement:
         claimed = bench.claimed.reshape(-1)
         usual = typical(np.abs(self.truth))
         allowed = BARS * self.bar + 2 * tolerance.formula * self.size + tolerance.absolute
-        allowed += np.minimum(tolerance.formula * usual, TAIL * self.size)
+        allowed += np.minimum(tolerance.formula * usual, tolerance.tail * self.size)
         allowed += tolerance.relative * np.maximum(self.size, usual)
         # A slope such as 1 - y * y loses the last bits of 1, however small it is.
         allowed += ROUNDINGS * bench.backward_eps * (self.size + min(float(np.abs(self.truth).max()), 1.0))

@@ -152,7 +152,8 @@ def _permutation(tensor: Tensor) -> Iterator[Pattern]:
 
 def _narrower(tensor: Tensor) -> Iterator[Pattern]:
     errors = tensor.errors
-    if tensor.dtype not in dtypes.FLOATS or not varied(errors.actual[errors.wrong]):
+    is_real = tensor.dtype in dtypes.FLOATS and not np.iscomplexobj(errors.actual)
+    if not is_real or not varied(errors.actual[errors.wrong]):
         return
     size = np.abs(errors.expected) + np.median(np.abs(errors.expected))
     for dtype in (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32):
