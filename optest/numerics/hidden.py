@@ -39,7 +39,7 @@ def hidden_noise(site: Site, witness_site: Site, finding: Finding) -> float:
     if eps > EPS32:
         moved = site.function.value(site.point.x + alone)
         if moved is not None and 0 < _jump(site, whole, eps / 32, moved != site.point.y) < 2 * eps:
-            return eps / 2
+            return eps
     # As when a few rows of a float32 kernel pass through a large mask.
     jump = _jump(witness_site, alone, 64 * level) if level > NOISY else 0.0
     return jump if jump < site.noise_ceiling else 0.0
