@@ -9,7 +9,7 @@ import numpy as np
 
 from optest.dtypes import Array
 from optest.numerics.function import Function, Point
-from optest.numerics.sampling import typical
+from optest.numerics.sampling import BLOCK, typical
 from optest.numerics.stencil import CENTRAL, Stencil, changes, fit
 
 # Relative noise above this is not float64's, even in an ill-conditioned kernel.
@@ -55,7 +55,7 @@ class Noise:
     quantum: Array  # the change that may hide in an output that did not move
     level: float  # relative to the outputs' size
 
-    def of(self, outputs: Array) -> Noise:
+    def of(self, outputs: Array | slice) -> Noise:
         return Noise(self.size[outputs], self.quantum[outputs], self.level)
 
     def joined(self, other: Noise) -> Noise:
@@ -94,6 +94,12 @@ def climb(
 
 def best_slopes(rungs: Rungs, noise: Noise, floor: float) -> Slopes:
     """For each output the sharpest step that the smaller ones agree with. ``floor`` is relative."""
+    blocks = [slice(start, start + BLOCK) for start in range(0, max(noise.size.size, 1), BLOCK)]
+    found = [vars(_best_slopes(rungs.of(block), noise.of(block), floor)).values() for block in blocks]
+    return Slopes(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def _best_slopes(rungs: Rungs, noise: Noise, floor: float) -> Slopes:
     frozen, steps = rungs.frozen, np.array(rungs.steps)[:, None]
     slopes = rungs.change / steps
     bars = np.maximum(rungs.bar, np.where(frozen, noise.quantum, noise.size)) / steps + floor * np.abs(slopes)

@@ -7,7 +7,7 @@ import numpy as np
 from optest.dtypes import Array
 from optest.numerics.function import EPS64, Function, Point
 from optest.numerics.ladder import NOISY, SINGLE, Noise, Rungs
-from optest.numerics.sampling import finite, typical
+from optest.numerics.sampling import BLOCK, finite, typical
 
 # Fewer outputs than this share are exceptions, and not a part of the kernel that has its own precision.
 ODD = 0.02
@@ -26,9 +26,11 @@ def measure_noise(function: Function, point: Point, rungs: Rungs, ceiling: float
     for part in function.outputs:
         y, bars = np.abs(finite(point.y[part])), rungs.bar[:, part]
         usual = typical(y)
-        magnitudes = np.maximum(np.maximum(y, usual), _signal_above(rungs, part, reach))
         own = rungs.of(part)
-        sizes = _flat_bars(own, magnitudes)
+        magnitudes, sizes = np.empty((2, len(rungs.steps) - 1, y.size))
+        for block in (slice(start, start + BLOCK) for start in range(0, y.size, BLOCK)):
+            magnitudes[:, block] = np.maximum(np.maximum(y[block], usual), _signal_above(own, block, reach))
+            sizes[:, block] = _flat_bars(own.of(block), magnitudes[:, block])
         sizes[0] = np.where(sizes.any(0), sizes[0], np.minimum(_thaw(own), SINGLE * magnitudes[0]))
         flats = finite(sizes / magnitudes)
         # Where most outputs jump, the smallest of the jumps are not rounding either.
@@ -58,10 +60,11 @@ def measure_noise(function: Function, point: Point, rungs: Rungs, ceiling: float
 
 def with_input_rounding(noise: Noise, relative: Rungs) -> Noise:
     """A moved point is itself rounded, which shows in a steep output however small its value."""
-    change = np.abs(relative.change)
-    slopes = np.where(change > 2 * relative.bar, change, 0) / np.array(relative.steps)[:, None]
+    size = np.zeros_like(noise.size)
     # The smallest step that shows a slope is the least bent.
-    size = noise.level / 2 * slopes[(slopes > 0).argmax(0), np.arange(slopes.shape[1])]
+    for step, change, bar in zip(relative.steps, relative.change, relative.bar, strict=True):
+        shows = (size == 0) & (np.abs(change) > 2 * bar)
+        size[shows] = noise.level / 2 * np.abs(change[shows]) / step
     return noise.joined(Noise(size, size, noise.level))
 
 
@@ -96,7 +99,7 @@ def _thaw(rungs: Rungs) -> Array:
 
 def _flat_bars(rungs: Rungs, magnitudes: Array) -> Array:
     """For each two steps in a row, the larger bar if they look like noise, and otherwise 0."""
-    bars, steps = rungs.bar, rungs.steps
+    bars, steps, starts_frozen = rungs.bar, rungs.steps, rungs.frozen[0]
     flats, floor = np.zeros_like(magnitudes), np.zeros_like(magnitudes[0])
     bending, kinking = np.zeros((2, *floor.shape), bool)
     for k in range(len(steps) - 1):
@@ -107,7 +110,7 @@ def _flat_bars(rungs: Rungs, magnitudes: Array) -> Array:
         floor = np.maximum(floor, flats[k])
         real = low > np.where(floor > 0, 8 * floor, 2**10 * EPS64 * magnitudes[k])
         # The first few roundings to flip make a bar that grows quickly, and show no slope.
-        real &= ~(rungs.frozen[0] & (floor == 0) & (low > np.abs(rungs.change[k]) / 2))
+        real &= ~(starts_frozen & (floor == 0) & (low > np.abs(rungs.change[k]) / 2))
         # Above float32's rounding, dense kinks count as a bend.
         power = np.where(floor > NOISY * magnitudes[k], 1.0, 1.5)
         # A flat bar that curvature leads up to is a ripple or saturation. Rounding sets in abruptly.

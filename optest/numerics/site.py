@@ -63,6 +63,7 @@ class Site:
         self.least_noise = 0.0
         self._ladders: dict[tuple[int, str], Rungs] = {}
         self._noise: dict[int, Noise] = {}
+        self._least_steps: dict[int, float] = {}
         self.known_backward_eps: dict[int, float] = {}  # filled by backward_noise.py
 
     def moved(self, offset: Array) -> Site | None:
@@ -120,7 +121,14 @@ class Site:
             yield from (self._ladder(k, kind) for kind in ("radial", "shift"))
 
     def least_step(self, k: int) -> float:
-        return self._ladder(k, "uniform").steps[0]
+        if k not in self._least_steps:
+            self._least_steps[k] = self._ladder(k, "uniform").steps[0]
+        return self._least_steps[k]
+
+    def release_ladders(self, k: int) -> None:
+        """Each is some twenty times the outputs' size. What they showed is kept."""
+        self.least_step(k)
+        self._ladders = {key: rungs for key, rungs in self._ladders.items() if key[0] != k}
 
     def noise(self, k: int) -> Noise:
         """The rounding in forward when input ``k`` moves."""
@@ -190,12 +198,10 @@ class Site:
             direction[part] = finite(point.x[part]) if kind == "radial" else self.scales[k]
             direction = self._held(direction)
         rungs = climb(function, point, direction, steps, stencil)
+        if kind not in ("uniform", "relative", "inward"):  # these do not measure noise, and are used once
+            return rungs
         roughness = np.where(rungs.frozen[0], np.nan, rungs.bar[0] / np.abs(rungs.change[0]))
-        if (
-            kind in ("uniform", "relative", "inward")
-            and function.eps <= EPS64
-            and typical(np.minimum(roughness, 1)) > 2.0**-16
-        ):
+        if function.eps <= EPS64 and typical(np.minimum(roughness, 1)) > 2.0**-16:
             rungs = climb(function, point, direction, FINER_STEPS, stencil).below(rungs)
         self._ladders[k, kind] = rungs
         return rungs

@@ -60,6 +60,8 @@ def survey(site: Site, k: int) -> Survey:
                 _pursue(site, k, rungs, slopes, probe, found)
                 if found.wrong:
                     return found
+    del rungs, slopes
+    site.release_ladders(k)
     if noise.level > NOISY:
         _look_where_faults_gather(site, k, found)
     # No direction that moves every element stays in the domain: some lie on its edge.
