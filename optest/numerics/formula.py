@@ -155,6 +155,13 @@ def _convict(found: Screen, screens: list[Screen], verdict: Verdict, among: Arra
     """Follow a sharp probe that disagreed straight to a witness."""
     site, probe = found.suspect_site, found.suspect
     if site and probe and probe.suspicion > 4:
+        inputs = range(len(site.function.inputs))
+        if (
+            site.is_large
+            and not found.mostly_sharp
+            and any(found.site.noise(k).level > NOISY for k in inputs)
+        ):
+            return False  # the probe took rounded outputs for exact ones
         element = bisect(site, probe, np.flatnonzero(probe.direction) if among is None else among, 1.0)
         _mind_staircase(site, site.input_of(element), screens, verdict)
         finding = examine(site, element, probe.w)
@@ -182,6 +189,13 @@ def _settle(site: Site, surveys: dict[int, Survey], verdict: Verdict) -> None:
             verdict.note_beside(site, beside, nearby[-1].findings)
             if verdict.failed:
                 return
+            # The odd rough output among very many is chance, and needs no second side.
+            if (
+                not here.unexplained
+                and here.resolved.mean() > 0.999
+                and (here.resolved | nearby[0].resolved).all()
+            ):
+                break
         _account(site, k, [here, *nearby], verdict)
         if verdict.failed:
             return

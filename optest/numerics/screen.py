@@ -38,7 +38,7 @@ class Screen:
     per_element: list[float] = field(init=False)
     suspect: Probe | None = None
     suspect_site: Site | None = None
-    fits: bool = False  # whether backward agreed with most outputs, at steps too small to cross a rounding
+    mostly_sharp: bool = False
     hides_small: bool = False  # whether the latest probe could miss 1% in one of the smaller elements
     curved: Callable[[], bool] = bool  # whether curvature limits the latest probe
 
@@ -52,6 +52,11 @@ class Screen:
         target = self.site.tolerance.target
         pairs = enumerate(zip(self.resolution, self.per_element, strict=True))
         return [k for k, (whole, single) in pairs if whole > target or single > ELEMENT_TARGET]
+
+    @property
+    def fits(self) -> bool:
+        """Whether backward agreed with most outputs, at steps too small to cross a rounding."""
+        return self.mostly_sharp and not self.suspect
 
     @property
     def clean(self) -> bool:
@@ -72,7 +77,7 @@ class Screen:
         if aligned and self.suspect is None:
             self._take(compare(direction, change, bar, site.w, site.gradient, coherent=1.0))
         self.suspect_site = site if self.suspect else None
-        self.fits = not self.suspect and bool(self.sharp.mean() > 0.5)
+        self.mostly_sharp = 2 * np.count_nonzero(self.sharp) > self.sharp.size
 
     def _take(self, probe: Probe) -> None:
         if not probe.suspicion <= 1:

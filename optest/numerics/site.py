@@ -19,6 +19,8 @@ from optest.numerics.tolerance import Tolerance
 STEPS = tuple(2.0**power for power in (-26, -21, -16, -12, -9, -6, -3))
 # Added where even the smallest of those is not small to the function.
 FINER_STEPS = tuple(2.0**power for power in (-41, -36, -31))
+# With more outputs than this, a search that is unlikely to find anything takes seconds.
+LARGE = 2**16
 
 
 def input_scale(x: Array) -> float:
@@ -166,6 +168,10 @@ class Site:
     @cached_property
     def unsaturated(self) -> Array:
         return unsaturated(self.function, self.point, self.w)
+
+    @property
+    def is_large(self) -> bool:
+        return self.point.y.size > LARGE
 
     @cached_property
     def defined(self) -> bool:

@@ -43,7 +43,8 @@ class Survey:
 
 def survey(site: Site, k: int) -> Survey:
     part, noise = site.function.inputs[k], site.noise(k)
-    found = Survey(~np.isfinite(site.point.y))
+    # Among very many noisy outputs some bars are too narrow, so a slight gap is not worth a search.
+    found = Survey(~np.isfinite(site.point.y), searched=0.4 * (noise.level > NOISY and site.is_large))
     defined = found.resolved.copy()
     for rungs in site.ladders(k):
         slopes = best_slopes(rungs, noise, site.tolerance.floor)
