@@ -27,6 +27,8 @@ import optest
 
 DTYPES = ["float64", "float32", "bfloat16"]
 SCALE = 1.01
+# Samples of more elements are left out: those of grid_sampler_3d take longer than all other ops together.
+LARGEST = 100_000
 # From best to worst. An op gets the worst of its samples' outcomes.
 OUTCOMES = ["passed", "weak", "confirmed", "false alarm", "crash"]
 
@@ -164,6 +166,9 @@ def usable_samples(info, dtype):
         asking = [value for value in tree_leaves(args) if wants_gradient(value)]
         if any(value.layout != torch.strided for value in asking):
             reason = "sparse inputs"
+            continue
+        if sum(value.numel() for value in asking) > LARGEST:
+            reason = "too large"
             continue
         try:
             size = gradient_size(fn, args) if asking else None

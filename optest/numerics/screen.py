@@ -77,7 +77,7 @@ class Screen:
         if aligned and self.suspect is None:
             self._take(compare(direction, change, bar, site.w, site.gradient, coherent=1.0))
         self.suspect_site = site if self.suspect else None
-        self.mostly_sharp = 2 * np.count_nonzero(self.sharp) > self.sharp.size
+        self.mostly_sharp = 2 * int(np.count_nonzero(self.sharp)) > self.sharp.size
 
     def _take(self, probe: Probe) -> None:
         if not probe.suspicion <= 1:
