@@ -15,10 +15,10 @@ from optest.dtypes import Array
 from optest.errors import ContractError
 from optest.kernel import Arrays
 from optest.numerics.function import EPS32, EPS64
-from optest.numerics.layouts import same_bits, strided
+from optest.numerics.layouts import same_bits, strided, within
 from optest.numerics.packing import Packing
 from optest.numerics.rounding import Allowance, rms
-from optest.numerics.sampling import Draws
+from optest.numerics.sampling import Draws, typical
 from optest.results import Failure
 
 
@@ -113,7 +113,7 @@ class Contract:
         for name, array in first.items():
             if name not in second or (array.shape, array.dtype) != (second[name].shape, second[name].dtype):
                 return Failure("contract", f"the shape or dtype of {subject.format(name=name)} {text}", name)
-        packing = Packing(first, [name for name in first if not same_bits(first[name], second[name])])
+        packing = Packing(first, [name for name in first if not _agree(first[name], second[name])])
         if not packing.names:
             return None
         truth, actual = packing.pack(first), packing.pack(second)
@@ -151,6 +151,14 @@ class Contract:
             )
         except Exception:  # outside the kernel's domain, which shows nothing
             return np.full(packing.size, np.nan)
+
+
+def _agree(a: Array, b: Array) -> bool:
+    """A quick test that passes what a sum in another order usually gives."""
+    if same_bits(a, b):
+        return True
+    is_full = a.dtype in (dtypes.FLOAT64, dtypes.FLOAT32)
+    return is_full and within(a, b, 64 * dtypes.eps(a.dtype) * typical(a.reshape(-1)))
 
 
 _UNSTEADY = {

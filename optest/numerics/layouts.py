@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from types import EllipsisType
+
 import numpy as np
 
 from optest.dtypes import Array
+
+# Elements that are transposed at a time, so that both sides stay in cache.
+BAND = 2**15
 
 
 def strided(array: Array) -> Array:
@@ -19,7 +24,8 @@ def strided(array: Array) -> Array:
     view = (buffer[::2] if array.ndim == 1 else buffer[..., :-1]).T
     if array.ndim > 1 and array.size == max(array.shape):  # a single row has no gap to offer
         view = np.zeros((*shape, 2), array.dtype)[..., 0].T
-    view[...] = array
+    for rows in _bands(array):
+        view[rows] = array[rows]
     return view
 
 
@@ -30,4 +36,16 @@ def same_bits(a: Array, b: Array) -> bool:
     if a.dtype.itemsize > 8:
         return bool(np.array_equal(a, b, equal_nan=True))
     bits = f"u{a.dtype.itemsize}"
-    return bool((a.view(bits) == b.view(bits)).all())
+    return all((a[rows].view(bits) == b[rows].view(bits)).all() for rows in _bands(a))
+
+
+def within(a: Array, b: Array, limit: float) -> bool:
+    """Whether no two elements differ by more than ``limit``, or are NaN."""
+    return all(np.abs(a[rows] - b[rows]).max(initial=0) <= limit for rows in _bands(a))
+
+
+def _bands(array: Array) -> list[slice | EllipsisType]:
+    if array.size <= BAND:
+        return [...]
+    rows = max(BAND * len(array) // array.size, 16)
+    return [slice(start, start + rows) for start in range(0, len(array), rows)]
