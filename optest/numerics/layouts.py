@@ -36,6 +36,8 @@ def same_bits(a: Array, b: Array) -> bool:
     if a.dtype.itemsize > 8:
         return bool(np.array_equal(a, b, equal_nan=True))
     bits = f"u{a.dtype.itemsize}"
+    if a.size <= BAND or a.strides == b.strides:
+        return bool((a.view(bits) == b.view(bits)).all())
     return all((a[rows].view(bits) == b[rows].view(bits)).all() for rows in _bands(a))
 
 

@@ -73,7 +73,7 @@ class Screen:
         probe = weighted(function, site.point, direction, change, bar, factors, gain)
         self._take(probe)
         terms = (sample(probe.gradient[part]) * sample(direction[part]) for part in function.inputs)
-        self.hides_small = any(0 < SMALL_TARGET * typical(some) < probe.limit for some in terms)
+        self.hides_small = aligned and any(0 < SMALL_TARGET * typical(some) < probe.limit for some in terms)
         if aligned and self.suspect is None:
             self._take(compare(direction, change, bar, site.w, site.gradient, coherent=1.0))
         self.suspect_site = site if self.suspect else None
