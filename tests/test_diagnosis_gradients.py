@@ -184,6 +184,13 @@ class TestCotangent(Diagnosed):
 
 
 class TestMixups(Diagnosed):
+    def test_one_equal_pair_is_no_wrong_order(self):
+        a, b = np.random.normal(size=(10, 1, 5)), np.random.normal(size=(10, 5))
+        a[5, 0, 3] = b[2, 3]
+        backward = lambda g, y, a, b: ((g * (a != b)).sum(1, keepdims=True), g.sum(0))
+        failure = self.gradient_failure(np.add, backward, A=a, B=b)
+        self.assertNotIn("order", failure.cause or "")
+
     def test_output_for_input(self):
         forward = lambda x: np.logaddexp(0, x)
         self.explains(

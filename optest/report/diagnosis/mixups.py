@@ -11,7 +11,7 @@ import numpy as np
 from optest import dtypes
 from optest.dtypes import Array
 from optest.kernel import Arrays
-from optest.report.diagnosis.bench import Arguments, Bench
+from optest.report.diagnosis.bench import Arguments
 from optest.report.diagnosis.budget import Cause
 from optest.report.diagnosis.errors import ENOUGH, number
 from optest.report.diagnosis.oracle import Repair, Trial, first_repair, mends, passes
@@ -33,7 +33,7 @@ def misplaced(survey: Survey) -> Cause | None:
 def wrong_argument(survey: Survey) -> Cause | None:
     # Other values may merely step round a NaN in some elements.
     telling = survey.errors.finite or not survey.partial
-    return first_repair(survey, _substitutions(survey.bench)) if telling else None
+    return first_repair(survey, _substitutions(survey)) if telling else None
 
 
 def negated_input(survey: Survey) -> Cause | None:
@@ -161,7 +161,10 @@ def _placements(survey: Survey) -> Repairs:
             yield Cause(text), partial(turned, partial(np.flip, axis=axis))
 
 
-def _substitutions(bench: Bench) -> Repairs:
+def _substitutions(survey: Survey) -> Repairs:
+    bench = survey.bench
+    # A wrong order touches most elements. If few are wrong, another order merely steps round their values.
+    widespread = survey.errors.right.sum() <= 4 * survey.errors.count
     inputs, outs = bench.arguments.inputs, bench.point.outs
 
     def input_as_out(x: str, y: str, a: Arguments) -> Array:
@@ -188,7 +191,7 @@ def _substitutions(bench: Bench) -> Repairs:
             text = f"backward uses {x} where it needs {other}: it is right when handed {other} as {x}"
             yield Cause(text), partial(input_as_input, x, other)
         for words, move in rearrangements(inputs[x].shape):
-            if not words.startswith("rolled"):
+            if widespread and not words.startswith("rolled"):
                 yield (
                     Cause(f"backward reads {x} in the wrong order: it is right once that is {words}"),
                     partial(changed, x, move),
