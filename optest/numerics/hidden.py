@@ -66,7 +66,8 @@ def _averages_out(site: Site, finding: Finding) -> bool:
         # The ripple must be forward's: backward has to lie on one smooth curve.
         smooth = abs(np.polyfit(nodes, slopes, NODES - 1)[-1] - finding.claimed) < error / 8
         rounding = norm(w * (change != 0) * assumed(APPROXIMATE, site.function, point).size)
-        if smooth and abs(gap) < min(rounding, error * reach / 2):
+        chance = 8 * norm(w * (change != 0) * site.noise(site.input_of(element)).size)
+        if smooth and abs(gap) + chance < min(rounding, error * reach / 2):
             return True
     return False
 
