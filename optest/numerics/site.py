@@ -145,10 +145,11 @@ class Site:
             found.append(noise := measure_noise(self.function, self.point, rungs, self.noise_ceiling, reach))
             slopes = best_slopes(rungs, noise, self.tolerance.floor)
             clear = slopes.resolved(self.function.outputs) | ~np.isfinite(self.point.y)
-            if noise.level < NOISY and slopes.touched.any() and clear.all():
-                # Exact along one direction: what looked coarse along another was a singularity.
+            if noise.level < SINGLE and slopes.touched.any() and clear.all():
+                # Fine along one direction: what looked coarse along another was kinks or a singularity.
                 found = [other for other in found if other.level < COARSE]
-                break
+                if noise.level < NOISY:
+                    break
         noise = reduce(Noise.joined, found)
         if relative := self._ladders.get((k, "relative")):
             noise = with_input_rounding(noise, relative)
