@@ -10,21 +10,22 @@ example: .venv/.test
 test: .venv/.test
 	.venv/bin/python -m unittest discover
 
-# With PyTorch, JAX and Paddle. A test that would skip for want of one fails.
+# With the slow tests, and PyTorch, JAX and Paddle. A test that would skip for want of one fails.
 test-all: .venv-all/.frameworks
-	OPTEST_REQUIRE_FRAMEWORKS=1 .venv-all/bin/python -m unittest discover
+	OPTEST_SLOW_TESTS=1 OPTEST_REQUIRE_FRAMEWORKS=1 .venv-all/bin/python -m unittest discover
 
 # With the lower bounds of the dependencies. These have wheels for Python 3.10 to 3.12.
 test-oldest: .venv-oldest/.bounds
-	.venv-oldest/bin/python -m unittest discover
+	OPTEST_SLOW_TESTS=1 .venv-oldest/bin/python -m unittest discover
 
 lint: .venv/.lint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 clean:
-	rm -rf .venv .venv-all .venv-oldest build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-all .venv-oldest build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 .venv/.test .venv/.lint: .venv/.%: pyproject.toml
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv

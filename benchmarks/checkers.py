@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import optest
-from optest.dtypes import BFLOAT16, is_floating
+from optest.core.dtypes import BFLOAT16, is_floating
 
 # Paddle's first checker: its step, its limit, and the size below which an error counts as absolute.
 CLASSIC_STEP, CLASSIC_LIMIT, CLASSIC_SMALL = 0.005, 0.005, 1e-3

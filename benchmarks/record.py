@@ -1,6 +1,6 @@
 """Record what optest says about many kernels, to show what a change to the engine changed.
 
-    python -m benchmarks.record write FILE [--sources zoo table opinfo] [--seeds 3] [--only TEXT]
+    python -m benchmarks.record write FILE [--sources zoo table opinfo] [--seeds 0 1 2] [--only TEXT]
     python -m benchmarks.record diff BEFORE AFTER [--exact]
 
 A row has a check's verdict, its witness and its number of kernel calls. `diff` exits with 1 if a verdict
@@ -20,7 +20,9 @@ from unittest import mock
 from optest import CheckError, gradcheck
 from optest.report import journal
 
-VERDICT = ("status", "kind", "tensor")
+COUNTS = ("status", "calls", "kinks", "unverified", "resolution", "allowances")
+WITNESS = ("kind", "tensor", "index", "actual", "expected", "allowed", "extent", "cause")
+VERDICT = ("status", "kind")
 
 
 def zoo(seed):
@@ -57,10 +59,10 @@ SOURCES = {"zoo": zoo, "table": table, "opinfo": opinfo}
 
 
 def row_of(result):
-    failure = result.failure
-    counts = {name: getattr(result, name) for name in ("status", "calls", "kinks", "unverified", "resolution")}
-    witness = ("kind", "tensor", "index", "actual", "expected", "allowed", "extent", "cause")
-    return counts | {name: failure and str(getattr(failure, name)) for name in witness}
+    fields = {name: getattr(result, name, None) for name in COUNTS}
+    fields |= {name: getattr(result.failure, name, None) for name in WITNESS}
+    # The last digits depend on the order of a sum.
+    return {name: f"{v:.6g}" if isinstance(v, float | complex) else v for name, v in fields.items()}
 
 
 def rows_of(check):
@@ -80,7 +82,7 @@ def write(options):
     warnings.simplefilter("ignore")
     with open(options.file, "w", buffering=1) as file:
         for source in options.sources:
-            for seed in range(options.seeds):
+            for seed in options.seeds:
                 with mock.patch.dict(os.environ, OPTEST_SEED=str(seed)):
                     for name, check in SOURCES[source](seed):
                         for number, row in enumerate(rows_of(check) if options.only in name else ()):
@@ -98,7 +100,7 @@ def diff(options):
     changed = Counter()
     for key in before | after:
         old, new = before.get(key, {}), after.get(key, {})
-        fields = [name for name in old | new if old.get(name) != new.get(name)]
+        fields = [name for name in old or new if old.get(name) != new.get(name)]
         changed.update(fields)
         if shown := [name for name in fields if options.exact or name in VERDICT]:
             changed["rows"] += 1
@@ -116,7 +118,7 @@ def main():
     writing, diffing = commands.add_parser("write"), commands.add_parser("diff")
     writing.add_argument("file")
     writing.add_argument("--sources", nargs="+", choices=SOURCES, default=list(SOURCES))
-    writing.add_argument("--seeds", type=int, default=3)
+    writing.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     writing.add_argument("--only", default="", metavar="TEXT", help="only checks with this in their name")
     writing.set_defaults(run=write)
     diffing.add_argument("before")

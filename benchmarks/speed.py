@@ -19,7 +19,7 @@ from benchmarks import workloads
 from benchmarks.checkers import PEERS, PER_ELEMENT, add_peers_option, print_table, with_optest
 from benchmarks.workloads import Meter
 from optest import CheckError
-from optest.dtypes import as_dtype
+from optest.core.dtypes import as_dtype
 from tests.zoo.specimen import times, working_in
 
 # Checkers that visit every element are timed only up to this many.

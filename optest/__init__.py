@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from optest.compat.checker2017 import GradientChecker, create_op, get_numeric_gradient
     from optest.compat.helpers import skip_check_grad_ci
     from optest.composite import prim
-    from optest.errors import CheckError, WeakCheckWarning
+    from optest.core.errors import CheckError, WeakCheckWarning
+    from optest.core.op import Op
+    from optest.core.result import Result
+    from optest.declare.registry import get_op, list_ops, register_op
     from optest.functional import gradcheck
-    from optest.registry import Op, get_op, list_ops, register_op
-    from optest.results import Result
 
 __all__ = [
     "CheckError",
@@ -35,7 +36,7 @@ __all__ = [
 
 _HOMES = (
     *("case", "compat.bfloat16", "compat.checker2017", "compat.helpers"),
-    *("composite", "errors", "functional", "registry", "results"),
+    *("composite", "core.errors", "core.op", "core.result", "declare.registry", "functional"),
 )
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

@@ -1,170 +1,213 @@
-"""``OpTest``: a unittest shell that reads the declaration and calls a check."""
+"""``OpTest``: a ``TestCase`` whose checks read its declaration into a plan, and run that."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
-from optest.compat.flags import read_modes
-from optest.compat.paddle_methods import GRAD_PARAMETERS, OUTPUT_PARAMETERS, PaddleMethods
-from optest.compat.reading import Declared
-from optest.declaration import differentiable_inputs
+from numpy.typing import ArrayLike, DTypeLike
+
+from optest.compat import paddle_methods as paddle
+from optest.compat.adapting import adapted
+from optest.compat.flags import read_flags
+from optest.core.errors import Names
+from optest.core.op import Framework, Function, Op, RuleKind
+from optest.core.options import Ties, UserArrays
+from optest.core.result import Result
+from optest.declare.declaration import Declaration
+from optest.declare.names import differentiable_inputs
+from optest.declare.seeded_case import SeededCase
 from optest.report.signals import without_own_frames
-from optest.results import Result
-from optest.seeded_case import origin_of
-from optest.verdict import comparison_verdict, edges_verdict
+from optest.run import run
 
 __unittest = True
 __tracebackhide__ = True
 
+# By slot: an array, or for a list slot its (name, array) pairs.
+Slots: TypeAlias = Mapping[str, ArrayLike | Sequence[tuple[str, ArrayLike]] | None]
 
-class OpTest(PaddleMethods):
+
+class _Preset:
+    """A class attribute that gives way to a mixin's, even one listed after OpTest."""
+
+    def __init__(self, name: str, default: object) -> None:
+        self.name, self.default = name, default
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        return getattr(super(OpTest, owner if instance is None else instance), self.name, self.default)
+
+
+class OpTest(SeededCase):
     """Declare ``op_type``, ``inputs`` and optionally ``attrs``, ``dtype``, ``outputs`` or ``reference``.
 
     Each check covers every implementation of the op that can run; ``implementations`` narrows that
     to the named ones. ``*modes`` and ``**flags`` are Paddle's, such as ``check_prim``.
     """
 
+    op_type: str | Op
+    inputs: Slots
+    attrs: Mapping[str, Any] | None
+    outputs: Slots | None
+    reference: Function | None
+    output_dtype: DTypeLike | None
+    prim_op_type: RuleKind | None
+    python_api: Function | None
+    public_python_api: Function | None
+    python_out_sig: Sequence[str] | None
+    python_api_framework: Framework | None
+    use_custom_device: bool
+    # Paddle's tests read these two without setting them.
+    dtype: DTypeLike | None = _Preset("dtype", None)  # type: ignore[assignment]
+    check_prim: bool = _Preset("check_prim", False)  # type: ignore[assignment]
+
     @without_own_frames
     def check_output(
         self,
         atol: float | None = None,
         rtol: float | None = None,
-        no_check_set: Any = None,
+        no_check_set: Names | None = None,
         equal_nan: bool | None = None,
-        *modes: Any,
-        implementations: Any = None,
+        *modes: object,
+        implementations: Names | None = None,
         only_cpu: bool = False,
-        **flags: Any,
+        **flags: object,
     ) -> Result:
-        """Compare forward with ``outputs``, ``reference`` and the op's other forms.
+        """Compare forward with ``outputs``, ``reference`` and the op's other implementations.
 
         The tolerance follows the dtype and the output's scale; ``atol`` and ``rtol`` each replace one term.
         """
-        mode, declared = read_modes("check_output", modes, flags, OUTPUT_PARAMETERS), Declared.by(self)
-        forms = declared.forms(mode, implementations, "cpu" if only_cpu else None)
-        return declared.check_output(forms, atol, rtol, no_check_set, equal_nan)
+        declared = _declaration(self, OpTest.check_output, modes, flags)
+        options = declared.output_options(atol, rtol, no_check_set, equal_nan)
+        return run(declared.plan("output", options, implementations, "cpu" if only_cpu else None))
 
     @without_own_frames
     def check_grad(
         self,
-        inputs_to_check: Any,
-        output_names: Any,
-        no_grad_set: Any = None,
+        inputs_to_check: Names,
+        output_names: Names | None,
+        no_grad_set: Names | None = None,
         numeric_grad_delta: float | None = None,
         in_place: bool | None = None,
         max_relative_error: float | None = None,
-        user_defined_grads: Any = None,
-        user_defined_grad_outputs: Any = None,
-        *modes: Any,
+        user_defined_grads: UserArrays | None = None,
+        user_defined_grad_outputs: UserArrays | None = None,
+        *modes: object,
+        atol: float | None = None,
         exhaustive: bool = False,
-        ties: str = "any",
-        implementations: Any = None,
+        ties: Ties = "any",
+        implementations: Names | None = None,
         only_cpu: bool = False,
-        **flags: Any,
+        **flags: object,
     ) -> Result:
         """Check backward's contract, formula and precision. It needs no step and no tolerance.
 
         Args:
             numeric_grad_delta: only the first step tried.
             in_place: the kernels may overwrite their arguments.
-            max_relative_error: only loosens, as does the keyword ``atol``. A pass that needs them warns.
+            max_relative_error: only loosens, as does ``atol``. A pass that needs them warns.
             user_defined_grads: also compare with these, the gradients of the outputs' mean.
             user_defined_grad_outputs: also use these cotangents; ``user_defined_grads`` then goes with them.
             exhaustive: also difference each element by itself.
             ties: with "strict", the gradients of tied elements must add up to their common slope.
         """
-        mode, declared = read_modes("check_grad", modes, flags, GRAD_PARAMETERS), Declared.by(self)
+        declared = _declaration(self, OpTest.check_grad, modes, flags)
         options = declared.grad_options(
             *(inputs_to_check, output_names, no_grad_set, user_defined_grads, user_defined_grad_outputs),
             delta=numeric_grad_delta,
             in_place=in_place,
             max_relative_error=max_relative_error,
-            atol=mode.atol,
+            atol=atol,
             exhaustive=exhaustive,
             ties=ties,
         )
-        return declared.check_grad(
-            declared.forms(mode, implementations, "cpu" if only_cpu else None), options
-        )
+        return run(declared.plan("gradient", options, implementations, "cpu" if only_cpu else None))
 
     @without_own_frames
     def check_double_grad(
         self,
-        inputs_to_check: Any,
-        output_names: Any,
-        no_grad_set: Any = None,
+        inputs_to_check: Names,
+        output_names: Names | None,
+        no_grad_set: Names | None = None,
         *,
         max_relative_error: float | None = None,
         atol: float | None = None,
         exhaustive: bool = False,
-        implementations: Any = None,
+        implementations: Names | None = None,
         only_cpu: bool = False,
-        **flags: Any,
+        **flags: object,
     ) -> Result:
         """Check the gradient of the backward, in each composite rule and framework kernel of the op."""
-        parameters = (
-            "no_grad_set",
-            "max_relative_error",
-            "atol",
-            "exhaustive",
-            "implementations",
-            "only_cpu",
-        )
-        mode, declared = read_modes("check_double_grad", (), flags, parameters), Declared.by(self)
-        mode = replace(mode, rule="if any") if mode.rule == "off" else mode
+        declared = _declaration(self, OpTest.check_double_grad, (), flags)
         options = declared.grad_options(
-            inputs_to_check,
-            output_names,
-            no_grad_set,
+            *(inputs_to_check, output_names, no_grad_set),
             max_relative_error=max_relative_error,
             atol=atol,
             exhaustive=exhaustive,
         )
-        forms = declared.forms(mode, implementations, "cpu" if only_cpu else None)
-        return declared.check_grad(forms, options, order=2)
+        return run(declared.plan("double gradient", options, implementations, "cpu" if only_cpu else None))
 
     @without_own_frames
     def check_edges(
         self,
-        inputs_to_check: Any,
-        output_names: Any,
-        no_grad_set: Any = None,
+        inputs_to_check: Names,
+        output_names: Names | None,
+        no_grad_set: Names | None = None,
         *,
-        implementations: Any = None,
+        implementations: Names | None = None,
         only_cpu: bool = False,
         max_relative_error: float | None = None,
         atol: float | None = None,
-        **flags: Any,
+        **flags: object,
     ) -> Result:
         """Check outputs and gradients at hard variations of the inputs: zeros, ties, large and tiny values.
 
         It judges only points where the float64 forward is finite and the dtype can hold the result.
         The result's ``compared`` names the variations that were judged.
         """
-        parameters = ("no_grad_set", "implementations", "only_cpu", "max_relative_error", "atol")
-        mode, declared = read_modes("check_edges", (), flags, parameters), Declared.by(self)
+        declared = _declaration(self, OpTest.check_edges, (), flags)
         options = declared.grad_options(
             inputs_to_check, output_names, no_grad_set, max_relative_error=max_relative_error, atol=atol
         )
-        forms = declared.forms(mode, implementations, "cpu" if only_cpu else None)
-        return edges_verdict(declared.call.subject, forms, options, origin_of(self), declared.reference)
+        return run(declared.plan("edges", options, implementations, "cpu" if only_cpu else None))
 
     @without_own_frames
     def compare_grad(
         self,
-        inputs_to_check: Any = None,
-        output_names: Any = None,
-        no_grad_set: Any = None,
+        inputs_to_check: Names | None = None,
+        output_names: Names | None = None,
+        no_grad_set: Names | None = None,
         *,
-        implementations: Any = None,
-        **flags: Any,
+        implementations: Names | None = None,
+        **flags: object,
     ) -> Result:
         """Compare the implementations' gradients pairwise: by default of all floating inputs and outputs."""
-        parameters = ("inputs_to_check", "output_names", "no_grad_set", "implementations")
-        mode, declared = read_modes("compare_grad", (), flags, parameters), Declared.by(self)
+        declared = _declaration(self, OpTest.compare_grad, (), flags)
         if inputs_to_check is None:
             inputs_to_check = differentiable_inputs(declared.call, no_grad_set)
         options = declared.grad_options(inputs_to_check, output_names, no_grad_set)
-        forms = declared.forms(mode, implementations)
-        return comparison_verdict(declared.call.subject, forms, options, origin_of(self))
+        return run(declared.plan("comparison", options, implementations))
+
+    # Paddle's other methods.
+    check_output_with_place = paddle.check_output_with_place
+    check_grad_with_place = paddle.check_grad_with_place
+    check_output_customized = paddle.check_output_customized
+    check_output_with_place_customized = paddle.check_output_with_place_customized
+    check_inplace_output_with_place = paddle.check_inplace_output_with_place
+    is_bfloat16_op = paddle.is_bfloat16_op
+    is_float16_op = paddle.is_float16_op
+    np_dtype_to_base_dtype = np_dtype_to_fluid_dtype = staticmethod(paddle.np_dtype_to_base_dtype)
+    _get_places = paddle._get_places
+    _get_gradient = paddle._get_gradient
+    _assert_is_close = paddle._assert_is_close
+
+
+def _declaration(
+    test: OpTest, check: Function, modes: Sequence[object], flags: Mapping[str, object]
+) -> Declaration:
+    """Only a test that uses something of Paddle's goes through ``compat``."""
+    declared = Declaration.of(test)
+    has_api = hasattr(test, "python_api") or hasattr(test, "public_python_api")
+    has_hints = isinstance(declared.attrs, Mapping) and declared.attrs.keys() - declared.op.parameters.attrs
+    if modes or flags or has_api or has_hints:
+        return adapted(declared, test, read_flags(check, modes, flags))
+    return declared

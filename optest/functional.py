@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from optest.backends.arguments import Arguments, Bound
 from optest.backends.framework_call import adapter_of, bind_framework
 from optest.backends.numpy_call import bind_numpy
-from optest.checks.options import GradOptions
-from optest.dtypes import eps, is_floating
-from optest.errors import name_list, unknown
-from optest.kernel import Subject
+from optest.core.dtypes import is_floating
+from optest.core.errors import Names, name_list, unknown
+from optest.core.kernel import Sample
+from optest.core.options import GradOptions, Ties
+from optest.core.plan import Origin, Plan
+from optest.core.precision import precision_of
+from optest.core.result import Result
+from optest.core.seeding import base_seed, seed_for, seeded
 from optest.report.signals import without_own_frames
-from optest.report.text import Origin
-from optest.results import Result
-from optest.seeding import base_seed, seed_for, seeded
-from optest.verdict import gradient_verdict
+from optest.run import run
 
 __unittest = True
 __tracebackhide__ = True
@@ -32,13 +33,13 @@ def gradcheck(
     kwargs: Mapping[str, Any] | None = None,
     *,
     backward: Callable[..., Any] | None = None,
-    inputs_to_check: str | Iterable[str] | None = None,
-    output_names: str | Iterable[str] | None = None,
-    order: int = 1,
+    inputs_to_check: Names | None = None,
+    output_names: Names | None = None,
+    order: Literal[1, 2] = 1,
     max_relative_error: float | None = None,
     atol: float | None = None,
     exhaustive: bool = False,
-    ties: str = "any",
+    ties: Ties = "any",
     contiguous: bool = False,
     in_place: bool = False,
 ) -> Result:
@@ -84,10 +85,12 @@ def gradcheck(
         ties=ties,
     )
     # With mixed precision, the narrowest gradient sets what can be asked of the others.
-    dtype = max((bound.inputs[name].dtype for name in bound.checked), key=eps)
-    subject = Subject(name, bound.inputs, dtype, seed)
+    dtype = max((bound.inputs[name].dtype for name in bound.checked), key=precision_of)
+    sample = Sample(name, bound.inputs, dtype, seed)
     with seeded(seed):
-        return gradient_verdict(subject, [kernel], options, _origin(), order=order)
+        return run(
+            Plan("gradient" if order == 1 else "double gradient", sample, (kernel,), options, _origin())
+        )
 
 
 def _bind(
@@ -120,7 +123,7 @@ def _validate(bound: Bound, order: int) -> None:
         )
 
 
-def _names(names: str | Iterable[str] | None, what: str) -> tuple[str, ...] | None:
+def _names(names: Names | None, what: str) -> tuple[str, ...] | None:
     if names is None:
         return None
     if not (listed := name_list(names, what)):
@@ -141,5 +144,5 @@ def _origin() -> Origin:
     seed = f"OPTEST_SEED={base_seed()}"
     test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
     if test:
-        return Origin(test, f"{seed} python -m pytest {shlex.quote(test)}")
-    return Origin("gradcheck", f"To replay, set {seed} and pass the same arguments.")
+        return Origin(test, lambda: f"{seed} python -m pytest {shlex.quote(test)}")
+    return Origin("gradcheck", lambda: f"To replay, set {seed} and pass the same arguments.")

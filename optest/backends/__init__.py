@@ -2,6 +2,5 @@
 
 from optest.backends.devices import device_of, same_device
 from optest.backends.implementations import implementation_kernel, unavailable
-from optest.backends.python_api import python_api_kernel
 
-__all__ = ["device_of", "implementation_kernel", "python_api_kernel", "same_device", "unavailable"]
+__all__ = ["device_of", "implementation_kernel", "same_device", "unavailable"]

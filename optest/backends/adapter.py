@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, TypeAlias
 
-from optest.dtypes import Array, DType
-from optest.kernel import Arrays
+from optest.core.dtypes import Array, DType
+from optest.core.kernel import Arrays
 
 Tensors: TypeAlias = dict[str, Any]
 Named: TypeAlias = Callable[[Tensors], Tensors]

@@ -10,8 +10,8 @@ from typing import Any
 from optest.backends import state, trees
 from optest.backends.adapter import adapter_for
 from optest.backends.detect import home_of, signature_of
-from optest.kernel import Arrays, Kernel
-from optest.registry import Function
+from optest.core.kernel import Arrays, Kernel
+from optest.core.op import Function
 
 __unittest = True
 __tracebackhide__ = True

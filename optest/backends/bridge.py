@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from optest.backends.adapter import Adapter, Named, Tensors
-from optest.dtypes import Array, DType, is_floating
-from optest.errors import ContractError
-from optest.kernel import Arrays, Kernel, grad_name
+from optest.core.dtypes import Array, DType, is_floating
+from optest.core.errors import ContractError
+from optest.core.kernel import Arrays, Kernel, grad_name
 
 __unittest = True
 __tracebackhide__ = True

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from optest.registry import FRAMEWORKS, Op
+from optest.core.op import FRAMEWORKS, Op
 
 _PACKAGES = {name: name for name in FRAMEWORKS} | {"jaxlib": "jax", "scipy": "numpy"}
 _DEPTH = 4  # a lambda, the helper that it calls, a class and its method

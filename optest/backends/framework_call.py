@@ -16,8 +16,8 @@ from optest.backends.arguments import Arguments, Bound
 from optest.backends.bridge import Bridge
 from optest.backends.detect import home_of
 from optest.backends.devices import device_of
-from optest.dtypes import is_floating
-from optest.kernel import Arrays
+from optest.core.dtypes import is_floating
+from optest.core.kernel import Arrays
 
 __unittest = True
 __tracebackhide__ = True

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from optest.backends.adapter import Tensors, adapter_for
 from optest.backends.bridge import Bridge
 from optest.backends.devices import cuda_device_count, device_of, parse_device
-from optest.call import Call
-from optest.kernel import Kernel
-from optest.registry import Implementation
+from optest.core.call import Call
+from optest.core.kernel import Kernel
+from optest.core.op import Implementation
 
 __unittest = True
 __tracebackhide__ = True
@@ -33,7 +33,7 @@ def implementation_kernel(call: Call, impl: Implementation) -> Kernel:
     def function(tensors: Tensors) -> Tensors:
         return call.named_outputs(impl.forward(*call.arguments(tensors), **attrs), partial=True)
 
-    bridge = Bridge(adapter_for(impl.framework), function, device, call.subject.seed)
+    bridge = Bridge(adapter_for(impl.framework), function, device, call.sample.seed)
     return bridge.kernel(impl.name, dtypes=impl.dtypes, contiguous=impl.contiguous, in_place=impl.in_place)
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from optest.backends.adapter import Adapter, Named, Tensors
 from optest.backends.devices import parse_device
-from optest.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, KNOWN, Array, DType
-from optest.kernel import Arrays
+from optest.core.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, KNOWN, Array, DType
+from optest.core.kernel import Arrays
 
 __unittest = True
 __tracebackhide__ = True

@@ -9,10 +9,10 @@ import numpy as np
 
 from optest.backends import state, trees
 from optest.backends.arguments import Arguments, Bound
-from optest.dtypes import Array, as_dtype, is_floating
-from optest.errors import ContractError
-from optest.kernel import Arrays, Kernel
-from optest.registry import OWN_KERNEL, REQUIRED, Function, Parameters
+from optest.core.dtypes import Array, as_dtype, is_floating
+from optest.core.errors import ContractError
+from optest.core.kernel import Arrays, Kernel
+from optest.core.op import OWN_KERNEL, REQUIRED, Function, Parameters
 
 __unittest = True
 __tracebackhide__ = True

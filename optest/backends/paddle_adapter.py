@@ -11,7 +11,7 @@ import paddle
 
 from optest.backends.adapter import Adapter, Named, Tensors
 from optest.backends.devices import device_of, parse_device
-from optest.dtypes import BFLOAT16, KNOWN, Array, DType
+from optest.core.dtypes import BFLOAT16, KNOWN, Array, DType
 
 __unittest = True
 __tracebackhide__ = True

@@ -12,7 +12,7 @@ import torch
 
 from optest.backends.adapter import Adapter, Named, Tensors
 from optest.backends.devices import parse_device
-from optest.dtypes import BFLOAT16, KNOWN, Array, DType
+from optest.core.dtypes import BFLOAT16, KNOWN, Array, DType
 
 __unittest = True
 __tracebackhide__ = True

@@ -1,1 +1,1 @@
-"""One file a check. Checks return results; they neither raise a verdict nor print."""
+"""One file a check, and its parts. Checks return results; they neither raise a verdict nor print."""

@@ -3,88 +3,64 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from optest.checks.contract import as_failure
-from optest.checks.flat import Flat
-from optest.checks.gradient import floating_outputs
-from optest.checks.options import GradOptions
-from optest.checks.precision import Precision
-from optest.checks.runner import Runner, copies
-from optest.errors import ContractError
-from optest.kernel import Kernel, Subject
-from optest.numerics.sampling import Draws
-from optest.numerics.tolerance import Tolerance
-from optest.results import Failure, Result
+from optest.checks.flat import Flat, floating_outputs
+from optest.checks.precision import PrecisionCheck
+from optest.checks.running import run_check
+from optest.core.errors import ContractError
+from optest.core.kernel import Kernel, Sample
+from optest.core.options import GradOptions
+from optest.core.result import Failed, Failure, Result, extended
+from optest.core.runner import Runner
+from optest.numerics.linearization import Tolerance
+from optest.numerics.streams import Stream
 
 
-def compare_gradients(subject: Subject, first: Kernel, second: Kernel, options: GradOptions) -> Result:
-    runners = Runner(first, subject), Runner(second, subject)
-    result = Result(
-        "comparison",
-        subject.op,
-        subject.dtype.name,
-        f"{first.name} vs {second.name}",  # neither is known to be the wrong one
-        options.checked,
-        (),
-        (first.name,),
-        (subject.dtype.name,),
-    )
-    with np.errstate(all="ignore"):
-        try:
-            result = _compare(runners, options, result)
-        except ContractError as error:
-            result = replace(result, failure=as_failure(error))
-        finally:
-            runners[0].finish()
-    return replace(result, calls=sum(runner.calls for runner in runners))
+def compare_gradients(sample: Sample, first: Kernel, second: Kernel, options: GradOptions) -> Result:
+    result = run_check("comparison", sample, second, partial(_compare, first, options), options.checked)
+    # Neither is known to be the wrong one.
+    return replace(result, implementation=f"{first.name} vs {second.name}", compared=(first.name,))
 
 
-def _compare(runners: tuple[Runner, Runner], options: GradOptions, result: Result) -> Result:
-    subject, draws = runners[0].subject, Draws(runners[0].subject.seed)
-    outs = []
-    for runner in runners:
-        runners[0].finish()
-        outs.append(copies(runner.forward(copies(subject.inputs))))
+def _compare(other: Kernel, options: GradOptions, runner: Runner, result: Result) -> Result:
+    sample, stream = runner.sample, Stream(runner.sample.seed)
+    runners = Runner(other, sample, beside=runner), runner
+    outs = [each.outputs(sample.inputs) for each in runners]
     outputs = tuple(
         name for name in floating_outputs(outs[0], options.outputs, runners[0]) if name in outs[1]
     )
     first, second = (
-        Flat(r, subject.inputs, o, result.inputs, outputs) for r, o in zip(runners, outs, strict=True)
+        Flat(r, sample.inputs, o, options.checked, outputs) for r, o in zip(runners, outs, strict=True)
     )
     if first.y.shapes != second.y.shapes:
         raise ContractError(
-            f"the outputs have shapes {second.y.shapes}, but {first.y.shapes} in {result.compared[0]}"
+            f"the outputs have shapes {second.y.shapes}, but {first.y.shapes} in {other.name}"
         )
     if not (first.x.size and first.y.size):
-        return replace(result, outputs=outputs, weaknesses=("the arrays are empty, so nothing was compared",))
+        empty = "the arrays are empty, so nothing was compared"
+        return replace(result, outputs=outputs, calls=runners[0].calls, weaknesses=(empty,))
     # Each of the two has its own rounding.
-    tolerance = Tolerance(first.eps, relative=2 * first.eps)
-    precision = Precision(second, first, tolerance, draws, f"backward of {result.compared[0]}")
-    w = second.origin.defined_part(
-        first.origin.defined_part(second.y.rounded(0.9 * draws.signed(first.y.size)))
+    tolerance = Tolerance(first.precision, relative=2 * first.precision.eps)
+    check = PrecisionCheck(second, first, tolerance, stream.of("precision"), f"backward of {other.name}")
+    cotangent = second.origin.defined_part(
+        first.origin.defined_part(second.drawn_cotangent(stream.of("cotangent")))
     )
-    ours, theirs = second.origin.pullback(w), first.origin.pullback(w)
-    failure: Failure | None = precision.compare(w, ours, theirs) or precision.one_signed()
-    lopsided = np.flatnonzero(np.isfinite(ours) & ~np.isfinite(theirs))
-    if lopsided.size and not failure:
-        name, index, _ = first.x.locate(entry := int(lopsided[0]))
-        summary = f"the gradient of {name} is finite, but not in {result.compared[0]}"
-        failure = Failure(
-            "precision", summary, name, index, ours[entry], theirs[entry], source=precision.source
+    ours, theirs = second.origin.vjp(cotangent), first.origin.vjp(cotangent)
+    weaknesses = [check.check(cotangent, ours, theirs)]
+    for entry in np.flatnonzero(np.isfinite(ours) & ~np.isfinite(theirs)):
+        name, index, _ = first.x.locate(int(entry))
+        summary = f"the gradient of {name} is finite, but not in {other.name}"
+        raise Failed(
+            Failure("precision", summary, name, index, ours[entry], theirs[entry], source=check.source)
         )
-    unverified = int(np.count_nonzero(~np.isfinite(theirs) & (ours != theirs)))
-    weaknesses = [
-        precision.weakness,
-        unverified and f"{unverified:,} elements are not finite in either gradient, and were not compared",
-        not w.any() and "no output is finite, so nothing was compared",
-    ]
-    return replace(
-        result,
-        outputs=outputs,
-        resolution=precision.resolution,
-        unverified=unverified,
-        failure=failure,
-        weaknesses=() if failure else tuple(text for text in weaknesses if text),
+    if unverified := int(np.count_nonzero(~np.isfinite(theirs) & (ours != theirs))):
+        weaknesses.append(f"{unverified:,} elements are not finite in either gradient, and were not compared")
+    if not cotangent.any():
+        weaknesses.append("no output is finite, so nothing was compared")
+    result = replace(
+        result, outputs=outputs, resolution=check.resolution, unverified=unverified, calls=runners[0].calls
     )
+    return extended(result, weaknesses=weaknesses, allowances=tolerance.allowances.used)

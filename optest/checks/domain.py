@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optest import dtypes
-from optest.checks.runner import Runner, copies
-from optest.dtypes import FLOAT32, FLOAT64, Array, DType
-from optest.kernel import Arrays, Kernel, Subject
+from optest.core import dtypes
+from optest.core.dtypes import FLOAT64, Array
+from optest.core.kernel import Arrays, Kernel, Sample
+from optest.core.precision import FP64, Precision, precision_of
+from optest.core.runner import Runner
 
 # Putting elements back can move others out of the domain, so it is tried this often.
 REPAIRS = 2
@@ -18,27 +19,24 @@ REPAIRS = 2
 
 @dataclass(frozen=True)
 class Domain:
-    subject: Subject
+    sample: Sample
     checked: tuple[str, ...]
-    judges: tuple[tuple[Kernel, DType], ...]  # each with the widest precision that it runs in
+    precision: Precision
+    definitions: tuple[Kernel, ...]  # those that run in it
     outputs: Arrays  # at the test's own inputs, in the test's dtype
 
     @classmethod
     def of(
-        cls, subject: Subject, checked: tuple[str, ...], kernels: Sequence[Kernel], outputs: Arrays
+        cls, sample: Sample, checked: tuple[str, ...], kernels: Sequence[Kernel], outputs: Arrays
     ) -> Domain:
         """Those of ``kernels`` that run in the widest precision define the domain."""
-        for precision in (FLOAT64, FLOAT32, subject.dtype):
-            able = [
-                k for k in kernels if _forward(k, subject, subject.inputs, precision, checked) is not None
-            ]
-            if able:
-                break
-        return cls(subject, checked, tuple((kernel, precision) for kernel in able), outputs)
+        widest = [(_widest(kernel, sample, checked), kernel) for kernel in kernels]
+        precision = min((found for found, _ in widest if found), default=FP64)
+        return cls(sample, checked, precision, tuple(k for found, k in widest if found is precision), outputs)
 
     def inside(self, changes: Arrays) -> Arrays | None:
         """``changes``, with the test's own values back where they leave the domain. None if that fails."""
-        own = self.subject.inputs
+        own = self.sample.inputs
         for _ in range(REPAIRS + 1):
             outside = self._outside({**own, **changes})
             if outside is None:
@@ -54,8 +52,9 @@ class Domain:
     def _outside(self, inputs: Arrays) -> list[Array] | None:
         """A mask for each output that has elements outside the domain, or None if forward raises."""
         masks: list[Array] = []
-        for kernel, precision in self.judges:
-            outs = _forward(kernel, self.subject, inputs, precision, self.checked)
+        for kernel in self.definitions:
+            with Runner(kernel, self.sample) as runner:
+                outs = runner.attempt(runner.widened(inputs, self.precision, self.checked))
             if outs is None:
                 return None
             masks += self._unheld(outs)
@@ -65,25 +64,19 @@ class Domain:
         for name, out in outs.items():
             usual = self.outputs.get(name)
             if usual is not None and dtypes.is_floating(usual.dtype):
-                mask = ~(np.abs(out).astype(FLOAT64) <= dtypes.largest(usual.dtype))
+                mask = ~(np.abs(out).astype(FLOAT64) <= precision_of(usual.dtype).largest)
                 if out.shape == usual.shape:  # such as the -inf of a masked position
                     mask &= np.isfinite(usual)
                 if mask.any():
                     yield np.asarray(mask)
 
 
-def _forward(
-    kernel: Kernel, subject: Subject, inputs: Arrays, precision: DType, checked: tuple[str, ...]
-) -> Arrays | None:
-    runner = Runner(kernel, subject)
-    if not runner.supports(precision):
-        return None
-    try:
-        return copies(runner.forward(copies(runner.widened(inputs, precision, checked))))
-    except Exception:  # another dtype, or outside the domain
-        return None
-    finally:
-        runner.finish()
+def _widest(kernel: Kernel, sample: Sample, checked: tuple[str, ...]) -> Precision | None:
+    with Runner(kernel, sample) as runner:
+        for precision, _ in runner.wider(runner.outputs, checked):
+            return precision
+        own = precision_of(sample.dtype)
+        return own if runner.supports(own) and runner.attempt(sample.inputs) is not None else None
 
 
 def _reaching(masks: Sequence[Array], shape: tuple[int, ...]) -> Array:

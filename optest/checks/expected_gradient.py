@@ -6,16 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from optest import dtypes
-from optest.checks.flat import Flat, coarsest
-from optest.checks.options import GradOptions
-from optest.checks.precision import Precision
-from optest.dtypes import Array
-from optest.kernel import Arrays
-from optest.numerics.function import EPS32
+from optest.checks.evidence import WrongPrecision
+from optest.checks.flat import Flat
+from optest.checks.precision import PrecisionCheck
+from optest.core import dtypes
+from optest.core.dtypes import Array
+from optest.core.kernel import Arrays
+from optest.core.options import GradOptions
+from optest.core.precision import narrowest, precision_of
+from optest.core.result import Failed, Failure
 from optest.numerics.packing import Packing
-from optest.numerics.sampling import all_finite
-from optest.results import Failure
+from optest.numerics.sizes import all_finite
+
+# The test's own arithmetic may add this many roundings of the dtype that it gives its gradients in.
+TEST_ROUNDINGS = 4
 
 
 def user_cotangent(flat: Flat, options: GradOptions) -> Array | None:
@@ -30,38 +34,44 @@ def mean_cotangent(flat: Flat) -> Array:
     return flat.y.pack({name: np.array(1 / (len(names) * max(outs[name].size, 1))) for name in names})
 
 
-def check_expected(precision: Precision, options: GradOptions) -> Failure | None:
-    narrow = precision.narrow
-    assert options.expected is not None
-    expected = _packed(narrow.x, options.expected, "user_defined_grads")
-    w, scale = user_cotangent(narrow, options), 1.0
-    if w is None:
-        # Scaled up by a power of two so that 16 bits can hold it.
-        w = mean_cotangent(narrow)
-        scale = 2.0 ** np.floor(-np.log2(w.max()) - 1)
-        if precision.eps <= EPS32:
-            # A backward that clips is not linear, so keep the test's own cotangent unless it is 1.
-            scale = 0.5 if w.max() == 1 else 1.0
-        w *= scale
-    actual = narrow.origin.pullback(w)
+def check_expected(check: PrecisionCheck, options: GradOptions) -> str | None:
+    """Raises ``Failed``, or may give a weakness."""
+    narrow, given = check.narrow, options.expected
+    assert given is not None
+    expected = _packed(narrow.x, given, "user_defined_grads")
+    cotangent, scale = user_cotangent(narrow, options), 1.0
+    if cotangent is None:
+        cotangent = mean_cotangent(narrow)
+        if check.precision.width == "half":  # scaled up by a power of two, so that 16 bits can hold it
+            scale = 2.0 ** np.floor(-np.log2(cotangent.max()) - 1)
+        elif cotangent.max() == 1:  # otherwise it stays, as a backward that clips is not linear
+            scale = 0.5
+        cotangent *= scale
+    actual = narrow.origin.vjp(cotangent)
     if scale > 1 and not all_finite(actual):
-        w, scale = w / scale, 1.0
-        actual = narrow.origin.pullback(w)
+        cotangent, scale = cotangent / scale, 1.0
+        actual = narrow.origin.vjp(cotangent)
     # The test may have computed its gradients in a narrow dtype, and lost the smallest of them.
-    floating = [a.dtype for a in options.expected.values() if dtypes.is_floating(a.dtype)]
-    lost = max(map(dtypes.underflow, floating), default=0.0) * scale
-    eps = coarsest(options.expected)
-    tolerance = precision.tolerance
+    lost = max(
+        (precision_of(a.dtype).underflow for a in given.values() if dtypes.is_floating(a.dtype)), default=0
+    )
+    tolerance, theirs = check.tolerance, narrowest(given)
     tolerance = replace(
         tolerance,
-        absolute=tolerance.absolute * scale + lost,
-        relative=tolerance.relative + (4 * eps if eps > precision.eps else 0),
+        absolute=(tolerance.absolute + lost) * scale,
+        relative=tolerance.relative + (TEST_ROUNDINGS * theirs.eps if theirs > check.precision else 0),
     )
-    judge = replace(precision, tolerance=tolerance, source="user_defined_grads", kinks_excuse=False)
-    failure = judge.compare(w, actual, expected * scale, base=precision.wide.origin.pullback(w))
-    if failure is None:
-        return None
+    # The test's gradients choose a side of each kink, and backward must choose the same.
+    strict = replace(check, tolerance=tolerance, source="user_defined_grads", across_kinks=False)
+    try:
+        return strict.compare(cotangent, actual, expected * scale, base=check.wide.origin.vjp(cotangent))
+    except Failed as failed:
+        raise Failed(_in_users_terms(failed.failure, scale, options)) from None
+
+
+def _in_users_terms(failure: Failure, scale: float, options: GradOptions) -> Failure:
     assert failure.actual is not None and failure.expected is not None and failure.allowed is not None
+    assert isinstance(failure.evidence, WrongPrecision)
     notes = ["Backward agrees with differences, so suspect the test's gradients."] if options.numeric else []
     if options.cotangents is None:
         notes.append(
@@ -74,7 +84,7 @@ def check_expected(precision: Precision, options: GradOptions) -> Failure | None
         expected=failure.expected / scale,
         allowed=failure.allowed / scale,
         notes=tuple(notes),
-        evidence=replace(failure.evidence, context=None),
+        evidence=failure.evidence.mismatch,
     )
 
 

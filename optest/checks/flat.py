@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from optest import dtypes
-from optest.checks.runner import Runner, copies
-from optest.dtypes import Array
-from optest.kernel import Arrays
+from optest.core import dtypes
+from optest.core.dtypes import Array
+from optest.core.errors import unknown
+from optest.core.kernel import Arrays, copies
+from optest.core.precision import Precision, narrowest
+from optest.core.runner import Runner
 from optest.numerics.function import Function
 from optest.numerics.packing import Packing
 from optest.numerics.rounding import jittered
-from optest.numerics.sampling import all_finite
+from optest.numerics.sizes import all_finite
+from optest.numerics.streams import COTANGENT, Stream
 
 
-def coarsest(*groups: Arrays) -> float:
-    """The largest eps among floating arrays."""
-    found = (dtypes.eps(a.dtype) for arrays in groups for a in arrays.values() if dtypes.is_floating(a.dtype))
-    return max(found, default=dtypes.eps(dtypes.FLOAT64))
-
-
-def shake_inputs(
+def jittered_inputs(
     inputs: Arrays, keep: frozenset[str], moved: tuple[str, ...], level: float, salt: int
 ) -> Arrays:
     """Jittered copies. Whole numbers that are not under test may be labels, and stay."""
@@ -37,6 +33,24 @@ def shake_inputs(
     return {name: jittered(a, level, salt) if moves(name, a) else a.copy() for name, a in inputs.items()}
 
 
+def floating_outputs(outs: Arrays, names: tuple[str, ...] | None, runner: Runner) -> tuple[str, ...]:
+    """The arrays that ``names`` stand for. A list slot's name stands for all of its arrays."""
+    floating = [name for name, out in outs.items() if dtypes.is_floating(out.dtype)]
+    chosen = floating if names is None else []
+    for name in names or ():
+        members = [out for out in outs if out == name or out.startswith(f"{name}[")]
+        # A framework's function may give only the main outputs.
+        if not members and not (runner.kernel.autograd and len(names or ()) > 1):
+            raise ValueError(unknown("output", name, outs, f"of {runner.sample.op!r} ({runner.kernel.name})"))
+        for member in members:
+            if member not in floating:
+                raise TypeError(f"output {member!r} has dtype {outs[member].dtype}, so it has no gradient")
+        chosen += members
+    if not chosen:
+        raise TypeError(f"{runner.sample.op!r} has no floating output, so it has no gradient to check")
+    return tuple(dict.fromkeys(chosen))
+
+
 class Flat:
     """``inputs`` and ``outs`` are one forward call's, and are never handed to the kernel themselves."""
 
@@ -46,25 +60,31 @@ class Flat:
         self.runner, self.inputs = runner, inputs
         self.x, self.y = Packing(inputs, checked), Packing(outs, outputs)
         self.origin = FlatPoint(self, self.x.pack(inputs, copy=False), self.y.pack(outs, copy=False), outs)
-        self.eps = coarsest({name: inputs[name] for name in checked}, {name: outs[name] for name in outputs})
+        self.precision = narrowest({n: inputs[n] for n in checked}, {n: outs[n] for n in outputs})
+
+    @classmethod
+    def of(
+        cls, runner: Runner, inputs: Arrays, checked: tuple[str, ...], outputs: tuple[str, ...] | None
+    ) -> Flat:
+        """From one forward call. ``outputs`` are named as a test names them."""
+        outs = runner.outputs(inputs)
+        return cls(runner, inputs, outs, checked, floating_outputs(outs, outputs, runner))
 
     @cached_property
-    def loosest_eps(self) -> float:
-        """Of any array that takes part, checked or not: the kernel may work in that dtype."""
-        exact = self.runner.subject.exact
-        return max(self.eps, coarsest({name: a for name, a in self.inputs.items() if name not in exact}))
+    def working_precision(self) -> Precision:
+        """The narrowest of any array that takes part, checked or not: the kernel may work in that."""
+        exact = self.runner.sample.exact
+        return max(
+            self.precision, narrowest({name: a for name, a in self.inputs.items() if name not in exact})
+        )
 
     @cached_property
     def function(self) -> Function:
-        return self.differencing(self.value, self.eps, self.at)
+        inputs, outputs = (tuple(p for p in side.parts if p.stop > p.start) for side in (self.x, self.y))
+        return Function(inputs, outputs, self.value, self.at, self.y.rounded, self.precision, self.precision)
 
-    def differencing(
-        self, value: Callable[[Array], Array | None], eps: float, at: Callable[[Array], FlatPoint | None]
-    ) -> Function:
-        inputs, outputs = (
-            tuple(p for p in packing.parts if p.stop > p.start) for packing in (self.x, self.y)
-        )
-        return Function(inputs, outputs, value, at, self.y.rounded, eps, self.eps)
+    def drawn_cotangent(self, stream: Stream) -> Array:
+        return self.y.rounded(COTANGENT * stream.signed(self.y.size))
 
     def arrays(self, x: Array, *, copy: bool = True) -> Arrays:
         moved = self.x.unpack(x, copy=copy)
@@ -96,30 +116,30 @@ class FlatPoint:
     y: Array
     outs: Arrays
 
-    def cotangents(self, w: Array) -> Arrays:
-        given = self.flat.y.unpack(w)
+    def douts(self, cotangent: Array) -> Arrays:
+        given = self.flat.y.unpack(cotangent)
         return {name: given[name] if name in given else np.zeros_like(out) for name, out in self.outs.items()}
 
-    def pullback(self, w: Array) -> Array:
+    def vjp(self, cotangent: Array) -> Array:
         # Only at the test's own point is an exception the kernel's fault.
         own = self.x is self.flat.origin.x
-        return self.backward(self.cotangents(w), copies(self.outs), self.flat.arrays(self.x), raising=own)
+        return self.backward(self.douts(cotangent), copies(self.outs), self.flat.arrays(self.x), raising=own)
 
-    def shaken(self, w: Array, level: float, salt: int) -> Array:
+    def jittered_vjp(self, cotangent: Array, level: float, salt: int) -> Array:
         flat = self.flat
-        inputs = shake_inputs(flat.arrays(self.x), flat.runner.subject.exact, flat.x.names, level, salt)
+        inputs = jittered_inputs(flat.arrays(self.x), flat.runner.sample.exact, flat.x.names, level, salt)
         douts, outs = (
             {
-                name: jittered(a, level, salt) if dtypes.is_floating(a.dtype) else a.copy()
-                for name, a in arrays.items()
+                n: jittered(a, level, salt) if dtypes.is_floating(a.dtype) else a.copy()
+                for n, a in group.items()
             }
-            for arrays in (self.cotangents(w), self.outs)
+            for group in (self.douts(cotangent), self.outs)
         )
         return self.backward(douts, outs, inputs)
 
-    def with_rounded_outputs(self, w: Array, narrow: Arrays, level: float, salt: int) -> Array:
+    def with_rounded_outputs(self, cotangent: Array, narrow: Arrays, level: float, salt: int) -> Array:
         """The gradient with ``dout`` jittered, and ``out`` rounded to ``narrow``'s dtypes."""
-        douts, outs = self.cotangents(jittered(w, level, salt)), copies(self.outs)
+        douts, outs = self.douts(jittered(cotangent, level, salt)), copies(self.outs)
         for name, out in outs.items():
             if dtypes.is_floating(out.dtype) and name in narrow:
                 rounded = out.astype(narrow[name].dtype).astype(out.dtype)
@@ -136,6 +156,6 @@ class FlatPoint:
                 raise
             return np.full(flat.x.size, np.nan)
 
-    def defined_part(self, w: Array) -> Array:
-        """``w`` without the outputs that are not finite."""
-        return w if all_finite(self.y) else np.where(np.isfinite(self.y), w, 0)
+    def defined_part(self, cotangent: Array) -> Array:
+        """``cotangent`` without the outputs that are not finite."""
+        return cotangent if all_finite(self.y) else np.where(np.isfinite(self.y), cotangent, 0)

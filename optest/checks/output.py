@@ -3,143 +3,107 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
-from optest import dtypes
-from optest.checks.contract import Broken, as_failure, forward_contract
-from optest.checks.flat import coarsest
-from optest.checks.mismatch import mismatch
-from optest.checks.options import OutputOptions
-from optest.checks.output_rounding import Rounding
-from optest.checks.runner import Runner, copies
-from optest.dtypes import FLOAT64, Array, DType
-from optest.errors import ContractError
-from optest.kernel import Arrays, Kernel, Subject
-from optest.numerics.function import EPS32, EPS64
+from optest.checks.contract import forward_contract
+from optest.checks.evidence import Mismatch, WrongOutput
+from optest.checks.output_rounding import OutputRounding
+from optest.checks.running import run_check
+from optest.core import dtypes
+from optest.core.allowances import Allowances
+from optest.core.dtypes import Array, DType
+from optest.core.errors import ContractError
+from optest.core.kernel import Arrays, Kernel, Sample
+from optest.core.options import OutputOptions
+from optest.core.precision import FP64, Precision, narrowest, precision_of
+from optest.core.result import Failed, Result, extended
+from optest.core.runner import Runner
 from optest.numerics.packing import Packing
-from optest.numerics.rounding import Allowance, settle
-from optest.numerics.sampling import Draws
-from optest.results import Failure, Result
+from optest.numerics.rounding import Judge
+from optest.numerics.streams import Stream
 
-# Each is a share of the element and of the output's scale. In float32 they add up to 1e-5.
-FLOAT64_SHARE, FLOAT32_SHARE, HALF_ROUNDINGS = 1e-10, 5e-6, 1.5
 # What float64 leaves of thousands of terms of order 1 that cancel.
 RESIDUE = 1e-12
 
 
 def check_output(
-    subject: Subject,
+    sample: Sample,
     kernel: Kernel,
     options: OutputOptions,
-    expected: Arrays | None = None,
     references: Sequence[Kernel] = (),
     *,
     has_peers: bool = False,
 ) -> Result:
     """``has_peers`` says that other kernels are compared with this one, which checks its formula."""
-    check, failure = _Check(Runner(kernel, subject), options), None
-    with np.errstate(all="ignore"):
-        try:
-            check.run(expected, references, has_peers)
-        except (Broken, ContractError) as error:
-            failure = as_failure(error)
-        finally:
-            check.runner.finish()
-    return Result(
-        "output",
-        subject.op,
-        subject.dtype.name,
-        kernel.name,
-        outputs=tuple(dict.fromkeys(check.names)),
-        compared=tuple(check.compared),
-        dtypes=tuple(dtype.name for dtype in check.runner.ran),
-        calls=check.runner.calls,
-        weaknesses=() if failure else tuple(dict.fromkeys(check.weaknesses)),
-        failure=failure,
-    )
+    return run_check("output", sample, kernel, partial(_check, options, references, has_peers))
+
+
+def _check(
+    options: OutputOptions, references: Sequence[Kernel], has_peers: bool, runner: Runner, result: Result
+) -> Result:
+    stream, contract = Stream(runner.sample.seed), forward_contract(runner, keep=partial(_kept, options))
+    outs = contract.first_call()
+    result = contract.second_call(outs, stream, result)
+    forward = _Forward(runner, options, outs, stream.of("output"))
+    if outs and options.expected:
+        result = forward.compare(options.expected, "outputs", result, given=True)
+    for reference in references if outs else ():
+        result = forward.compare(_reference_outputs(reference, runner), reference.name, result)
+    if outs and not (options.expected or references):
+        if forward.wide:
+            result = forward.compare(forward.wide[1], f"{forward.wide[0].dtype} forward", result, own=True)
+        unchecked = "the formula was not checked: give the test `outputs` or a `reference`"
+        result = extended(result, weaknesses=[None if has_peers else unchecked])
+    elif not result.outputs:
+        return extended(result, weaknesses=["no output was compared"])
+    if result.outputs and not any(outs[name].size for name in result.outputs):
+        return extended(result, weaknesses=["the arrays are empty, so only the contract was checked"])
+    return result
 
 
 def _slot(name: str) -> str:
     return name.partition("[")[0]
 
 
-@dataclass
-class _Check:
+def _kept(options: OutputOptions, outs: Arrays) -> Arrays:
+    """A workspace that is not checked may hold anything."""
+    return {name: out for name, out in outs.items() if options.skipped.isdisjoint((name, _slot(name)))}
+
+
+def _reference_outputs(reference: Kernel, beside: Runner) -> Arrays:
+    runner, inputs = Runner(reference, beside.sample, beside), beside.sample.inputs
+    try:
+        return runner.outputs(runner.widened(inputs, FP64) if runner.supports(FP64) else inputs)
+    except ContractError as error:
+        raise TypeError(f"{reference.name}: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Forward:
+    """A kernel's outputs, and the means to run it again."""
+
     runner: Runner
     options: OutputOptions
-    outs: Arrays = field(default_factory=dict)
-    names: list[str] = field(default_factory=list)
-    compared: list[str] = field(default_factory=list)
-    weaknesses: list[str] = field(default_factory=list)
+    outs: Arrays
+    stream: Stream
 
     @cached_property
-    def draws(self) -> Draws:
-        return Draws(self.runner.subject.seed)
+    def wide(self) -> tuple[Precision, Arrays] | None:
+        """The outputs in the widest precision that runs, if that is wider than the test's."""
+        return next(self.runner.wider(self.again), None)
 
-    def run(self, expected: Arrays | None, references: Sequence[Kernel], has_peers: bool) -> None:
-        contract = forward_contract(self.runner, in_place=False)
-        if self.options.skipped:  # a workspace that is not checked may hold anything
-            forward = contract.call
-            contract.call = lambda arguments, occasion: self._kept(forward(arguments, occasion))
-        self.outs = contract.first_call()
-        self.weaknesses += filter(None, [contract.second_call(self.outs, self.draws)])
-        if not self.outs:
-            self.weaknesses.append("no output was compared")
-            return
-        if expected:
-            self._compare_all(expected, "outputs", given=True)
-        for reference in references:
-            self._compare_all(self._reference_run(reference), reference.name)
-        if not (expected or references):
-            if self.wide[0] is not None:
-                self._compare_all(self.wide[2], f"{self.wide[0]} forward", own=True)
-            if not has_peers:
-                self.weaknesses.append(
-                    "the formula was not checked: give the test `outputs` or a `reference`"
-                )
-        elif not self.names:
-            self.weaknesses.append("no output was compared")
-        if self.names and not any(self.outs[name].size for name in self.names):
-            self.weaknesses.append("the arrays are empty, so only the contract was checked")
+    def again(self, inputs: Arrays) -> Arrays | None:
+        outs = self.runner.attempt(inputs)
+        return outs if outs is not None and Packing(self.outs, self.outs).fits(outs) else None
 
-    @cached_property
-    def wide(self) -> tuple[DType | None, Arrays, Arrays]:
-        """The widest run that works: its precision (None if it is the test's own), inputs and outputs."""
-        for precision, inputs in self.runner.wider_inputs():
-            outs = self._try_forward(inputs)
-            if outs is not None:
-                self.runner.note_ran(precision)
-                return precision, inputs, outs
-        return None, self.runner.subject.inputs, self.outs
-
-    def _kept(self, outs: Arrays) -> Arrays:
-        skipped = self.options.skipped
-        return {name: out for name, out in outs.items() if name not in skipped and _slot(name) not in skipped}
-
-    def _try_forward(self, inputs: Arrays) -> Arrays | None:
-        try:
-            outs = copies(self.runner.forward(copies(inputs)))
-        except Exception:  # another dtype, or outside the domain
-            return None
-        return outs if Packing(self.outs, self.outs).fits(outs) else None
-
-    def _reference_run(self, reference: Kernel) -> Arrays:
-        self.runner.finish()  # so that the reference draws the same random numbers
-        runner = Runner(reference, self.runner.subject)
-        inputs = runner.subject.inputs
-        try:
-            return runner.forward(
-                copies(runner.widened(inputs, FLOAT64) if runner.supports(FLOAT64) else inputs)
-            )
-        except ContractError as error:
-            raise TypeError(f"{reference.name}: {error}") from None
-
-    def _compare_all(self, expected: Arrays, source: str, *, given: bool = False, own: bool = False) -> None:
-        self.compared.append(source)
-        for name, values in self._kept(expected).items():
+    def compare(
+        self, expected: Arrays, source: str, result: Result, *, given: bool = False, own: bool = False
+    ) -> Result:
+        """``given`` says that the test computed ``expected`` itself, and ``own`` that this kernel did."""
+        for name, values in _kept(self.options, expected).items():
             if name not in self.outs:
                 if _slot(name) in self.outs or name in map(_slot, self.outs):
                     ours, theirs = ("a list", "one array")[:: -1 if _slot(name) in self.outs else 1]
@@ -147,73 +111,79 @@ class _Check:
                 if given and not self.runner.kernel.autograd:
                     raise ContractError(f"forward returned no {name}, which the test expects", name)
                 continue
-            self.names.append(name)
             if self.outs[name].shape != values.shape:
                 text = f"{name} has shape {self.outs[name].shape}, but {values.shape} is expected by {source}"
                 raise ContractError(text, name)
-            if failure := self._compare(name, values, source, given, self.options.equal_nan or own):
-                raise Broken(failure)
+            result = self._compare_one(name, values, source, extended(result, outputs=[name]), given, own)
+        return extended(result, compared=[source])
 
-    def _compare(
-        self, name: str, expected: Array, source: str, given: bool, equal_nan: bool
-    ) -> Failure | None:
-        out, options, subject = self.outs[name], self.options, self.runner.subject
+    def _compare_one(
+        self, name: str, expected: Array, source: str, result: Result, given: bool, own: bool
+    ) -> Result:
+        out, options, sample = self.outs[name], self.options, self.runner.sample
         whole = not (dtypes.is_floating(out.dtype) or dtypes.is_floating(expected.dtype))
         if whole and np.array_equal(out, expected):
-            return None
+            return result
         if expected.dtype.kind == "c" != out.dtype.kind:
             out = out.astype(dtypes.COMPLEX128)
-        packing = Packing({name: out}, [name])
-        actual, truth = packing.pack({name: out}), packing.pack({name: expected})
-        inputs = {n: a for n, a in subject.inputs.items() if n not in subject.exact}
-        # The test's values are only as good as the dtypes that it computed them from and in.
-        eps = coarsest(inputs, {name: out}, *([{name: expected}, subject.originals] if given else []))
-        share = HALF_ROUNDINGS * eps if eps > EPS32 else FLOAT32_SHARE if eps > EPS64 else FLOAT64_SHARE
-        rounding = eps if dtypes.is_floating(out.dtype) or dtypes.is_floating(expected.dtype) else 0
-        if not dtypes.is_floating(out.dtype):
-            share = 0
-        relative = rounding + (share if options.rtol is None else options.rtol)
-        allowance = Allowance(
-            truth, packing, relative, share if options.atol is None else 0, options.atol or 0
+        packing, inputs = (
+            Packing({name: out}, [name]),
+            {n: a for n, a in sample.inputs.items() if n not in sample.exact},
         )
+        actual, truth = packing.pack({name: out}), packing.pack({name: expected})
+        # The test's values are only as good as the dtypes that it computed them from and in.
+        precision = narrowest(inputs, {name: out}, *([{name: expected}, sample.originals] if given else []))
+        judge = Judge(actual, truth, packing, precision, Allowances())
+        share = precision.output_error if dtypes.is_floating(out.dtype) else 0
+        relative = (0 if whole else precision.eps) + (share if options.rtol is None else options.rtol)
+        judge.tolerate(relative, share if options.atol is None else 0, options.atol or 0)
         # Where the truth is not finite, the output must be the same.
-        odd = ~np.isfinite(truth) & (actual != truth) & ~(np.isnan(truth) & np.isnan(actual) & equal_nan)
+        odd = ~np.isfinite(truth) & (actual != truth)
+        odd &= ~(np.isnan(truth) & np.isnan(actual) & (options.equal_nan or own))
         if given and dtypes.is_floating(expected.dtype):  # unless the test's own dtype overflowed
-            odd &= ~(np.isinf(truth) & (actual * np.sign(truth) >= dtypes.largest(expected.dtype)))
+            overflowed = (
+                odd & np.isinf(truth) & (actual * np.sign(truth) >= precision_of(expected.dtype).largest)
+            )
+            odd &= ~overflowed if overflowed.any() and judge.allowances.use("overflow") else True
         entries, notes = np.flatnonzero(odd), []
-        if allowance.beyond(actual).size:
-            excuses = Rounding(subject, self._try_forward, *self.wide[1:], allowance, actual, eps, self.draws)
-            stages = excuses.stages(expected.dtype if given else None)
-            entries = np.union1d(entries, settle(allowance, actual, stages))
-            notes += [excuses.note] if excuses.note else []
-            self.weaknesses += [excuses.weakness] if excuses.weakness else []
-        if whole and not entries.size and not allowance.limit.any():  # integers beyond float64's reach
+        if judge.wrong().size:
+            wide, outs = self.wide or (None, self.outs)
+            moved = self.runner.widened(sample.inputs, wide) if wide else sample.inputs
+            rounding = OutputRounding(judge, sample, self.again, moved, outs[name], self.stream)
+            wrong, note, weakness = rounding.settle(expected.dtype if given else None)
+            entries, notes, result = (
+                np.union1d(entries, wrong),
+                [note],
+                extended(result, weaknesses=[weakness]),
+            )
+        if whole and not entries.size and not judge.limit.any():  # integers beyond float64's reach
             entries = np.flatnonzero(out != expected)
             notes += [f"Exactly: got {out.flat[i]}, expected {expected.flat[i]}." for i in entries[:1]]
         if entries.size:
-            failure = mismatch("output", f"{name} is wrong", allowance, actual, entries, source, self)
-            if failure.actual != failure.actual and failure.expected != failure.expected:
+            mismatch = Mismatch.of(judge, entries)
+            if np.isnan(mismatch.actual[mismatch.index]) and np.isnan(mismatch.expected[mismatch.index]):
                 notes.append("NaN never equals NaN unless you pass equal_nan=True.")
-            return replace(failure, notes=tuple(notes))
-        if self._is_narrowed(out.dtype, expected.dtype, inputs):
-            self.weaknesses.append(
-                f"{name} is {out.dtype}, narrower than the inputs, and was compared only to that precision; "
-                f"if that is meant, give the expected values in {out.dtype} too"
-            )
-        blind = allowance.size.any() and (allowance.size <= allowance.limit).all()
-        if blind and np.isfinite(truth).all() and not self._is_rounding(allowance):
-            self.weaknesses.append(
-                f"zeros would have passed for {name}, whose largest value is {allowance.size.max():.2g}"
-            )
+            evidence = WrongOutput(mismatch, self.runner, self.outs, self.wide)
+            failure = mismatch.failure("output", f"{name} is wrong", source, evidence)
+            raise Failed(replace(failure, notes=tuple(filter(None, notes))))
+        weaknesses = _narrowed(name, out.dtype, expected.dtype, inputs), _vacuous(name, judge, options)
+        return extended(result, weaknesses=weaknesses, allowances=judge.allowances.used)
+
+
+def _narrowed(name: str, out: DType, expected: DType, inputs: Arrays) -> str | None:
+    others = [array.dtype for array in inputs.values() if dtypes.is_floating(array.dtype)]
+    if not (others and dtypes.is_floating(out) and dtypes.is_floating(expected)):
         return None
+    if precision_of(out) > max(map(precision_of, (expected, *others))):
+        advice = f"if that is meant, give the expected values in {out} too"
+        return f"{name} is {out}, narrower than the inputs, and was compared only to that precision; {advice}"
+    return None
 
-    @staticmethod
-    def _is_narrowed(out: DType, expected: DType, inputs: Arrays) -> bool:
-        given = [array.dtype for array in inputs.values() if dtypes.is_floating(array.dtype)]
-        if not (given and dtypes.is_floating(out) and dtypes.is_floating(expected)):
-            return False
-        return dtypes.eps(out) > max(map(dtypes.eps, (expected, *given)))
 
-    def _is_rounding(self, allowance: Allowance) -> bool:
-        """Whether the values are the rounding residue of a result that is truly zero."""
-        return self.options.atol is None and bool(allowance.measured.any()) and allowance.size.max() < RESIDUE
+def _vacuous(name: str, judge: Judge, options: OutputOptions) -> str | None:
+    if not (judge.size.any() and (judge.size <= judge.limit).all() and np.isfinite(judge.truth).all()):
+        return None
+    # The rounding residue of a result that is truly zero is rightly no better than zeros.
+    if options.atol is None and judge.measured.any() and judge.size.max() < RESIDUE:
+        return None
+    return f"zeros would have passed for {name}, whose largest value is {judge.size.max():.2g}"

@@ -2,211 +2,209 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from optest import dtypes
+from optest.checks.evidence import Mismatch, WrongPrecision
 from optest.checks.flat import Flat
-from optest.checks.mismatch import mismatch
-from optest.dtypes import Array
-from optest.numerics.bracket import Bracket
-from optest.numerics.function import EPS32, EPS64
-from optest.numerics.rounding import Allowance, rms, settle
-from optest.numerics.sampling import Draws, all_finite, finite, norm
-from optest.numerics.site import input_scale, natural_gradient, unsaturated
-from optest.numerics.tolerance import FLOAT64_ERROR, Tolerance
-from optest.results import Failure
+from optest.core.dtypes import Array
+from optest.core.precision import FP32, FP64, Precision, precision_of
+from optest.core.result import Failed, Failure
+from optest.numerics.linearization import Tolerance, input_scale, natural_gradient, unsaturated_gradient
+from optest.numerics.rounding import BIAS, JITTER_ROUNDINGS, Judge, Term
+from optest.numerics.sizes import all_finite, finite, rms
+from optest.numerics.streams import Stream
+from optest.numerics.subgradients import Interval
 
-# Allowances, in eps of the element plus its gradient's scale. Right kernels need up to 18 and 3.6.
-FLOAT32_FACTOR, HALF_FACTOR = 48.0, 5.0
-# A 16-bit gradient that is too large or small all over, by this many eps, is not rounded but wrong.
-BIAS = 2.5
-KINK_POINTS = 12
-# The most that a float32 gradient may lose along with its own forward.
+# A one-signed cotangent lies between these, so that a 16-bit sum of it stalls after a few hundred terms.
+ONE_SIGNED = (0.5, 0.6)
+# It is scaled down, by at most this factor, until the true gradient is below this share of the largest value.
+MOST_SCALING, HEADROOM = 2**8, 2 / 3
+# Samples of each measured allowance: one may happen to leave an element where it was.
+SAMPLES = 3
+# A saturated probability has at least this many roundings (empirical).
+FEWEST_ROUNDINGS = 4
+# The most that a float32 gradient may lose along with its own forward (empirical).
 SHARED_ERROR = 1e-3
+# An element near 0 is taken to be rounded on this share of its input's scale (empirical).
+NEAR_ZERO = 2.0**-8
+# An interval is a jump if it is this many times what conditioning explains, or this share of the gradient.
+# The narrow run may lie this many of its widths from the truth (all empirical).
+OVER_SMOOTH, MOST_OF_IT, WIDTHS = 8, 0.75, 1.5
+# If more than this share of the elements pass only by the rounding of the huge ones, the check is weak.
+COMMON = 0.1
 
 
-@dataclass
-class Precision:
-    """Compares ``narrow``'s gradients with ``wide``'s. They may be two kernels."""
+@dataclass(frozen=True)
+class PrecisionCheck:
+    """Compares ``narrow``'s gradients with ``wide``'s. The methods raise ``Failed``, or may give a weakness."""
 
     narrow: Flat
     wide: Flat
     tolerance: Tolerance
-    draws: Draws
-    source: str
-    kinks_excuse: bool = True
-    weakness: str | None = None
+    stream: Stream
+    source: str  # what ``wide`` is, for messages
+    across_kinks: bool = True
 
     @property
-    def eps(self) -> float:
-        return self.narrow.loosest_eps
+    def precision(self) -> Precision:
+        return self.narrow.working_precision
 
     @property
     def resolution(self) -> float:
-        return 2 * BIAS * self.eps if self.eps > EPS32 else 2 * self._share
+        return 2 * (
+            BIAS * self.precision.eps if self.precision.width == "half" else self.precision.gradient_error
+        )
 
-    @property
-    def _share(self) -> float:
-        # Two float64 kernels may differ as a formula may.
-        return max(self.eps * (HALF_FACTOR if self.eps > EPS32 else FLOAT32_FACTOR), FLOAT64_ERROR)
-
-    def check(self, w: Array, actual: Array, truth: Array) -> Failure | None:
-        """``actual`` and ``truth`` are the two backwards' gradients for ``w``."""
-        return self._lost_outputs() or self.compare(w, actual, truth) or self.one_signed()
-
-    def _lost_outputs(self) -> Failure | None:
-        """An output that is not finite gets no cotangent, so it must have a reason not to be."""
-        ours, theirs = self.narrow.origin.y, self.wide.origin.y
-        if all_finite(ours):
-            return None
-        allowance = Allowance(theirs, self.narrow.y, self._share, self._share)
-        entries = np.intersect1d(allowance.beyond(ours), np.flatnonzero(~np.isfinite(ours)))
-        if not entries.size:
-            return None
-        summary = "forward's {name} is not finite, though its dtype can hold the result"
-        return mismatch("output", summary, allowance, ours, entries, f"{self.wide.x.dtypes[0]} forward")
-
-    def one_signed(self) -> Failure | None:
-        """Sums only grow under a one-signed cotangent, which is where 16 bits give out."""
-        w = self.narrow.y.rounded(0.4 + 0.2 * self.draws.positive(self.narrow.y.size))
-        w = self.narrow.origin.defined_part(self.wide.origin.defined_part(w))
-        truth = self.wide.origin.pullback(w)
-        room = min(dtypes.largest(dtype) for dtype in self.narrow.x.dtypes) / 1.5
-        peak = float(np.abs(finite(truth)).max())
-        if room < peak < room * 2**8:
+    def check(self, cotangent: Array, actual: Array, truth: Array) -> str | None:
+        """For ``cotangent``, whose gradients are given, and for a one-signed one, where 16-bit sums give out."""
+        weakness = self.compare(cotangent, actual, truth)
+        low, high = ONE_SIGNED
+        drawn = 2 * low - high + 2 * (high - low) * self.stream.positive(self.narrow.y.size)
+        cotangent = self.narrow.origin.defined_part(
+            self.wide.origin.defined_part(self.narrow.y.rounded(drawn))
+        )
+        truth = self.wide.origin.vjp(cotangent)
+        room = HEADROOM * min(precision_of(dtype).largest for dtype in self.narrow.x.dtypes)
+        if room < (peak := float(np.abs(finite(truth)).max())) < room * MOST_SCALING:
             factor = 2.0 ** -np.ceil(np.log2(peak / room))
-            w, truth = w * factor, truth * factor
-        return self.compare(w, self.narrow.origin.pullback(w), truth)
+            cotangent, truth = cotangent * factor, truth * factor
+        return self.compare(cotangent, self.narrow.origin.vjp(cotangent), truth) or weakness
 
-    def compare(self, w: Array, actual: Array, truth: Array, base: Array | None = None) -> Failure | None:
-        """``base`` is the wide backward's gradient for ``w``, where ``truth`` is something else."""
-        if not all_finite(self.narrow.origin.y):  # zero times an infinite output is NaN, and nobody's fault
+    def require_finite_outputs(self) -> None:
+        """An output that is not finite gets no cotangent, so it must have a reason not to be."""
+        ours, share = self.narrow.origin.y, self.precision.gradient_error
+        if all_finite(ours):
+            return
+        judge = Judge(ours, self.wide.origin.y, self.narrow.y, self.precision, self.tolerance.allowances)
+        judge.tolerate(share, share)
+        if (entries := np.intersect1d(judge.wrong(), np.flatnonzero(~np.isfinite(ours)))).size:
+            summary = "forward's {name} is not finite, though its dtype can hold the result"
+            raise Failed(
+                Mismatch.of(judge, entries).failure("output", summary, f"{self.wide.x.dtypes[0]} forward")
+            )
+
+    def compare(self, cotangent: Array, actual: Array, truth: Array, base: Array | None = None) -> str | None:
+        """``base`` is the wide backward's gradient, where ``truth`` is something else."""
+        tolerance, precision = self.tolerance, self.precision
+        # Zero times an infinite output is NaN, and nobody's fault.
+        lost = not (all_finite(self.narrow.origin.y) or all_finite(actual[np.isfinite(truth)]))
+        if lost and tolerance.allowances.use("undefined output"):
             actual = np.where(np.isfinite(actual), actual, truth)
-        loosened = self._share + self.tolerance.relative
-        allowance = Allowance(truth, self.narrow.x, loosened, loosened, self.tolerance.absolute)
-        stages = self._stages(allowance, w, actual, truth if base is None else base)
-        entries = settle(allowance, actual, stages)
-        if entries.size and not self._hidden_by_giants(allowance, actual, entries):
+        judge = Judge(actual, truth, self.narrow.x, precision, tolerance.allowances)
+        share = precision.gradient_error + tolerance.relative
+        judge.tolerate(share, share, tolerance.absolute)
+        terms = self._terms(judge, cotangent, truth if base is None else base)
+        entries = judge.settle(terms)
+        if entries.size and not (
+            _within_huge_elements(judge, entries) and tolerance.allowances.use("huge elements")
+        ):
             summary = "the gradient of {name} is too far from the " + self.source
-            return mismatch("precision", summary, allowance, actual, entries, self.source, (self, w))
-        while self.eps > EPS32 and (biased := self._biased(allowance, actual)):
-            if stage := next(stages, None):
-                stage()
-                continue
-            part, bias = biased
+            raise Failed(self._failure(Mismatch.of(judge, entries), summary, cotangent))
+        if precision.width == "half":
+            self._require_no_bias(judge, terms, cotangent)
+        for name, part in zip(judge.packing.names, judge.packing.parts, strict=True):
+            if (count := np.count_nonzero((part.start <= entries) & (entries < part.stop))) > COMMON * (
+                part.stop - part.start
+            ):
+                return (
+                    f"{count:,} elements of {name}'s gradient are far from the {self.source}, "
+                    "but within the rounding of its few huge elements"
+                )
+        return None
+
+    def _require_no_bias(self, judge: Judge, terms: Iterator[Term], cotangent: Array) -> None:
+        def biases() -> Array:
+            limit = judge.limit
+            return np.array([judge.bias(k, limit, self.tolerance.relative) for k in range(len(judge.rms))])
+
+        for k in judge.settle(terms, lambda: np.flatnonzero(biases())):
+            part, bias = judge.packing.parts[k], biases()[k]
+            larger = part.start + np.flatnonzero(judge.size[part] >= judge.rms[k] / 2)
+            mismatch = Mismatch.of(judge, larger, judge.size * BIAS * self.precision.eps + FP64.underflow)
             summary = (
                 f"the gradient of {{name}} is {abs(bias):.1%} too {'large' if bias > 0 else 'small'} overall"
             )
-            allowance.plain[:] = allowance.size * BIAS * self.eps + np.finfo(float).tiny
-            allowance.measured[:] = 0
-            entries = part.start + np.flatnonzero(allowance.size[part] >= rms(truth[part]) / 2)
-            failure = mismatch("precision", summary, allowance, actual, entries, self.source, (self, w))
-            return replace(failure, extent="spread over all elements")
-        return None
-
-    def _stages(
-        self, allowance: Allowance, w: Array, actual: Array, base: Array
-    ) -> Iterator[Callable[[], None]]:
-        point, eps = self.wide.origin, self.eps
-        natural = [natural_gradient(point, w, part) for part in self.narrow.x.parts]
-
-        def saturation() -> None:
-            # 1 - p is lost once p rounds to 1, and no jitter shows it: the cancellation stays exact.
-            sizes = unsaturated(self.wide.function, point, w)
-            for part, usual in zip(self.narrow.x.parts, natural, strict=True):
-                steepest = max(usual, float(sizes[part].max(initial=0)))
-                # As in exp(x - logsumexp(x)), p may have the rounding of the largest input.
-                roundings = np.clip(np.abs(finite(point.x[part])).max(initial=0), 4, FLOAT32_FACTOR)
-                allowance.plain[part] += roundings * min(eps, EPS32) * min(steepest, float(np.abs(w).max()))
-
-        def own_constants() -> None:
-            # Tables that a kernel makes in its dtype, such as RoPE's angles, move forward as much.
-            lost = np.abs(finite(self.narrow.origin.y - point.y))
-            shares = [lost[p].max() / size for p in self.narrow.y.parts if (size := rms(point.y[p]))]
-            share = min(2 * max(shares, default=0.0), SHARED_ERROR)
-            for part, whole in zip(self.narrow.x.parts, allowance.rms, strict=True):
-                allowance.plain[part] += share * (allowance.size[part] + whole)
-
-        def all_arguments() -> None:
-            shaken = lambda level, salt: point.shaken(w, level, salt)
-            allowance.measure(shaken, base, eps, self.wide.eps, natural, self.draws)
-
-        def saved_arguments() -> None:
-            moved = point.with_rounded_outputs(
-                w, self.narrow.origin.outs, max(eps, 4 * EPS64), self.draws.salt()
+            raise Failed(
+                replace(self._failure(mismatch, summary, cotangent), extent="spread over all elements")
             )
-            allowance.drifts.append(finite(moved - base))
-            change = np.abs(moved - base)
-            # Where the dtype cannot hold ``out``, no gradient can be asked for.
-            allowance.widen(np.where(np.isfinite(change), change, np.inf) * self._share / eps / 2)
 
-        yield saturation
-        yield from (all_arguments, saved_arguments) * 3
-        if EPS64 < eps <= EPS32 and self.narrow.runner is self.wide.runner:
-            yield own_constants
-        if self.kinks_excuse:
-            yield lambda: self._kinks(allowance, w, actual, 2.0**-8)
+    def _failure(self, mismatch: Mismatch, summary: str, cotangent: Array) -> Failure:
+        evidence = WrongPrecision(mismatch, self.narrow, self.wide, cotangent)
+        return mismatch.failure("precision", summary, self.source, evidence)
+
+    def _terms(self, judge: Judge, cotangent: Array, base: Array) -> Iterator[Term]:
+        point, precision = self.wide.origin, self.precision
+        natural = [natural_gradient(point, cotangent, part) for part in self.narrow.x.parts]
+        yield self._saturation(cotangent, natural)
+        for _ in range(SAMPLES):
+            run = partial(point.jittered_vjp, cotangent)
+            yield judge.conditioning(run, base, self.wide.precision, natural, self.stream.salt())
+            yield self._saved_output(judge, cotangent, base)
+        if precision is FP32 and self.narrow.runner is self.wide.runner:
+            yield self._own_constants(judge)
+        if self.across_kinks:
+            yield Term("crossed kink", self._jumps(judge, cotangent, NEAR_ZERO))
             # An intermediate such as x + 1 rounds a small element on the scale of the large ones.
-            yield lambda: self._kinks(allowance, w, actual, 1.0)
+            yield Term("absorbed input", self._jumps(judge, cotangent, 1.0))
 
-    def _kinks(self, allowance: Allowance, w: Array, actual: Array, least: float) -> None:
+    def _saturation(self, cotangent: Array, natural: list[float]) -> Term:
+        """1 - p is lost once p rounds to 1, and no jitter shows it: the cancellation stays exact."""
+        point, amount = self.wide.origin, np.empty(self.narrow.x.size)
+        sizes, eps = unsaturated_gradient(self.wide.function, point, cotangent), min(self.precision, FP32).eps
+        for part, usual in zip(self.narrow.x.parts, natural, strict=True):
+            steepest = min(max(usual, float(sizes[part].max(initial=0))), float(np.abs(cotangent).max()))
+            # As in exp(x - logsumexp(x)), p may have the rounding of the largest input.
+            largest = np.abs(finite(point.x[part])).max(initial=0)
+            amount[part] = np.clip(largest, FEWEST_ROUNDINGS, FP32.gradient_error / FP32.eps) * eps * steepest
+        return Term("saturation", amount, measured=False)
+
+    def _saved_output(self, judge: Judge, cotangent: Array, base: Array) -> Term:
+        """How far the wide gradient moves when backward is handed ``out`` as the narrow dtype holds it."""
+        eps, outs = self.precision.eps, self.narrow.origin.outs
+        level = max(eps, JITTER_ROUNDINGS * FP64.eps)
+        change = self.wide.origin.with_rounded_outputs(cotangent, outs, level, self.stream.salt()) - base
+        judge.drifts.append(finite(change))
+        # Where the dtype cannot hold ``out``, no gradient can be asked for.
+        change = np.where(np.isfinite(change), np.abs(change), np.inf)
+        return Term("saved output", change * self.precision.gradient_error / eps / 2)
+
+    def _own_constants(self, judge: Judge) -> Term:
+        """Tables that a kernel makes in its dtype, such as RoPE's angles, move forward as much."""
+        y, amount = self.wide.origin.y, judge.size.copy()
+        lost = np.abs(finite(self.narrow.origin.y - y))
+        shares = [lost[part].max() / size for part in self.narrow.y.parts if (size := rms(y[part]))]
+        for part, whole in zip(self.narrow.x.parts, judge.rms, strict=True):
+            amount[part] += whole
+        return Term("own constants", min(2 * max(shares, default=0.0), SHARED_ERROR) * amount, measured=False)
+
+    def _jumps(self, judge: Judge, cotangent: Array, least: float) -> Array:
         """Rounding may put the narrow run on another side of a kink, or give a tie to another element.
 
         Each element moves by a few roundings of itself, or of ``least`` times its input's scale.
         """
-        x = self.wide.origin.x
-        distance = max(2 * self.eps, 2.0**-40) * (1 if self.eps > EPS32 else 4)
+        function, x, distance = self.wide.function, self.wide.origin.x, self.precision.kink_distance
         size = np.abs(finite(x))
-        for part in self.wide.function.inputs:
+        for part in function.inputs:
             size[part] = np.maximum(size[part], least * input_scale(x[part]))
         size *= distance
-
-        def gradient_at(offset: Array) -> Array:
-            point = self.wide.at(x + offset)
-            return np.full_like(x, np.nan) if point is None else point.pullback(w)
-
-        bracket = Bracket(x, actual, allowance.limit)
-        bracket.add(allowance.truth)
-        offset = size * self.draws.signed(x.size)
-        for sign in (1, -1):
-            bracket.add(gradient_at(sign * offset))
-        bracket.clear_twins()
-        bracket.widen(gradient_at, size, self.draws, KINK_POINTS)
+        interval = Interval(x, judge.actual, judge.limit, partial(function.vjp_at, cotangent=cotangent))
+        interval.add(judge.truth)
+        interval.sample(
+            size * self.stream.signed(x.size), lambda: size, self.stream, self.tolerance.allowances, 0, 12
+        )
         # Only a jump counts: what changes smoothly has been allowed for.
-        jump = bracket.width > 8 * distance * (allowance.sensitivity + allowance.size)
-        jump |= bracket.width > 0.75 * np.maximum(np.abs(bracket.low), np.abs(bracket.high))
-        allowance.widen(np.where(jump, 1.5 * bracket.width, 0))
+        width = interval.width
+        jump = width > OVER_SMOOTH * distance * (judge.sensitivity + judge.size)
+        jump |= width > MOST_OF_IT * np.maximum(np.abs(interval.low), np.abs(interval.high))
+        return np.where(jump, WIDTHS * width, 0)
 
-    def _hidden_by_giants(self, allowance: Allowance, actual: Array, entries: Array) -> bool:
-        """Errors within the rounding of the largest elements pass, with a warning if they are common."""
-        error = np.abs(actual - allowance.truth)
-        for name, part, whole in zip(self.narrow.x.names, self.narrow.x.parts, allowance.rms, strict=True):
-            own = entries[(entries >= part.start) & (entries < part.stop)]
-            if not (error[own] <= allowance.limit[own] + self._share * whole).all():
-                return False
-            if own.size > (part.stop - part.start) / 10:
-                self.weakness = (
-                    f"{own.size:,} elements of {name}'s gradient are far from the {self.source}, "
-                    "but within the rounding of its few huge elements"
-                )
-        return True
 
-    def _biased(self, allowance: Allowance, actual: Array) -> tuple[slice, float] | None:
-        limit = allowance.limit
-        for part, dtype in zip(self.narrow.x.parts, self.narrow.x.dtypes, strict=True):
-            usable = np.isfinite(actual[part]) & np.isfinite(limit[part])
-            truth = np.where(usable, finite(allowance.truth[part]), 0)
-            if not (length := norm(truth)):
-                continue
-            unit = truth / length
-            bias = float(np.dot(np.where(usable, finite(actual[part] - truth), 0), unit)) / length
-            # Errors that are independent mostly cancel; one in a value that all elements share does not.
-            shared = max((abs(float(np.dot(drift[part], unit))) for drift in allowance.drifts), default=0.0)
-            lost = dtypes.underflow(dtype) * float(np.abs(unit).sum())
-            chance = norm(np.where(usable, limit[part], 0) * unit) + 2 * shared + lost
-            if abs(bias) > BIAS * self.eps + self.tolerance.relative + chance / length:
-                return part, bias
-        return None
+def _within_huge_elements(judge: Judge, entries: Array) -> bool:
+    """Whether these errors are within the rounding of their arrays' rms, which a few huge elements set."""
+    whole = np.repeat(judge.rms, [part.stop - part.start for part in judge.packing.parts])
+    allowed = judge.limit + judge.precision.gradient_error * whole
+    return bool((np.abs(judge.actual - judge.truth) <= allowed)[entries].all())

@@ -5,26 +5,23 @@ from __future__ import annotations
 from dataclasses import replace
 
 from optest.checks.gradient import check_gradient
-from optest.checks.options import GradOptions
-from optest.checks.runner import Runner, copies
-from optest.kernel import Kernel, Subject, grad_name
+from optest.core.kernel import Kernel, Sample, grad_name
+from optest.core.options import GradOptions
+from optest.core.result import Result, extended
+from optest.core.runner import Runner
 from optest.numerics.packing import Packing
-from optest.numerics.sampling import Draws
-from optest.results import Result
+from optest.numerics.streams import Stream
 
 
-def check_second_order(subject: Subject, kernel: Kernel, options: GradOptions, first: Result) -> Result:
+def check_second_order(sample: Sample, kernel: Kernel, options: GradOptions, first: Result) -> Result:
     """``first`` is the kernel's passed first-order check."""
     assert kernel.second_order
-    runner = Runner(kernel, subject)
-    try:
-        outputs = Packing(runner.forward(copies(subject.inputs)), first.outputs)
-    finally:
-        runner.finish()
-    drawn = outputs.unpack(Draws(subject.seed + 1).signed(outputs.size))
+    with Runner(kernel, sample) as runner:
+        outputs = Packing(runner.outputs(sample.inputs), first.outputs)
+    drawn = outputs.unpack(Stream(sample.seed + 1).of("second order").signed(outputs.size))
     cotangents = {grad_name(name): value for name, value in drawn.items()}
     second = check_gradient(
-        replace(subject, inputs={**subject.inputs, **cotangents}),
+        replace(sample, inputs={**sample.inputs, **cotangents}),
         kernel.second_order(options.checked, first.outputs),
         replace(
             options,
@@ -35,10 +32,9 @@ def check_second_order(subject: Subject, kernel: Kernel, options: GradOptions, f
             expected=None,
         ),
     )
-    return replace(
-        second,
-        check="double gradient",
-        implementation=kernel.name,
-        calls=first.calls + runner.calls + second.calls,
-        weaknesses=() if second.failure else tuple(dict.fromkeys(first.weaknesses + second.weaknesses)),
+    second = replace(second, check="double gradient", calls=first.calls + runner.calls + second.calls)
+    return (
+        second
+        if second.failure
+        else extended(second, weaknesses=first.weaknesses, allowances=first.allowances)
     )

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optest import dtypes
-from optest.dtypes import FLOAT32, FLOAT64, Array
-from optest.kernel import Arrays
+from optest.core.dtypes import Array, doubled
+from optest.core.kernel import Arrays
+from optest.core.precision import Precision, precision_of
 
 # Hard values go among ordinary ones, which keep the scale that errors are judged on.
 SHARE = 0.25
@@ -18,7 +18,7 @@ LARGE = (100, -100, 256, -256, 10_000, -10_000)
 # Its square is zero in float16, and it is lost beside 1 in float32.
 TINY = 2.0**-24
 # The variance becomes about 1e-6, where a misplaced epsilon shows.
-SHRINK = 2.0**-10
+SMALL = 2.0**-10
 # exp of the whole row is zero in float32, and not in float64.
 LOW_ROW = -200
 # In standard deviations. About 1 / sqrt(eps), where E[x^2] - E[x]^2 has no digit left.
@@ -31,7 +31,7 @@ class Source:
 
     x: Array  # widened, with zeros for what is not finite
     first: Array  # the same for the first input that is varied with it
-    eps: float
+    precision: Precision
     rng: np.random.Generator
 
     def some(self, values: Array | float, share: float = SHARE) -> Array:
@@ -62,7 +62,7 @@ def _ties(s: Source) -> Array:
 
 
 def _shifted(s: Source) -> Array:
-    spreads = HALF_SHIFT if s.eps > dtypes.eps(FLOAT32) else SHIFT
+    spreads = HALF_SHIFT if s.precision.width == "half" else SHIFT
     return np.asarray(s.x + spreads * (s.x.std() or 1))
 
 
@@ -85,7 +85,7 @@ VARIATIONS = (
     Variation(f"a row shifted by {LOW_ROW}", lambda s: s.row(s.x + LOW_ROW)),
     Variation("a shifted mean", _shifted),
     Variation("some tiny values", lambda s: s.some(np.where(s.x.real < 0, -TINY, TINY))),
-    Variation("small values", lambda s: s.x * SHRINK, alone=True),
+    Variation("small values", lambda s: s.x * SMALL, alone=True),
 )
 
 
@@ -100,8 +100,8 @@ def _each_varied(
 ) -> Iterator[tuple[str, Array]]:
     first = None
     for name, array in arrays.items():
-        wide = np.where(np.isfinite(array), array.astype(dtypes.with_precision(array.dtype, FLOAT64)), 0)
+        wide = np.where(np.isfinite(array), doubled(array), 0)
         first = wide if first is None else first
-        values = np.asarray(variation.make(Source(wide, first, dtypes.eps(array.dtype), rng)))
+        values = np.asarray(variation.make(Source(wide, first, precision_of(array.dtype), rng)))
         values = (values if array.dtype.kind == "c" else values.real).astype(array.dtype)
         yield name, np.where(np.isfinite(array) & np.isfinite(values), values, array)

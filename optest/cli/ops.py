@@ -8,12 +8,15 @@ import sys
 from pathlib import Path
 
 from optest.cli.exits import SUCCESS, UsageError
-from optest.registry import Op, get_op, list_ops
+from optest.core.op import Op
+from optest.declare.registry import get_op, list_ops
 from optest.report.op_table import signature
 from optest.report.table import aligned
 
 SUMMARY = "list the registered ops, or show one op's signature"
-DESCRIPTION = "List the registered ops, or show the slots, attrs, dtypes and forms of the named ones."
+DESCRIPTION = (
+    "List the registered ops, or show the slots, attrs, dtypes and implementations of the named ones."
+)
 EXAMPLES = """\
 examples:
   optest ops                          every built-in op

@@ -6,13 +6,14 @@ import io
 import re
 import sys
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from optest.cli.exits import FAILURE, NO_TESTS, SUCCESS
+from optest.compat.adapting import adapted
 from optest.compat.helpers import no_gradient_reason
-from optest.compat.reading import Declared
+from optest.declare.declaration import Declaration
 from optest.report import journal
 from optest.report.html_heat_map import HeatMap, heat_map
 from optest.report.table import FAILED, NOT_RUN, OUTSIDE_CHECKS, Check, Problem, Report
@@ -31,21 +32,18 @@ class Recorder(unittest.TextTestResult):
         super().__init__(*arguments, **options)
         self.wrong: dict[str, Problem] = {}
         self.right: set[str] = set()
-        self._checks: list[tuple[Check, str]] = []
-        self._maps: list[tuple[str, HeatMap]] = []
+        self._checks: list[tuple[Check, Exception | None]] = []
+        self._maps: list[tuple[Exception | None, HeatMap]] = []
 
     def note(self, entry: journal.Entry) -> None:
         # A result holds on to its arrays and kernels, so only its words are kept.
         result = entry.result
         check = Check(result.op, result.dtype, result.implementation, result.status, result.not_run or "")
-        self._checks.append((check, entry.message))
-        if (
-            result.failure
-            and self.wants_maps
-            and self.report.has_room_for_maps
-            and (drawn := heat_map(result))
-        ):
-            self._maps.append((entry.message, drawn))
+        self._checks.append((check, entry.signal))
+        # The map may call the kernels, so it is made while the test is still set up.
+        error_map = result.failure.error_map if result.failure else None
+        if error_map and self.wants_maps and self.report.has_room_for_maps:
+            self._maps += [(entry.signal, drawn) for drawn in [heat_map(result, error_map())] if drawn]
 
     def startTest(self, test: unittest.TestCase) -> None:
         self._settle(None)  # checks made by setUpClass
@@ -111,10 +109,10 @@ class Recorder(unittest.TextTestResult):
     def _problem(
         self, test: unittest.TestCase, part: unittest.TestCase, error: BaseException, traceback: str
     ) -> None:
-        text = str(error)
-        ours = [(c, message) for c, message in self._checks if message and _first_line(message) in text]
-        maps = tuple(drawn for message, drawn in self._maps if _first_line(message) in text)
-        message = text if ours else f"{type(error).__name__}: {text}"
+        chain = list(_chain(error))
+        ours = any(signal in chain for _, signal in self._checks)
+        maps = tuple(drawn for signal, drawn in self._maps if signal in chain)
+        message = str(error) if ours else f"{type(error).__name__}: {error}"
         problem = Problem(part.id(), message, traceback, maps)
         self.report.problems.setdefault(problem.test, problem)
         self.wrong.setdefault(test.id(), problem)
@@ -129,22 +127,27 @@ class Recorder(unittest.TextTestResult):
         if op is None:
             return
         try:
-            dtype = Declared.by(test).call.subject.dtype.name
+            dtype = adapted(Declaration.of(test), test, {}).call.sample.dtype.name
         except Exception:  # declared wrongly, or not yet in full
             dtype = "unknown"
-        self._checks.append((Check(str(getattr(op, "name", op)), dtype, OUTSIDE_CHECKS, status, reason), ""))
+        self._checks.append(
+            (Check(str(getattr(op, "name", op)), dtype, OUTSIDE_CHECKS, status, reason), None)
+        )
 
     def _settle(self, test: unittest.TestCase | None) -> None:
         test_failed = test is not None and test.id() in self.wrong
-        for check, message in self._checks:
+        for check, signal in self._checks:
             self.report.checks[replace(check, expected=check.status == FAILED and not test_failed)] += 1
             if check.status == "weak":
-                self.report.weaknesses[message] = None
+                self.report.weaknesses[str(signal)] = None
         self._checks, self._maps = [], []
 
 
-def _first_line(message: str) -> str:
-    return message.partition("\n")[0]
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An exception, and those that were being handled when it was raised."""
+    while error:
+        yield error
+        error = error.__context__
 
 
 def record(

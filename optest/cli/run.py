@@ -12,10 +12,10 @@ from optest.cli.exits import FAILURE, NO_TESTS, UsageError
 from optest.cli.loading import DEFAULT_PATTERN, Selection
 from optest.cli.recording import record
 from optest.cli.seeds import hunt
+from optest.core.seeding import base_seed
 from optest.report.html_page import page
 from optest.report.table import Report
 from optest.report.table_text import report_text
-from optest.seeding import base_seed
 
 SUMMARY = "run tests, and print a table of op by dtype by implementation"
 DESCRIPTION = """\

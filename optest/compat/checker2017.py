@@ -5,19 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from optest import declaration
-from optest.call import Call
-from optest.checks.direct import numeric_gradient
-from optest.checks.options import GradOptions, require_number
-from optest.compat.flags import without_hints, without_letters
-from optest.dtypes import Array
-from optest.forms import Selection, select
-from optest.registry import OWN_KERNEL, Op, builtin_ops, get_op
+from optest.compat.direct import numeric_gradient
+from optest.compat.flags import without_hints
+from optest.core.dtypes import Array
+from optest.core.errors import Names
+from optest.core.op import OWN_KERNEL, Op
+from optest.core.options import require_number
+from optest.core.plan import Origin
+from optest.core.result import Result
+from optest.core.seeding import seed_for
+from optest.declare.declaration import Declaration
+from optest.declare.names import differentiable_inputs
+from optest.declare.registry import get_op
+from optest.declare.seeded_case import SeededCase, origin_of, seed_of
+from optest.ops import BUILTINS
 from optest.report.signals import without_own_frames
-from optest.results import Result
-from optest.seeded_case import SeededCase, origin_of, seed_of
-from optest.seeding import seed_for
-from optest.verdict import comparison_verdict, gradient_verdict
+from optest.run import run
 
 __unittest = True
 __tracebackhide__ = True
@@ -39,8 +42,8 @@ class CreatedOp:
 def create_op(op_type: str, **attrs: Any) -> CreatedOp:
     """An op for ``GradientChecker`` and ``get_numeric_gradient``. ``"scatter"`` is the adding scatter."""
     op = get_op(op_type)
-    if op_type in FORMER_MEANINGS and op is builtin_ops()[op_type]:
-        op = builtin_ops()[FORMER_MEANINGS[op_type]]
+    if op_type in FORMER_MEANINGS and op is BUILTINS[op_type]:
+        op = BUILTINS[FORMER_MEANINGS[op_type]]
     attrs = without_hints(op, attrs)
     op.bind_attrs(attrs)
     return CreatedOp(op, attrs)
@@ -62,14 +65,13 @@ def get_numeric_gradient(
     ``in_place`` make no difference.
     """
     require_number("delta", delta, positive=True)
-    call = _bind(op, input_values, seed_for("get_numeric_gradient"))
-    checked = declaration.checked_inputs(call, input_to_check, None)
-    if len(checked) != 1:
+    name = "get_numeric_gradient"
+    declared = _declaration(op, input_values, seed_for(name), Origin(name, str))
+    options = declared.grad_options(input_to_check, output_name, delta=delta or FIRST_STEP)
+    if len(options.checked) != 1:
         raise ValueError(f"input_to_check must name one array, not {input_to_check!r}")
-    options = GradOptions(
-        checked, declaration.output_names(call, output_name, "output_name"), delta=delta or FIRST_STEP
-    )
-    return numeric_gradient(call.subject, select(call, Selection((OWN_KERNEL,))).kernels[0], options)
+    plan = declared.plan("gradient", options, OWN_KERNEL)
+    return numeric_gradient(plan.sample, plan.kernels[0], options)
 
 
 class GradientChecker(SeededCase):
@@ -80,9 +82,9 @@ class GradientChecker(SeededCase):
         self,
         op: CreatedOp,
         inputs: dict[str, Any],
-        inputs_to_check: Any,
-        output_name: Any,
-        no_grad_set: Any = None,
+        inputs_to_check: Names,
+        output_name: Names,
+        no_grad_set: Names | None = None,
         only_cpu: bool = False,
         in_place: bool = False,
         max_relative_error: float | None = None,
@@ -91,33 +93,26 @@ class GradientChecker(SeededCase):
         if isinstance(in_place, float) and max_relative_error is None:
             # The first version had no in_place, and its tolerance in this position.
             in_place, max_relative_error = False, in_place
-        call = _bind(op, inputs, seed_of(self))
-        options = GradOptions(
-            declaration.checked_inputs(
-                call, inputs_to_check, without_letters(no_grad_set, list(call.subject.inputs))
-            ),
-            declaration.output_names(call, output_name, "output_name"),
-            max_relative_error,
+        declared = _declaration(op, inputs, seed_of(self), origin_of(self))
+        options = declared.grad_options(
+            inputs_to_check,
+            output_name,
+            no_grad_set,
             in_place=in_place,
-            numeric=call.op.numerically_differentiable,
+            max_relative_error=max_relative_error,
         )
-        forms = select(call, Selection(device="cpu" if only_cpu else None))
-        return gradient_verdict(call.subject, forms, options, origin_of(self))
+        return run(declared.plan("gradient", options, device="cpu" if only_cpu else None))
 
     @without_own_frames
-    def compare_grad(self, op: CreatedOp, inputs: dict[str, Any], no_grad_set: Any = None) -> Result:
+    def compare_grad(self, op: CreatedOp, inputs: dict[str, Any], no_grad_set: Names | None = None) -> Result:
         """Compare the gradients of the op's implementations pairwise. With only one, warn."""
-        call = _bind(op, inputs, seed_of(self))
-        checked = declaration.differentiable_inputs(
-            call, without_letters(no_grad_set, list(call.subject.inputs))
-        )
-        return comparison_verdict(
-            call.subject, select(call, Selection()), GradOptions(checked), origin_of(self)
-        )
+        declared = _declaration(op, inputs, seed_of(self), origin_of(self))
+        options = declared.grad_options(differentiable_inputs(declared.call, no_grad_set), None)
+        return run(declared.plan("comparison", options))
 
 
-def _bind(op: object, inputs: Any, seed: int) -> Call:
+def _declaration(op: object, inputs: Any, seed: int, origin: Origin) -> Declaration:
     created = CreatedOp(op, {}) if isinstance(op, Op) else op
     if not isinstance(created, CreatedOp):
         raise TypeError(f"op must come from create_op(...), not be {op!r}")
-    return declaration.bind(created.op, inputs, created.attrs, None, seed)
+    return Declaration(created.op, inputs, created.attrs, seed, origin)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from optest.errors import NEAR_SPELLING, unknown
-from optest.registry import Op
+from optest.core.errors import NEAR_SPELLING, unknown
+from optest.core.op import Function, Op
 
 # Modes of Paddle's executor. NumPy kernels have one mode, so these are accepted and do nothing.
 INERT_FLAGS = (
@@ -51,17 +51,11 @@ POSITIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Modes:
-    python_api: bool = True
-    rule: Literal["off", "on", "only", "if any"] = "off"
-    atol: float | None = None  # check_grad's, which Paddle places among the flags
-
-
-def read_modes(
-    method: str, by_position: Sequence[Any], by_name: Mapping[str, Any], others: Sequence[str]
-) -> Modes:
-    """``others`` are the method's own parameters, for suggesting a spelling."""
+def read_flags(
+    check: Function, by_position: Sequence[object], by_name: Mapping[str, object]
+) -> dict[str, Any]:
+    """The flags that were passed to the method ``check``, by name."""
+    method = check.__name__
     positions = POSITIONS.get(method, ())
     if len(by_position) > len(positions):
         raise TypeError(f"{method}() got {len(by_position) - len(positions)} positional arguments too many")
@@ -69,17 +63,13 @@ def read_modes(
     valid = (*ACTIVE_FLAGS, *INERT_FLAGS, *positions)
     for name, value in by_name.items():
         if name not in valid:
-            near = [other for other in (*others, *valid) if other != name]
+            own = inspect.signature(check).parameters.keys() - {"self", "modes", "flags"}
+            near = [*sorted(own), *valid]
             raise TypeError(unknown("keyword", name, near, f"of {method}()"))
         if name in flags:
             raise TypeError(f"{method}() got two values for {name!r}")
         flags[name] = value
-    eager = all(flags.get(name) is None or flags[name] for name in ("check_dygraph", "check_eager"))
-    if flags.get("only_check_prim"):
-        return Modes(eager, "only", flags.get("atol"))
-    return Modes(
-        eager, "on" if flags.get("check_prim") or flags.get("check_prim_pir") else "off", flags.get("atol")
-    )
+    return flags
 
 
 def without_hints(op: Op, attrs: Any) -> Any:
@@ -106,12 +96,3 @@ def _unknown_attr(op: Op, name: str) -> str:
         return f"op {op.name!r} fuses no other op in, so the attr {name!r} can only be off"
     hints = get_close_matches(str(name), (*HINTS, *OFF_HINTS), cutoff=NEAR_SPELLING)
     return unknown("attr", name, [*op.parameters.attrs, *op.ignored_attrs, *hints], f"of op {op.name!r}")
-
-
-def without_letters(no_grad_set: Any, names: Sequence[str]) -> Any:
-    """Undo ``set("Label")``, which Paddle's tests write for ``{"Label"}``."""
-    if not isinstance(no_grad_set, set | frozenset) or no_grad_set <= set(names):
-        return no_grad_set
-    if len(no_grad_set) < 2 or not all(isinstance(item, str) and len(item) == 1 for item in no_grad_set):
-        return no_grad_set
-    return {name for name in names if set(name) == no_grad_set}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from optest.dtypes import Array
+from optest.core.dtypes import Array
 
 C = TypeVar("C")
 

@@ -1,7 +1,8 @@
-"""Composite rules: an op's forward or backward, written in primitive ops. Importing attaches ours."""
+"""Composite rules: an op's forward or backward, written in primitive ops."""
 
-from optest.composite import rules as _rules  # noqa: F401
-from optest.composite.kernels import decomposes, rule_kernel
+from optest.composite import rules
+from optest.composite.kernels import rule_kernel
 from optest.composite.namespace import prim
+from optest.ops import BUILTINS  # taken from here, they have their rules
 
-__all__ = ["decomposes", "prim", "rule_kernel"]
+__all__ = ["BUILTINS", "prim", "rule_kernel", "rules"]

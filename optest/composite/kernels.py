@@ -9,17 +9,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optest.call import Call
 from optest.composite.reverse import by_kernels, by_rules, gradients, zeros
 from optest.composite.traced import Step, Traced, values
-from optest.dtypes import FLOAT64, is_floating
-from optest.kernel import Arrays, Kernel, grad_name
-from optest.registry import RULE, Function, Op
+from optest.core.call import Call
+from optest.core.dtypes import FLOAT64, is_floating
+from optest.core.kernel import Arrays, Kernel, grad_name
+from optest.core.op import RULE, Function, RuleKind
 
 Values: TypeAlias = dict[str, Any]  # traced values by name
 
 
-def rule_kernel(call: Call, kind: str | None = None) -> Kernel | None:
+def rule_kernel(call: Call, kind: RuleKind | None = None) -> Kernel | None:
     """``kind`` is the test's ``prim_op_type``. It matters only for an op that has both rules."""
     op = call.op
     if op.forward_rule and op.backward_rule and kind is None:
@@ -27,14 +27,9 @@ def rule_kernel(call: Call, kind: str | None = None) -> Kernel | None:
             f"op {op.name!r} has two composite rules, and a check covers one: set prim_op_type to "
             "'comp' for the forward rule, or to 'prim' for the backward rule"
         )
-    if op.forward_rule and decomposes(op, kind):
+    if op.forward_rule and (op.backward_rule is None or kind != "prim"):
         return _decomposed(call, op.forward_rule)
     return _with_backward_rule(call, op.backward_rule) if op.backward_rule else None
-
-
-def decomposes(op: Op, kind: str | None) -> bool:
-    """Whether the rule that ``kind`` selects has a forward of its own, and not the op's kernel."""
-    return op.forward_rule is not None and (op.backward_rule is None or kind != "prim")
 
 
 @dataclass(frozen=True)
@@ -55,7 +50,7 @@ class _Program:
 
 
 def _decomposed(call: Call, rule: Function) -> Kernel:
-    bound, exact = call.kernel(RULE, rule, None), call.subject.exact
+    bound, exact = call.kernel(RULE, rule, None), call.sample.exact
 
     def forward(inputs: Values) -> Values:
         return _only_traced(bound.forward(inputs), "{}")
@@ -79,13 +74,13 @@ def _with_backward_rule(call: Call, rule: Function) -> Kernel:
     bound = call.kernel(
         RULE, op.forward, rule, dtypes=op.dtypes, contiguous=op.contiguous, in_place=op.in_place
     )
-    saved = _BackwardRule(bound, call.subject.exact)
+    saved = _BackwardRule(bound, call.sample.exact)
 
     def second_order(checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
         forward, backward = partial(saved.value, checked, outputs), partial(saved.slopes, checked, outputs)
         return Kernel(RULE, forward, backward, op.dtypes)
 
-    return replace(bound, backward=saved.backward, second_order=second_order)
+    return replace(bound, backward=saved.backward, second_order=second_order, borrows_forward=True)
 
 
 @dataclass(frozen=True)

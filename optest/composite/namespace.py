@@ -9,11 +9,11 @@ from optest.composite import traced
 from optest.composite.opaque import refuse
 from optest.composite.primitives import PRIMITIVES
 from optest.composite.traced import Traced
-from optest.dtypes import as_dtype
-from optest.errors import unknown
+from optest.core.dtypes import as_dtype
+from optest.core.errors import unknown
+from optest.core.op import Op
 from optest.ops._arguments import ints
 from optest.ops._precision import convert
-from optest.registry import Op
 
 _HELPERS = ("astype", "constant", "integers", "reshape")
 

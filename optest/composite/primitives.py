@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from optest import ops as _ops  # noqa: F401  (registers the built-in ops)
-from optest.errors import unknown
-from optest.registry import Op, builtin_ops
+from optest.core.errors import unknown
+from optest.core.op import Op
+from optest.ops import BUILTINS
 
 
 def declare(*names: str) -> Mapping[str, Op]:
@@ -16,9 +16,9 @@ def declare(*names: str) -> Mapping[str, Op]:
     for name in names:
         if name in declared:
             raise ValueError(f"the primitive {name!r} is declared twice")
-        if name not in builtin_ops():
-            raise ValueError(unknown("built-in op", name, builtin_ops(), "among the primitives"))
-        declared[name] = builtin_ops()[name]
+        if name not in BUILTINS:
+            raise ValueError(unknown("built-in op", name, BUILTINS, "among the primitives"))
+        declared[name] = BUILTINS[name]
     return MappingProxyType(declared)
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from optest.composite.traced import Step, Traced, flattened, mapped, values
-from optest.registry import Function, Parameters
+from optest.core.op import Function, Parameters
 
 # From a step and its outputs' cotangents to its inputs' gradients, in the registry's convention.
 Backward: TypeAlias = Callable[[Step, tuple[Traced, ...]], Any]

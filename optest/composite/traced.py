@@ -11,10 +11,10 @@ import numpy as np
 
 from optest.composite.opaque import Opaque
 from optest.composite.primitives import PRIMITIVES, require_primitive
-from optest.dtypes import FLOAT64, KNOWN, Array, DType, is_floating, with_precision
+from optest.core.dtypes import FLOAT64, KNOWN, Array, DType, is_floating, with_precision
+from optest.core.op import Op
 from optest.ops._arguments import UNSET, Shape
 from optest.ops._precision import convert
-from optest.registry import Op
 
 # `array * traced` reaches a traced value as one of these ufuncs.
 _REFLECTED = {

@@ -1,4 +1,8 @@
-"""The rounding in backward, which may work in a narrower dtype than it is handed."""
+"""The precision that backward works in, and its rounding error, by stochastic arithmetic.
+
+Backward runs again with its arguments moved by a few roundings. The first difference of the results is its
+condition number, and the second difference is its own scatter. All constants here are empirical.
+"""
 
 from __future__ import annotations
 
@@ -6,96 +10,103 @@ from functools import partial
 
 import numpy as np
 
-from optest.dtypes import Array
-from optest.numerics.function import EPS32, EPS64
-from optest.numerics.ladder import COARSE, NOISY
-from optest.numerics.rounding import UNEVEN, response
-from optest.numerics.sampling import finite, norm, typical
-from optest.numerics.site import Site, natural_gradient
+from optest.core.dtypes import Array
+from optest.core.precision import FP32, FP64, Precision, like_half
+from optest.numerics.forward_noise import forward_noise, only_input
+from optest.numerics.linearization import Linearization, natural_gradient
+from optest.numerics.rounding import JITTER_ROUNDINGS, UNEVEN, response
+from optest.numerics.sizes import HIGH_QUARTILE, finite, norm, typical
 from optest.numerics.stencil import CENTRAL, changes, fit
+from optest.numerics.step_sweep import HALF_NOISE, Noise
 
+# A smaller jitter than this would be mostly its own rounding.
+LEAST_JITTER = 2.0**-40
+# Scatter is rounding at some eps if it lies within this factor of that eps, or below bfloat16's eps.
+WITHIN, MOST_SCATTER = 32, 2.0**-7
+# A jitter this many times larger leaves rounding as it is, while curvature grows by its square.
+LARGER = 4
+# Scatter is relative to the element, a typical one, and this share of the terms that may have cancelled.
+CANCELLED = 2.0**-12
 # Rounding errors at this many points all but never happen to be equal.
 FOLLOWED_POINTS = 6
+# Forward follows backward if their gap varies by less than this share of the scatter, at this step.
+FOLLOWS, FOLLOW_STEP = 1 / 12, 2.0**-24
 
 
-def backward_eps(site: Site, k: int) -> float:
-    """The precision that backward works in, whatever it is handed."""
-    if k not in site.known_backward_eps:
-        level = site.noise(k).level
-        known = max(site.function.backward_eps, EPS32 if level > NOISY else EPS64)
-        if level > COARSE:
-            known = max(known, min(level, 2.0**-7))
-        for eps in sorted({max(site.tolerance.eps, EPS32), EPS32}, reverse=True):
-            if eps > known and (_rounds_at(site, k, eps) or _rounds_cotangent(site, k, eps)):
-                known = eps
-        site.known_backward_eps[k] = known
-    return site.known_backward_eps[k]
+def backward_precision(at: Linearization, k: int) -> Precision:
+    """The precision that backward works in for input ``k``, whatever it is handed."""
+    noise = forward_noise(at, k)
+    return at.cached(("backward", k, noise.level), partial(_measure, at, k, noise))
 
 
-def backward_noise(site: Site, w: Array, gradient: Array, eps: float) -> Array:
-    """How far each element of ``gradient`` may be off through rounding at ``eps`` alone."""
-    level = max(4 * eps, 2.0**-40)
-    noise = np.zeros_like(gradient)
-    # Two samples of the scatter must cover its tail, and float64 has the most room for that.
-    cover = 64 if eps <= EPS64 else 2 if eps <= EPS32 else 0.5
+def backward_noise(at: Linearization, cotangent: Array, gradient: Array, precision: Precision) -> Array:
+    """How far each element of ``gradient`` may be off through rounding in ``precision`` alone."""
+    level, noise = max(JITTER_ROUNDINGS * precision.eps, LEAST_JITTER), np.zeros_like(gradient)
     for _ in range(2):
-        first, second = _shake(site, w, gradient, level)
-        # The arguments' own rounding, and the scatter of the operations.
-        noise = np.fmax(noise, 2 * first * eps + cover * second)
+        slope, scatter = _response(at, cotangent, gradient, level)
+        noise = np.fmax(noise, 2 * slope * precision.eps + precision.scatter_factor * scatter)
     # A jump of the gradient is a kink, which has its own rules.
-    most = 1e-4 if eps <= EPS64 else 0.02 if eps <= EPS32 else 0.25
-    for part in site.function.inputs:
-        natural = natural_gradient(site.point, w, part) * (
-            2.0**-30 if eps <= EPS64 else min(2**10 * eps, 2.0**-5)
-        )
-        ceiling = most * (np.abs(gradient[part]) + typical(gradient[part])) + natural
-        np.minimum(noise[part], ceiling, out=noise[part])
+    for part in at.function.inputs:
+        most = precision.max_scatter * (np.abs(gradient[part]) + typical(gradient[part]))
+        most += precision.max_cancellation * natural_gradient(at.point, cotangent, part)
+        np.minimum(noise[part], most, out=noise[part])
     return noise
 
 
-def _shake(site: Site, w: Array, gradient: Array, level: float) -> tuple[Array, Array]:
-    """The sizes of backward's ``response`` when all its arguments move."""
-    first, second = response(partial(site.point.shaken, w), gradient, level, site.draws.salt())
-    return np.abs(first), np.abs(second)
+def _measure(at: Linearization, k: int, noise: Noise) -> Precision:
+    # At best it is as exact as forward, and at worst it works in the test's dtype.
+    found = max(at.function.backward_precision, FP32 if noise.is_rounded else FP64)
+    if noise.level > HALF_NOISE:
+        found = max(found, like_half(noise.level))
+    for candidate in dict.fromkeys((max(at.tolerance.precision, FP32), FP32)):
+        if candidate > found and (_scatters(at, k, candidate) or _rounds_cotangent(at, k, candidate)):
+            return candidate
+    return found
 
 
-def _rounds_at(site: Site, k: int, eps: float) -> bool:
-    """Whether backward's second difference is rounding: curvature would grow 16-fold here."""
-    part = site.function.inputs[k]
-    size = np.abs(site.gradient[part]) + typical(site.gradient[part])
-    size += 2.0**-12 * natural_gradient(site.point, site.w, part)
+def _response(at: Linearization, cotangent: Array, gradient: Array, level: float) -> tuple[Array, Array]:
+    salt = at.stream.of("backward noise").salt()
+    slope, scatter = response(partial(at.point.jittered_vjp, cotangent), gradient, level, salt)
+    return np.abs(slope), np.abs(scatter)
 
-    level = eps * (8 if eps <= EPS32 else 1)
-    scatters = np.array([_shake(site, site.w, site.gradient, n * level)[1][part] / size for n in (1, 4)])
+
+def _scatters(at: Linearization, k: int, precision: Precision) -> bool:
+    """Whether backward's second difference is that of rounding in ``precision``."""
+    part, eps = at.function.inputs[k], precision.eps
+    size = np.abs(at.gradient[part]) + typical(at.gradient[part])
+    size += CANCELLED * natural_gradient(at.point, at.cotangent, part)
+    level = precision.argument_roundings * eps
+    scatters = np.array(
+        [_response(at, at.cotangent, at.gradient, n * level)[1][part] / size for n in (1, LARGER)]
+    )
     # Elements that either jitter takes out of the domain show nothing.
     scatters = np.sort(scatters[:, np.isfinite(scatters).all(0)])
-    low, high = scatters[:, scatters.shape[1] * 3 // 4] if scatters.size else (0.0, 0.0)
-    # A function that bends within one such step is flat here too, but far above any rounding.
-    if not (eps / 32 < low < max(32 * eps, 2.0**-7) and high < 4 * low):
+    low, high = scatters[:, int(HIGH_QUARTILE * scatters.shape[1])] if scatters.size else (0.0, 0.0)
+    # A function that bends within one jitter has a constant scatter too, but far above any rounding.
+    if not (eps / WITHIN < low < max(WITHIN * eps, MOST_SCATTER) and high < LARGER * low):
         return False
-    return eps <= EPS32 or not _forward_follows(site, k, level, low * size)
+    return precision.width != "half" or not _forward_follows(at, k, level, low * size)
 
 
-def _rounds_cotangent(site: Site, k: int, eps: float) -> bool:
-    """Whether backward is linear in the cotangent only to about ``eps``."""
-    part = site.function.inputs[k]
-    scaled = site.point.pullback(site.function.representable(UNEVEN * site.w))[part] / UNEVEN
-    size = norm(site.gradient[part])
-    return eps / 32 * size < norm(finite(scaled - site.gradient[part])) < 4 * eps * size
+def _rounds_cotangent(at: Linearization, k: int, precision: Precision) -> bool:
+    """Whether backward is linear in the cotangent only to about ``precision``."""
+    part = at.function.inputs[k]
+    scaled = at.point.vjp(at.function.representable(UNEVEN * at.cotangent))[part] / UNEVEN
+    rounding = precision.eps * norm(at.gradient[part])
+    return rounding / WITHIN < norm(finite(scaled - at.gradient[part])) < JITTER_ROUNDINGS * rounding
 
 
-def _forward_follows(site: Site, k: int, level: float, scatter: Array) -> bool:
+def _forward_follows(at: Linearization, k: int, level: float, scatter: Array) -> bool:
     """Whether forward's slope scatters along with backward, as among many kinks or sharp bends."""
-    function, part = site.function, site.function.inputs[k]
-    direction = np.zeros_like(site.point.x)
-    direction[part] = site.uniform(2.0**-24, aligned=False)[part]
-    gaps, room = [], norm(scatter * direction[part]) / 12
+    function, stream, cotangent = at.function, at.stream.of("backward noise"), at.cotangent
+    direction = only_input(at, k, at.uniform(FOLLOW_STEP, stream, aligned=False))
+    gaps, room = [], FOLLOWS * norm(scatter * direction[function.inputs[k]])
     for _ in range(FOLLOWED_POINTS):
-        point = function.at(site.point.x + site.relative(level, zeros=False))
+        point = function.at(at.point.x + at.relative(level, stream, zeros=False))
         if point is None:
             return False
-        change, bar = fit(changes(function, point, direction, CENTRAL), CENTRAL)
-        gaps.append(np.dot(site.w, finite(change)) - np.dot(finite(point.pullback(site.w)), direction))
-        if not np.ptp(gaps) + norm(site.w * finite(bar)) < room:
+        change, error = fit(changes(function, point, direction, CENTRAL), CENTRAL)
+        gaps.append(np.dot(cotangent, finite(change)) - np.dot(finite(point.vjp(cotangent)), direction))
+        if not np.ptp(gaps) + norm(cotangent * finite(error)) < room:
             return False
     return True

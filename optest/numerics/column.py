@@ -1,120 +1,149 @@
-"""The slopes of all outputs in one input element, as sharply as differences give them."""
+"""One column of the Jacobian, the slopes of all outputs in one input element, by a step-size sweep."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 
 import numpy as np
 
-from optest.dtypes import Array
-from optest.numerics.ladder import NOISY, Noise, Rungs, best_slopes, climb
-from optest.numerics.sampling import finite, typical
-from optest.numerics.site import FINER_STEPS, STEPS, Site
-from optest.numerics.stencil import CENTRAL, ONE_SIDED
+from optest.core.dtypes import Array
+from optest.numerics.forward_noise import forward_noise, smallest_step
+from optest.numerics.linearization import TOWARDS_ZERO, Linearization
+from optest.numerics.sizes import finite, typical
+from optest.numerics.stencil import CENTRAL, ONE_SIDED, Stencil
+from optest.numerics.step_sweep import FINER_STEPS, STEPS, Noise, Slopes, Sweep, best_slopes, sweep_steps
 
-MOST_STEPS = 16
+# At four calls a step. Three are the fewest that tell a kink from a singularity.
+FEWEST_STEPS, MOST_STEPS = 3, 16
+# The ratio of one step to the next. Noise leaves a narrower range of useful ones.
+RATIO, NOISY_RATIO = 32, 8
 # Below this share of an element, a step is mostly the element's own rounding.
 LEAST_STEP = 2.0**-44
-# A kink whose bar is below this share of the slope is only a wider bar: it may well be rounding.
-SLIGHT = 2.0**-18
+# Under noise the steps start at the noise's level, or at float16's eps if that is less.
+LEAST_NOISY_STEP = 2.0**-10
+# A secant's step is the root of the noise's level, and in float64 a little more (empirical).
+LEAST_SECANT = 2.0**-22
+# The steps that confirm a result are this share of the first ones, so that they meet other roundings.
+OTHER_STEPS = 0.7
+# The finest sweep takes no output for noisier than this many times the usual level (empirical).
+USUAL_NOISE = 4
+# A kink whose error is below this share of the slope may well be rounding; its error is then only widened.
+SLIGHT, SLIGHT_WIDENING = 2.0**-18, 8
+# At a singularity the residual is this many times the noise, and this share of the change. As a slope, it
+# grows by this ratio with each smaller step (all empirical).
+SINGULAR_NOISE, SINGULAR_SHARE, SINGULAR_GROWTH = 8, 0.01, 1.1
 
 
 @dataclass(frozen=True)
 class Column:
-    """The arrays cover only ``outputs``: those that are finite and that the element moves."""
-
+    at: Linearization
     element: int
-    outputs: Array
-    slope: Array
-    bar: Array
-    kinked: Array
+    outputs: Array  # those that are finite and that the element moves
+    sweep: Sweep  # of these outputs alone, like ``slopes``
+    slopes: Slopes
     noise: Noise  # of all outputs
-    step: float  # one that is small, yet clear of the noise
-    largest_step: float
-    one_sided: bool
-    singular: bool  # a jump or an infinite slope, where no value is wrong
-    again: Callable[[], tuple[Array, Array]]  # slope and bar from other steps
+    largest_step: float  # among those inside forward's domain
 
     @property
-    def defined(self) -> bool:
-        return bool(np.isfinite(self.bar).all())
+    def is_defined(self) -> bool:
+        return bool(np.isfinite(self.slopes.error).all())
 
-    def unseen(self, w: Array) -> float:
-        """The slope that could hide in the rounding of an output that never moved."""
-        hidden = np.abs(w) * self.noise.quantum
+    @property
+    def is_one_sided(self) -> bool:
+        return self.sweep.stencil is not CENTRAL
+
+    @property
+    def is_singular(self) -> bool:
+        """Whether there is a jump or an infinite slope: the slope's error grows down to the smallest step."""
+        errors = self.sweep.error[:FEWEST_STEPS]
+        small, middle, large = errors / np.array(self.sweep.steps[:FEWEST_STEPS])[:, None]
+        real = np.isfinite(errors).all(0) & (errors[0] > SINGULAR_NOISE * self.noise.size[self.outputs])
+        rough = errors[0] > SINGULAR_SHARE * np.abs(self.sweep.change[0])
+        return bool(
+            (real & rough & (small > SINGULAR_GROWTH * middle) & (middle > SINGULAR_GROWTH * large)).any()
+        )
+
+    @property
+    def secant_step(self) -> float:
+        """A step that is small, yet clear of the noise, and short of where the outputs start to bend."""
+        (own, scale), steps = _distances(self.at, self.element), self.sweep.steps
+        share, rows = max(LEAST_SECANT, self.noise.level**0.5), self.slopes.row[~self.slopes.kinked]
+        straight = steps[int(np.median(rows))] if rows.size else np.inf
+        return max(min(share * max(scale, own * share), TOWARDS_ZERO * own, straight), steps[0])
+
+    @cached_property
+    def again(self) -> Slopes:
+        """The slopes once more, from other steps near those that gave them."""
+        at, stencil = self.at, self.sweep.stencil
+        used = [self.sweep.steps[row] for row in np.unique(self.slopes.row)] or [self.largest_step]
+        steps, other = (
+            [OTHER_STEPS * step for step in used],
+            stencil if self.is_one_sided else stencil.mirrored(),
+        )
+        sweep = sweep_steps(at.function, at.point, self.sweep.direction, steps, other)
+        return best_slopes(sweep.of(self.outputs), self.noise.of(self.outputs), at.tolerance.floor)
+
+    def unseen(self, cotangent: Array) -> float:
+        """The slope that could hide in the rounding of an output that never changed."""
+        hidden = np.abs(cotangent) * self.noise.quantum
         hidden[self.outputs] = 0
         return float(hidden.max()) / self.largest_step
 
 
-def measure_column(site: Site, element: int, *, finest: bool = False) -> Column:
+def measure_column(at: Linearization, element: int, *, finest: bool = False) -> Column:
     """``finest`` takes the smallest steps, and no output for noisier than the usual one."""
-    function, point, floor = site.function, site.point, site.tolerance.floor
-    k = site.input_of(element)
-    noise, own = site.noise(k), abs(float(point.x[element]))
-    scale = site.scales[k]
-    own = own if 0 < own < np.inf else scale
-    steps = _steps(own, scale, noise.level, FINER_STEPS[0] if finest else site.least_step(k))
+    k, y = at.input_of(element), at.point.y
+    noise = forward_noise(at, k)
+    steps = _steps(*_distances(at, element), noise, FINER_STEPS[0] if finest else smallest_step(at, k))
     if finest:
-        usual = 4 * noise.level * np.maximum(np.abs(finite(point.y)), typical(point.y))
+        usual = USUAL_NOISE * noise.level * np.maximum(np.abs(finite(y)), typical(y))
         noise = replace(noise, size=np.minimum(noise.size, usual))
-    unit = np.zeros_like(point.x)
-    unit[element] = 1
-    alive = np.isfinite(point.y)
-    # Smaller steps come first. Only where all of them leave forward's domain is one side enough.
-    for stencil in (CENTRAL, ONE_SIDED, ONE_SIDED.mirrored()):
-        rungs = climb(function, point, unit, steps, stencil)
-        if not (np.isinf(rungs.bar).all(0) & alive).any():
+    return column_at(at, element, steps, noise, (CENTRAL, ONE_SIDED, ONE_SIDED.mirrored()))
+
+
+def column_at(
+    at: Linearization,
+    element: int,
+    steps: Sequence[float],
+    noise: Noise,
+    stencils: Sequence[Stencil] = (CENTRAL,),
+) -> Column:
+    """From these steps, with the first of ``stencils`` that has one inside forward's domain."""
+    for stencil in stencils:
+        sweep = sweep_steps(at.function, at.point, at.unit(element), steps, stencil)
+        if not sweep.leaves_domain(at.point):
             break
-    defined = np.isfinite(rungs.bar)
-    moves = (~rungs.frozen & defined).any(0)
-    outputs = np.flatnonzero(alive & (moves | ~defined.any(0)))
+    defined = np.isfinite(sweep.error)
+    outputs = np.flatnonzero(
+        np.isfinite(at.point.y) & ((~sweep.unchanged & defined).any(0) | ~defined.any(0))
+    )
     largest = max((step for step, row in zip(steps, defined, strict=True) if row.any()), default=1)
-    rungs, own_noise = rungs.of(outputs), noise.of(outputs)
-    slopes = best_slopes(rungs, own_noise, floor)
-    slight = slopes.kinked & (slopes.bar < SLIGHT * np.abs(slopes.value))
-
-    @cache
-    def again() -> tuple[Array, Array]:
-        used = [0.7 * steps[rung] for rung in np.unique(slopes.rung)] or [0.7 * largest]
-        other = stencil.mirrored() if stencil is CENTRAL else stencil
-        second = best_slopes(climb(function, point, unit, used, other).of(outputs), own_noise, floor)
-        return second.value, second.bar
-
-    share = max(2.0**-22, noise.level**0.5)
-    # No further than the step at which the outputs start to bend.
-    kinked = slopes.kinked & ~slight
-    smooth = slopes.rung[~kinked]
-    straight = steps[int(np.median(smooth))] if smooth.size else np.inf
+    sweep = sweep.of(outputs)
+    slopes = best_slopes(sweep, noise.of(outputs), at.tolerance.floor)
+    slight = slopes.kinked & (slopes.error < SLIGHT * np.abs(slopes.value))
+    error = np.where(slight, SLIGHT_WIDENING * slopes.error, slopes.error)
     return Column(
+        at,
         element,
         outputs,
-        slopes.value,
-        np.where(slight, 8 * slopes.bar, slopes.bar),
-        kinked,
+        sweep,
+        replace(slopes, error=error, kinked=slopes.kinked & ~slight),
         noise,
-        step=max(min(share * max(scale, own * share), own / 4, straight), steps[0]),
-        largest_step=largest,
-        one_sided=stencil is not CENTRAL,
-        singular=_singular(rungs, own_noise),
-        again=again,
+        largest,
     )
 
 
-def _steps(own: float, scale: float, level: float, least: float) -> list[float]:
+def _distances(at: Linearization, element: int) -> tuple[float, float]:
+    """The element's own size, and its input's scale."""
+    own, scale = abs(float(at.point.x[element])), at.scales[at.input_of(element)]
+    return own if 0 < own < np.inf else scale, scale
+
+
+def _steps(own: float, scale: float, noise: Noise, least: float) -> list[float]:
     """Steps for every distance that may matter: the element's size, the input's, and 1."""
-    noisy = level > NOISY
-    top = STEPS[-1] * max(own, scale, 1.0)
-    bottom = max(min(own, scale, 1.0) * (min(level, 2.0**-10) if noisy else least), LEAST_STEP * own)
-    count = min(int(np.ceil(np.log(top / bottom) / np.log(8 if noisy else 32))) + 1, MOST_STEPS)
-    return [float(step) for step in np.geomspace(bottom, top, max(count, 3))]
-
-
-def _singular(rungs: Rungs, noise: Noise) -> bool:
-    """Whether the bar, as a slope, keeps growing down to the smallest step."""
-    bars = rungs.bar[:3]
-    slopes = bars / np.array(rungs.steps[:3])[:, None]
-    real = np.isfinite(bars).all(0) & (bars[0] > 8 * noise.size)
-    rough = bars[0] > 0.01 * np.abs(rungs.change[0])
-    return bool((real & rough & (slopes[0] > 1.1 * slopes[1]) & (slopes[1] > 1.1 * slopes[2])).any())
+    least, ratio = (min(noise.level, LEAST_NOISY_STEP), NOISY_RATIO) if noise.is_rounded else (least, RATIO)
+    top, bottom = STEPS[-1] * max(own, scale, 1.0), max(min(own, scale, 1.0) * least, LEAST_STEP * own)
+    count = min(int(np.ceil(np.log(top / bottom) / np.log(ratio))) + 1, MOST_STEPS)
+    return [float(step) for step in np.geomspace(bottom, top, max(count, FEWEST_STEPS))]

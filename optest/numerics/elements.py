@@ -6,34 +6,34 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from optest.dtypes import Array
+from optest.core.dtypes import Array
+from optest.numerics.forward_noise import forward_noise
 from optest.numerics.function import Function, Point
-from optest.numerics.ladder import NOISY
-from optest.numerics.sampling import finite, norm
-from optest.numerics.screen import STEP
-from optest.numerics.site import Site
+from optest.numerics.joint_tests import STEP
+from optest.numerics.linearization import Linearization
+from optest.numerics.sizes import finite, norm
 from optest.numerics.stencil import CENTRAL, PAIR, changes, fit
-from optest.numerics.witness import BARS, Finding, examine
+from optest.numerics.witness import Finding, examine
 
 CALLS_AN_ELEMENT = len(CENTRAL.nodes)
 # A slope is settled when its bar is below this share of it. Until then the step shrinks, a few times.
 SETTLED, SHRINK, TRIES = 1e-4, 32, 4
 
 
-def visit(site: Site, elements: Iterable[int]) -> Iterator[Finding]:
+def visit(at: Linearization, elements: Iterable[int]) -> Iterator[Finding]:
     """Examine each element that one quick difference does not clear."""
     for element in elements:
-        k = site.input_of(element)
-        noise = site.noise(k)
-        step = site.scales[k] * (noise.level ** (1 / 3) if noise.level > NOISY else STEP)
-        change, bar = _column(site.function, site.point, element, step)
-        terms = finite(site.w * change) / step
-        allowed = BARS * norm(site.w * noise.size * (change != 0)) / step + site.tolerance.formula * norm(
-            terms
-        )
-        smooth = norm(np.where(site.w == 0, 0, bar)) / step <= allowed + SETTLED * norm(terms)
-        if not (smooth and abs(site.claimed[element] - terms.sum()) <= allowed):
-            yield examine(site, element)
+        k = at.input_of(element)
+        noise = forward_noise(at, k)
+        step = at.scales[k] * (noise.level ** (1 / 3) if noise.is_rounded else STEP)
+        change, bar = _column(at.function, at.point, element, step)
+        terms = finite(at.cotangent * change) / step
+        allowed = 4 * norm(
+            at.cotangent * noise.size * (change != 0)
+        ) / step + at.tolerance.precision.formula_error * norm(terms)
+        smooth = norm(np.where(at.cotangent == 0, 0, bar)) / step <= allowed + SETTLED * norm(terms)
+        if not (smooth and abs(at.analytic[element] - terms.sum()) <= allowed):
+            yield examine(at, element)
 
 
 def slope_of_sum(function: Function, point: Point, w: Array, element: int, step: float) -> float:

@@ -1,4 +1,4 @@
-"""A differentiable function as the numerics see it: flat float64 vectors in and out."""
+"""A differentiable function as the numerics see it: flat float64 vectors, and a vector-Jacobian product."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from optest.dtypes import Array
+import numpy as np
 
-EPS64 = 2.0**-52
-EPS32 = 2.0**-23
+from optest.core.dtypes import Array
+from optest.core.precision import Precision
 
 
 class Point(Protocol):
-    """A function's value at one input, with the gradient that backward claims there."""
+    """A function's value ``y`` at ``x``, and its backward there."""
 
     @property
     def x(self) -> Array: ...
@@ -21,10 +21,10 @@ class Point(Protocol):
     @property
     def y(self) -> Array: ...
 
-    def pullback(self, w: Array) -> Array:
-        """Backward's gradient for the cotangent ``w``."""
+    def vjp(self, cotangent: Array) -> Array:
+        """Backward's gradient."""
 
-    def shaken(self, w: Array, level: float, salt: int) -> Array:
+    def jittered_vjp(self, cotangent: Array, level: float, salt: int) -> Array:
         """The same with every argument of backward moved by about ``level`` of itself."""
 
 
@@ -36,5 +36,10 @@ class Function:
     value: Callable[[Array], Array | None]
     at: Callable[[Array], Point | None]
     representable: Callable[[Array], Array]  # rounds a cotangent to what backward can be handed
-    eps: float  # of the narrowest array that forward takes or gives
-    backward_eps: float
+    precision: Precision  # of the narrowest array that forward takes or gives
+    backward_precision: Precision
+
+    def vjp_at(self, x: Array, cotangent: Array) -> Array:
+        """Backward's gradient at another point; NaN outside forward's domain."""
+        point = self.at(x)
+        return np.full_like(x, np.nan) if point is None else point.vjp(cotangent)

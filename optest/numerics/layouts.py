@@ -1,4 +1,4 @@
-"""The same values in another memory layout."""
+"""The same values in another memory layout, copied and compared in cache-sized bands."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from types import EllipsisType
 
 import numpy as np
 
-from optest.dtypes import Array
+from optest.core.dtypes import COMPLEX128, Array
 
-# Elements that are transposed at a time, so that both sides stay in cache.
-BAND = 2**15
+# Elements that are transposed at a time, so that both sides stay in cache; and rows that fill a cache line.
+BAND, FEWEST_ROWS = 2**15, 16
 
 
 def strided(array: Array) -> Array:
@@ -33,7 +33,7 @@ def same_bits(a: Array, b: Array) -> bool:
     """Whether two arrays are identical, NaNs included."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    if a.dtype.itemsize > 8:
+    if a.dtype == COMPLEX128:
         return bool(np.array_equal(a, b, equal_nan=True))
     bits = f"u{a.dtype.itemsize}"
     if a.size <= BAND or a.strides == b.strides:
@@ -49,5 +49,5 @@ def within(a: Array, b: Array, limit: float) -> bool:
 def _bands(array: Array) -> list[slice | EllipsisType]:
     if array.size <= BAND:
         return [...]
-    rows = max(BAND * len(array) // array.size, 16)
+    rows = max(BAND * len(array) // array.size, FEWEST_ROWS)
     return [slice(start, start + rows) for start in range(0, len(array), rows)]

@@ -1,74 +1,70 @@
-"""The rounding in forward, read from a ladder's bars."""
+"""The rounding noise in each output, read from the residuals of one step-size sweep.
+
+As in Moré and Wild's ECnoise, noise is the residual that does not depend on the step. A kink's residual grows
+in proportion to the step, and curvature's with its cube. All constants here are empirical.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
-from optest.dtypes import Array
-from optest.numerics.function import EPS64, Function, Point
-from optest.numerics.ladder import NOISY, SINGLE, Noise, Rungs
-from optest.numerics.sampling import BLOCK, finite, typical
+from optest.core.dtypes import Array
+from optest.core.precision import FP64
+from optest.numerics.function import Function, Point
+from optest.numerics.sizes import BLOCK, LOW_QUARTILE, finite, typical
+from optest.numerics.step_sweep import AGREEMENT, DOUBLE_NOISE, SINGLE_NOISE, Noise, Sweep
 
+# A kernel makes at least this many roundings of its own precision.
+OWN_ROUNDINGS = 8
+# One output's noise may be this many times the limit on the typical noise.
+OVER_LIMIT = 4
+# Noise this many times the other outputs' comes from cancellation or from a narrower dtype.
+OUTLYING = 2**8
+# Cancellation leaves at most this many times the noise of an intermediate of ordinary size.
+CANCELLED = 2**4
 # Fewer outputs than this share are exceptions, and not a part of the kernel that has its own precision.
-ODD = 0.02
-# Outputs that start to move by this step were held by float32's rounding, not by a flat stretch.
-THAW = 2.0**-16
+EXCEPTIONS = 0.02
+# A residual below this share of the change means that the output moves smoothly.
+SMOOTH = 2.0**-12
+# A slope is clear when the next step changes it by less than this share.
+CLEAR = 0.1
+# Outputs that start to move by this step were held by float32's rounding, not by a plateau of the function.
+FIRST_MOVE = 2.0**-16
+# Powers of the step: a residual is constant if it grows slower than the first, and a bend if faster than the
+# second. Curvature grows with the third.
+CONSTANT_POWER, BEND_POWER, CURVATURE_POWER = 0.4, 1.5, 3
+# A residual stands out at this many times the noise seen so far, or of float64's eps where none was seen.
+OVER_NOISE, OVER_EPS = 8, 2**10
+# Rounding sets in between two steps with this many times the growth that curvature, or a kink, gives.
+ONSET_OVER_CURVATURE, ONSET_OVER_KINK = 16, 8
+# A kink's residual follows the step to within this share.
+PROPORTIONAL = 0.02
 
 
-def measure_noise(function: Function, point: Point, rungs: Rungs, ceiling: float, reach: float) -> Noise:
-    """Find rounding as a bar that does not grow with the step.
+def estimate_noise(function: Function, point: Point, sweep: Sweep, max_noise: float, reach: float) -> Noise:
+    """A constant residual above ``max_noise`` times the output's size is a jump, not rounding.
 
-    A bar above ``ceiling`` times the output's size is a jump, not rounding. ``reach`` is the size of
-    the input in units of the direction: rounding the input moves an output by its slope times that.
+    ``reach`` is the input's size in units of the direction: rounding it moves an output by its slope times that.
     """
-    size, quantum, level = np.zeros_like(point.y), np.zeros_like(point.y), function.eps
-    ceiling = max(ceiling, 8 * function.eps)
+    eps, size, quantum = function.precision.eps, np.zeros_like(point.y), np.zeros_like(point.y)
+    max_noise, level = max(max_noise, OWN_ROUNDINGS * eps), eps
     for part in function.outputs:
-        y, bars = np.abs(finite(point.y[part])), rungs.bar[:, part]
-        usual = typical(y)
-        own = rungs.of(part)
-        magnitudes, sizes = np.empty((2, len(rungs.steps) - 1, y.size))
-        for block in (slice(start, start + BLOCK) for start in range(0, y.size, BLOCK)):
-            magnitudes[:, block] = np.maximum(np.maximum(y[block], usual), _signal_above(own, block, reach))
-            sizes[:, block] = _flat_bars(own.of(block), magnitudes[:, block])
-        sizes[0] = np.where(sizes.any(0), sizes[0], np.minimum(_thaw(own), SINGLE * magnitudes[0]))
-        flats = finite(sizes / magnitudes)
-        # Where most outputs jump, the smallest of the jumps are not rounding either.
-        limit = ceiling if typical(flats.max(0)) <= ceiling else min(ceiling, max(SINGLE, 8 * function.eps))
-        credible = (flats <= 4 * limit) & (flats > 0)
-        pooled = max(typical(np.where(credible, flats, 0).max(0)), function.eps)
-        # Far above the others' rounding, it is believed only between a flat start and a clear slope.
-        coarser = (pooled > NOISY) & own.frozen[:2].all(0) & (np.abs(own.change[-1]) > 3 * own.bar[-1])
-        plateau = np.where(credible & ((flats <= max(SINGLE, 2**8 * pooled)) | coarser), sizes, 0).max(0)
-        if pooled < NOISY:
-            # Among exact outputs, one that is rough at the smallest step is on a singularity.
-            plateau[bars[0] > SINGLE * magnitudes[0]] = 0
-            # And the odd one that moves smoothly at first has met close kinks, as in a long sort.
-            kinked = (plateau > NOISY * magnitudes[0]) & (bars[0] < 2.0**-12 * np.abs(rungs.change[0, part]))
-            plateau[kinked & (kinked.mean() < ODD)] = 0
-        # Each output has few samples, so the others vouch for it.
-        share = max(min(typical(plateau / y, 0.25), limit), function.eps)
-        size[part] = np.maximum(np.where(plateau > 0, plateau, pooled * usual), share * y)
-        # Where outputs come from cancellation, still smaller ones have the same rounding, seen or not.
-        cancelled = (plateau > 2**8 * share * y) & (plateau < 2**4 * pooled * max(usual, 1.0))
-        size[part] = np.maximum(size[part], typical(plateau[cancelled], 0.25))
-        # An output that never moved may be a difference of intermediates of order 1.
-        quantum[part] = np.maximum(size[part], pooled * max(usual, 1.0))
-        level = max(level, pooled)
+        noise = _in_one_output(np.abs(finite(point.y[part])), sweep.of(part), eps, max_noise, reach)
+        size[part], quantum[part], level = noise.size, noise.quantum, max(level, noise.level)
     return Noise(size, quantum, level)
 
 
-def with_input_rounding(noise: Noise, relative: Rungs) -> Noise:
+def with_input_rounding(noise: Noise, relative: Sweep) -> Noise:
     """A moved point is itself rounded, which shows in a steep output however small its value."""
     size = np.zeros_like(noise.size)
     # The smallest step that shows a slope is the least bent.
-    for step, change, bar in zip(relative.steps, relative.change, relative.bar, strict=True):
-        shows = (size == 0) & (np.abs(change) > 2 * bar)
+    for step, change, error in zip(relative.steps, relative.change, relative.error, strict=True):
+        shows = (size == 0) & (np.abs(change) > 2 * error)
         size[shows] = noise.level / 2 * np.abs(change[shows]) / step
     return noise.joined(Noise(size, size, noise.level))
 
 
-def assumed(level: float, function: Function, point: Point) -> Noise:
+def uniform_noise(level: float, function: Function, point: Point) -> Noise:
     """Rounding of ``level`` in every output."""
     size = np.abs(finite(point.y))
     for part in function.outputs:
@@ -76,46 +72,84 @@ def assumed(level: float, function: Function, point: Point) -> Noise:
     return Noise(size, size, level)
 
 
-def _signal_above(rungs: Rungs, part: slice, reach: float) -> Array:
-    """For each two steps in a row, how far the output moves over ``reach``, judged at those steps or larger.
+def _in_one_output(y: Array, sweep: Sweep, eps: float, max_noise: float, reach: float) -> Noise:
+    usual = typical(y)
+    magnitudes, residuals = np.empty((2, len(sweep.steps) - 1, y.size))
+    for block in (slice(start, start + BLOCK) for start in range(0, y.size, BLOCK)):
+        magnitudes[:, block] = np.maximum(np.maximum(y[block], usual), _range_above(sweep.of(block), reach))
+        residuals[:, block] = _constant_residuals(sweep.of(block), magnitudes[:, block])
+    magnitude, first = magnitudes[0], sweep.error[0]
+    residuals[0] = np.where(
+        residuals.any(0), residuals[0], np.minimum(_first_moves(sweep), SINGLE_NOISE * magnitude)
+    )
+    relative = finite(residuals / magnitudes)
+    # Where most outputs jump, the smallest of the jumps are not rounding either.
+    jumps = typical(relative.max(0)) > max_noise
+    limit = min(max_noise, max(SINGLE_NOISE, OWN_ROUNDINGS * eps)) if jumps else max_noise
+    credible = (relative <= OVER_LIMIT * limit) & (relative > 0)
+    level = max(typical(np.where(credible, relative, 0).max(0)), eps)
+    # Noise far above the others' needs an output that is constant at small steps, and has a slope at large ones.
+    rounded = sweep.unchanged[:2].all(0) & (np.abs(sweep.change[-1]) > AGREEMENT * sweep.error[-1])
+    credible &= (relative <= max(SINGLE_NOISE, OUTLYING * level)) | (rounded & (level > DOUBLE_NOISE))
+    own = np.where(credible, residuals, 0).max(0)
+    if level < DOUBLE_NOISE:
+        # Among exact outputs, one that is rough at the smallest step is on a singularity.
+        own[first > SINGLE_NOISE * magnitude] = 0
+        # And a rare one that moves smoothly at first has met close kinks, as in a long sort.
+        kinked = (own > DOUBLE_NOISE * magnitude) & (first < SMOOTH * np.abs(sweep.change[0]))
+        own[kinked & (kinked.mean() < EXCEPTIONS)] = 0
+    # Each output has few samples, so it gets at least the relative noise of the quieter ones.
+    share = max(min(typical(own / y, LOW_QUARTILE), limit), eps)
+    size = np.maximum(np.where(own > 0, own, level * usual), share * y)
+    # An output may be a difference of intermediates of order 1, whose rounding it then has.
+    intermediate = level * max(usual, 1.0)
+    cancelled = (own > OUTLYING * share * y) & (own < CANCELLED * intermediate)
+    size = np.maximum(size, typical(own[cancelled], LOW_QUARTILE))
+    return Noise(size, np.maximum(size, intermediate), level)
 
-    Rounding has a clear slope above it. A function that saturates has one only below.
+
+def _range_above(sweep: Sweep, reach: float) -> Array:
+    """For each two steps in a row, how far the output moves over ``reach``, by its slope at that step or above.
+
+    A rounded output still has a slope at larger steps. One that saturates has none, and gets no range from it.
     """
-    steps = np.array(rungs.steps)[:, None]
-    slope = rungs.change[:, part] / steps
-    clear = np.abs(np.diff(slope, axis=0)) + rungs.bar[:-1, part] / steps[:-1] < 0.1 * np.abs(slope[:-1])
-    signal = np.where(clear, np.abs(slope[:-1]) * np.maximum(reach, steps[1:]), 0)
-    return np.maximum.accumulate(signal[::-1])[::-1]
+    steps = np.array(sweep.steps)[:, None]
+    slope = sweep.change / steps
+    clear = np.abs(np.diff(slope, axis=0)) + sweep.error[:-1] / steps[:-1] < CLEAR * np.abs(slope[:-1])
+    moves = np.where(clear, np.abs(slope[:-1]) * np.maximum(reach, steps[1:]), 0)
+    return np.maximum.accumulate(moves[::-1])[::-1]
 
 
-def _thaw(rungs: Rungs) -> Array:
-    """Where kinks leave no flat bar: the first bars, if most outputs stand still at the smallest step."""
-    frozen = rungs.frozen[np.array(rungs.steps) <= THAW]
-    moves = (~frozen & np.isfinite(rungs.bar[: len(frozen)])).any(0)
-    if not moves.any() or frozen[0, moves].mean() <= 0.5:
+def _first_moves(sweep: Sweep) -> Array:
+    """The residual at the first step that changes an output, if the smallest step changes few of them.
+
+    That shows rounding where kinks leave no residual constant.
+    """
+    still = sweep.unchanged[np.array(sweep.steps) <= FIRST_MOVE]
+    moves = (~still & np.isfinite(sweep.error[: len(still)])).any(0)
+    if not moves.any() or still[0, moves].mean() <= 0.5:
         return np.zeros(moves.size)
-    return np.where(moves & frozen[0], finite(rungs.bar[(~frozen).argmax(0), np.arange(moves.size)]), 0)
+    return np.where(moves & still[0], finite(sweep.error[(~still).argmax(0), np.arange(moves.size)]), 0)
 
 
-def _flat_bars(rungs: Rungs, magnitudes: Array) -> Array:
-    """For each two steps in a row, the larger bar if they look like noise, and otherwise 0."""
-    bars, steps, starts_frozen = rungs.bar, rungs.steps, rungs.frozen[0]
-    flats, floor = np.zeros_like(magnitudes), np.zeros_like(magnitudes[0])
-    bending, kinking = np.zeros((2, *floor.shape), bool)
+def _constant_residuals(sweep: Sweep, magnitudes: Array) -> Array:
+    """For each two steps in a row, the larger residual if they look like noise, and otherwise 0."""
+    errors, steps, starts_still = sweep.error, sweep.steps, sweep.unchanged[0]
+    found, noise = np.zeros_like(magnitudes), np.zeros_like(magnitudes[0])
+    # A constant residual that a bend leads up to is saturation; one that a kink leads up to is more kinks.
+    bending, kinking = np.zeros((2, *noise.shape), bool)
     for k in range(len(steps) - 1):
-        low, high, ratio = bars[k], bars[k + 1], steps[k + 1] / steps[k]
-        # Noise is flat, a kink grows with the step, and curvature with its cube.
-        flat = (high < low * ratio**0.4) & (low < np.inf) & ~(bending | kinking)
-        flats[k] = np.where(flat, np.maximum(low, high), 0)
-        floor = np.maximum(floor, flats[k])
-        real = low > np.where(floor > 0, 8 * floor, 2**10 * EPS64 * magnitudes[k])
-        # The first few roundings to flip make a bar that grows quickly, and show no slope.
-        real &= ~(starts_frozen & (floor == 0) & (low > np.abs(rungs.change[k]) / 2))
+        low, high, ratio = errors[k], errors[k + 1], steps[k + 1] / steps[k]
+        constant = (high < low * ratio**CONSTANT_POWER) & (low < np.inf) & ~(bending | kinking)
+        found[k] = np.where(constant, np.maximum(low, high), 0)
+        noise = np.maximum(noise, found[k])
+        real = low > np.where(noise > 0, OVER_NOISE * noise, OVER_EPS * FP64.eps * magnitudes[k])
+        # The first few roundings to flip make a residual that grows quickly, and show no slope.
+        real &= ~(starts_still & (noise == 0) & (low > np.abs(sweep.change[k]) / 2))
         # Above float32's rounding, dense kinks count as a bend.
-        power = np.where(floor > NOISY * magnitudes[k], 1.0, 1.5)
-        # A flat bar that curvature leads up to is a ripple or saturation. Rounding sets in abruptly.
-        abrupt = high > 16 * low * ratio**3
-        bending = (bending | real & (high > low * ratio**power)) & ~abrupt
-        # Nor is one that a kink leads up to, whose bar follows the step exactly: it is further kinks.
-        kinking = (kinking | real & (np.abs(high - low * ratio) < 0.02 * high)) & (high < 8 * low * ratio)
-    return flats
+        power = np.where(noise > DOUBLE_NOISE * magnitudes[k], 1.0, BEND_POWER)
+        bending |= real & (high > low * ratio**power)
+        bending &= ~(high > ONSET_OVER_CURVATURE * low * ratio**CURVATURE_POWER)
+        kinking |= real & (np.abs(high - low * ratio) < PROPORTIONAL * high)
+        kinking &= high < ONSET_OVER_KINK * low * ratio
+    return found

@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from optest.dtypes import COMPLEX128, FLOAT64, Array
+from optest.core.dtypes import COMPLEX128, FLOAT64, Array
 
 
 class Packing:
@@ -18,7 +18,7 @@ class Packing:
         self._wide = [COMPLEX128 if dtype.kind == "c" else FLOAT64 for dtype in self.dtypes]
         parts, self.size = [], 0
         for shape, wide in zip(self.shapes, self._wide, strict=True):
-            parts.append(slice(self.size, self.size + prod(shape) * wide.itemsize // 8))
+            parts.append(slice(self.size, self.size + prod(shape) * (2 if wide == COMPLEX128 else 1)))
             self.size = parts[-1].stop
         self.parts = tuple(parts)
         self.is_wide = self.dtypes == self._wide

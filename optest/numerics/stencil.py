@@ -1,4 +1,9 @@
-"""Finite differences along one direction, with an error bar for each output element."""
+"""Finite differences along one direction, with an error estimate for each output element.
+
+A quartic is fitted through five points. Its linear coefficient is the change over one step. The error estimate is
+the residual of a least-squares parabola through the same points: small where forward is smooth, large on a kink
+or under noise.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +12,16 @@ from functools import cached_property
 
 import numpy as np
 
-from optest.dtypes import Array
+from optest.core.dtypes import Array
 from optest.numerics.function import Function, Point
-from optest.numerics.sampling import BLOCK
+from optest.numerics.sizes import BLOCK
+
+# Curvature shows in the cubic residual, and noise in both alike; by chance this ratio comes up in 1 of 25.
+CUBIC_DOMINANCE = 16
+# A parabola's coefficients.
+PARABOLA = 3
+# Moving a point has no temporaries, so it takes longer blocks.
+MOVE_BLOCK = 4 * BLOCK
 
 
 @dataclass(frozen=True)
@@ -20,10 +32,10 @@ class Stencil:
 
     @cached_property
     def rows(self) -> Array:
-        """Weights on the outputs' changes: the slope, then what a parabola leaves unexplained."""
+        """Weights on the outputs' changes: the slope, then the cubic and quartic residuals."""
         powers = np.vander((0.0, *self.nodes), increasing=True)
         slope = np.linalg.inv(powers)[1]
-        residuals = np.linalg.qr(powers)[0].T[3:]
+        residuals = np.linalg.qr(powers)[0].T[PARABOLA:]
         # Scaled so that under pure noise the residuals are as large as the slope's error.
         return np.vstack([slope, residuals * np.linalg.norm(slope)])[:, 1:]
 
@@ -34,6 +46,7 @@ class Stencil:
 # The nodes are unevenly spaced: on an even grid a rounded output often looks exactly straight.
 CENTRAL = Stencil((-1.0, -0.4615, 0.5328, 0.9271))
 ONE_SIDED = Stencil((0.1618, 0.4615, 0.8143, 1.0))
+# The plain central difference, which has no error estimate.
 PAIR = Stencil((-1.0, 1.0))
 
 
@@ -42,8 +55,8 @@ def changes(function: Function, point: Point, step: Array, stencil: Stencil) -> 
     table = np.empty((len(stencil.nodes), point.y.size))
     moved = np.empty_like(step)
     for row, node in zip(table, stencil.nodes, strict=True):
-        for start in range(0, step.size, 4 * BLOCK):
-            block = slice(start, start + 4 * BLOCK)
+        for start in range(0, step.size, MOVE_BLOCK):
+            block = slice(start, start + MOVE_BLOCK)
             np.add(np.multiply(step[block], node, out=moved[block]), point.x[block], out=moved[block])
         y = function.value(moved)
         if y is None:
@@ -53,15 +66,21 @@ def changes(function: Function, point: Point, step: Array, stencil: Stencil) -> 
     return table
 
 
+def plain_change(function: Function, point: Point, step: Array, stencil: Stencil = PAIR) -> Array:
+    """Each output's change over one step, with no error estimate."""
+    change: Array = stencil.rows[0] @ changes(function, point, step, stencil)
+    return change
+
+
 def is_curved(table: Array, stencil: Stencil) -> bool:
-    """Whether the bars come from curvature, which is mostly cubic, and not from noise or kinks."""
-    _, third, fourth = np.abs(stencil.rows @ table)
-    return bool(np.mean(third > 16 * fourth) > 0.5)
+    """Whether most error estimates come from curvature, and not from noise or kinks."""
+    _, cubic, quartic = np.abs(stencil.rows @ table)
+    return bool(np.mean(cubic > CUBIC_DOMINANCE * quartic) > 0.5)
 
 
 def fit(table: Array, stencil: Stencil) -> tuple[Array, Array]:
-    """Each output's change over one step, and its error bar: large at a kink, not finite if undefined."""
-    change, third, fourth = stencil.rows @ table
-    bar = np.abs(third, out=third)
-    bar += np.abs(fourth, out=fourth)
-    return change, bar
+    """Each output's change over one step, and its error estimate, which is not finite if undefined."""
+    change, cubic, quartic = stencil.rows @ table
+    error = np.abs(cubic, out=cubic)
+    error += np.abs(quartic, out=quartic)
+    return change, error

@@ -1,61 +1,66 @@
-"""Strict ties: when equal elements move together, their gradients must add up to the slope."""
+"""Strict ties: a dot-product test along a direction that keeps equal elements equal.
+
+Along it a maximum is smooth, so the gradients of tied elements must add up to their common slope.
+"""
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
-from optest.dtypes import Array
-from optest.numerics.ladder import best_slopes, climb
-from optest.numerics.probe import Probe, weighted
-from optest.numerics.sampling import by_value, finite, norm
-from optest.numerics.screen import GAINS
-from optest.numerics.site import STEPS, Site
+from optest.core.dtypes import Array
+from optest.numerics.dot_test import SMALL_GAIN, DotTest, weighted_test
+from optest.numerics.forward_noise import forward_noise
+from optest.numerics.linearization import Linearization
+from optest.numerics.sizes import finite, norm
+from optest.numerics.step_sweep import Noise, best_slopes, sweep_steps, usable_steps
+from optest.numerics.streams import by_value
 from optest.numerics.witness import Finding
 
 # Sharing a gradient wrongly is a gross error; this keeps rounding and approximations out.
 LEAST_ERROR = 0.01
+# The errors of several ties may cancel in one test, but hardly in this many.
+TESTS = 3
 
 
-def check_ties(site: Site) -> Finding | None:
-    """A finding whose values are sums over the elements that equal its own."""
-    x = site.point.x
+def check_ties(at: Linearization) -> Finding | None:
+    """A wrong element, with values that are sums over the elements that equal it."""
+    x = at.point.x
     values, counts = np.unique(x[np.isfinite(x)], return_counts=True)
     tied = values[counts > 1]
-    if not tied.size or not any(_wrong(site, _together(site, tied)) for _ in range(3)):
+    if not tied.size or not any(_fails(at, _together(at, tied)) for _ in range(TESTS)):
         return None
     while tied.size > 1:
-        halves = np.array_split(tied, 2)
-        tied = max(halves, key=lambda half: abs(_together(site, half).gap))
-    probe = _together(site, tied)
-    if not (_wrong(site, probe) and _wrong(site, _together(site, tied))):
+        tied = max(np.array_split(tied, 2), key=lambda half: abs(_together(at, half).gap))
+    test = _together(at, tied)
+    if not (_fails(at, test) and _fails(at, _together(at, tied))):
         return None
     members = np.flatnonzero(x == tied[0])
-    step = float(probe.direction[members[0]])
-    element = int(members[np.argmax(np.abs(probe.gradient[members]))])
-    claimed, measured = float(probe.gradient[members].sum()), probe.measured / step
-    return Finding("wrong", element, claimed, measured, _allowed(site, probe) / abs(step), abs(measured))
+    step = float(test.direction[members[0]])
+    element = int(members[np.argmax(np.abs(test.gradient[members]))])
+    analytic, numeric = float(test.gradient[members].sum()), test.numeric / step
+    return Finding("wrong", element, analytic, numeric, _allowed(at, test) / abs(step), abs(numeric))
 
 
-def _together(site: Site, values: Array) -> Probe:
-    function, x = site.function, site.point.x
-    direction = np.where(np.isin(x, values), by_value(x, site.draws.salt()) * min(site.scales), 0)
-    noise = site.noise(0)
-    for k in range(1, len(function.inputs)):
-        noise = noise.joined(site.noise(k))
-    steps = [step for step in STEPS if step >= function.eps / 16]
-    slopes = best_slopes(climb(function, site.point, direction, steps), noise, site.tolerance.floor)
+def _together(at: Linearization, values: Array) -> DotTest:
+    function, x, stream = at.function, at.point.x, at.stream.of("ties")
+    direction = np.where(np.isin(x, values), by_value(x, stream.salt()) * min(at.scales), 0)
+    noise = reduce(Noise.joined, (forward_noise(at, k) for k in at.inputs))
+    slopes = best_slopes(
+        sweep_steps(function, at.point, direction, usable_steps(function)), noise, at.tolerance.floor
+    )
     # Tied elements that also sit on another kink have no slope even together.
-    usable = slopes.resolved(function.outputs) & slopes.touched
-    bar = np.where(usable, np.maximum(slopes.bar, LEAST_ERROR * np.abs(slopes.value)), np.inf)
-    return weighted(
-        function, site.point, direction, slopes.value, bar, site.draws.positive(bar.size), GAINS[0]
+    usable = slopes.resolved(function.outputs) & slopes.changed
+    error = np.where(usable, np.maximum(slopes.error, LEAST_ERROR * np.abs(slopes.value)), np.inf)
+    return weighted_test(
+        function, at.point, direction, slopes.value, error, stream.positive(error.size), SMALL_GAIN
     )
 
 
-def _allowed(site: Site, probe: Probe) -> float:
-    terms = finite(probe.gradient * probe.direction)
-    return probe.limit + (LEAST_ERROR + site.tolerance.relative) * norm(terms)
+def _allowed(at: Linearization, test: DotTest) -> float:
+    return test.limit + (LEAST_ERROR + at.tolerance.relative) * norm(finite(test.gradient * test.direction))
 
 
-def _wrong(site: Site, probe: Probe) -> bool:
-    return abs(probe.gap) > _allowed(site, probe)
+def _fails(at: Linearization, test: DotTest) -> bool:
+    return abs(test.gap) > _allowed(at, test)

@@ -1,6 +1,9 @@
-"""The built-in ops, one module a family. Importing this package registers them."""
+"""The built-in ops, one module a family."""
 
-from optest.ops import (  # noqa: F401
+from types import MappingProxyType
+
+from optest.core.op import Op
+from optest.ops import (
     activation,
     attention,
     casting,
@@ -21,6 +24,11 @@ from optest.ops import (  # noqa: F401
     softmax,
     unary,
 )
-from optest.registry import seal_builtins
 
-seal_builtins()
+_FAMILIES = (
+    *(activation, attention, casting, conv, dropout, elementwise, gathering, joining, linalg, loss),
+    *(norm, pool, reduction, scan, scattering, search, shape, softmax, unary),
+)
+BUILTINS = MappingProxyType(
+    {op.name: op for family in _FAMILIES for op in vars(family).values() if isinstance(op, Op)}
+)

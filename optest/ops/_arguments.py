@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optest.dtypes import Array, DType, as_dtype, is_floating
-from optest.errors import unknown
+from optest.core.dtypes import Array, DType, as_dtype, is_floating
+from optest.core.errors import unknown
 
 Ints: TypeAlias = int | Sequence[int]
 Shape: TypeAlias = tuple[int, ...]

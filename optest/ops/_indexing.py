@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from optest.dtypes import Array
+from optest.core.dtypes import Array
 from optest.ops._arguments import axis_of, indices, require
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import FLOAT64, Array, DType, is_floating, with_precision
+from optest.core.dtypes import FLOAT64, Array, DType, is_floating, with_precision
 from optest.ops._arguments import Shape
 
 # In float64, erfc is 2 below this range and 0 above it.

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from optest.dtypes import (
+from optest.core.dtypes import (
     COMPLEXES,
     FLOAT32,
     FLOAT64,
@@ -19,9 +19,9 @@ from optest.dtypes import (
     is_floating,
     with_precision,
 )
-from optest.registry import F
+from optest.core.op import F
 
-# What ops declare as their dtypes, beside those that optest.dtypes names.
+# What ops declare as their dtypes, beside those that optest.core.dtypes names.
 INEXACT = (*FLOATS, *COMPLEXES)
 REALS = (*FLOATS, *INTEGERS)
 NUMBERS = (*INEXACT, *INTEGERS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from optest.dtypes import Array
+from optest.core.dtypes import Array
 from optest.ops._arguments import Ints, Shape, channel_axis, ints, one_of, require
 
 

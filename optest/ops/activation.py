@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import FLOATS, Array
+from optest.core.dtypes import FLOATS, Array
+from optest.core.op import define_op
 from optest.ops._arguments import broadcast_shape, require
 from optest.ops._math import erfc, log1p_exp, logistic, times, unbroadcast
 from optest.ops._precision import REALS, double, promoted, widened, widened_grad
-from optest.registry import register_op
 
 # GELU's tanh form is x * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x³))) / 2, and (1 + tanh(u)) / 2 = sigmoid(2u).
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-@register_op("sigmoid", ["X"], dtypes=FLOATS, aliases={"Y": "Out"})
+@define_op("sigmoid", ["X"], dtypes=FLOATS, aliases={"Y": "Out"})
 @widened
 def sigmoid(x: Array) -> Any:
     """1 / (1 + exp(-x))."""
@@ -30,7 +30,7 @@ def sigmoid_grad(dout: Array, out: Array, x: Array) -> Any:
     return dout * logistic(x) * logistic(-x)
 
 
-@register_op("relu", ["X"], dtypes=REALS)
+@define_op("relu", ["X"], dtypes=REALS)
 @widened
 def relu(x: Array) -> Any:
     """max(x, 0). The gradient at 0 is 0."""
@@ -43,7 +43,7 @@ def relu_grad(dout: Array, out: Array, x: Array) -> Any:
     return np.where(x > 0, dout, 0)
 
 
-@register_op("relu6", ["X"], dtypes=REALS, ignored_attrs=["threshold"])
+@define_op("relu6", ["X"], dtypes=REALS, ignored_attrs=["threshold"])
 @widened
 def relu6(x: Array) -> Any:
     """x held within [0, 6]."""
@@ -56,7 +56,7 @@ def relu6_grad(dout: Array, out: Array, x: Array) -> Any:
     return np.where((x > 0) & (x < 6), dout, 0)
 
 
-@register_op("leaky_relu", ["X"], dtypes=FLOATS)
+@define_op("leaky_relu", ["X"], dtypes=FLOATS)
 @widened
 def leaky_relu(x: Array, *, alpha: float = 0.02) -> Any:
     """x where it is positive, otherwise alpha * x."""
@@ -69,7 +69,7 @@ def leaky_relu_grad(dout: Array, out: Array, x: Array, *, alpha: float) -> Any:
     return np.where(x > 0, dout, alpha * dout)
 
 
-@register_op("elu", ["X"], dtypes=FLOATS, ignored_attrs=["scale"])
+@define_op("elu", ["X"], dtypes=FLOATS, ignored_attrs=["scale"])
 @widened
 def elu(x: Array, *, alpha: float = 1.0) -> Any:
     """x where it is positive, otherwise alpha * (exp(x) - 1)."""
@@ -82,7 +82,7 @@ def elu_grad(dout: Array, out: Array, x: Array, *, alpha: float) -> Any:
     return np.where(x > 0, dout, dout * alpha * np.exp(x))
 
 
-@register_op("gelu", ["X"], dtypes=FLOATS)
+@define_op("gelu", ["X"], dtypes=FLOATS)
 @widened
 def gelu(x: Array, *, approximate: bool = False) -> Any:
     """x times the normal distribution function of x, or its tanh form if `approximate`."""
@@ -104,14 +104,14 @@ def _gelu_logit(x: Array) -> Any:
     return _GELU_SCALE * x * (1 + _GELU_CUBIC * x * x)
 
 
-@register_op("silu", ["X"], dtypes=FLOATS)
+@define_op("silu", ["X"], dtypes=FLOATS)
 @widened
 def silu(x: Array) -> Any:
     """x * sigmoid(x)."""
     return x * logistic(x)
 
 
-@register_op("swish", ["X"], dtypes=FLOATS, ignored_attrs=["beta"])
+@define_op("swish", ["X"], dtypes=FLOATS, ignored_attrs=["beta"])
 def swish(x: Array) -> Any:
     """The same as `silu`."""
     return silu(x)
@@ -128,7 +128,7 @@ def _silu_slope(x: Array) -> Any:
     return logistic(x) * (1 + x * logistic(-x))
 
 
-@register_op("swiglu", ["x", "y?"], ["out"], dtypes=FLOATS, aliases={"X": "x", "Y": "y", "Out": "out"})
+@define_op("swiglu", ["x", "y?"], ["out"], dtypes=FLOATS, aliases={"X": "x", "Y": "y", "Out": "out"})
 @promoted
 def swiglu(x: Array, y: Array | None = None) -> Any:
     """silu(x) * y. Without `y`, the two are the halves of x's last axis."""
@@ -154,7 +154,7 @@ def _gate_and_value(x: Array, y: Array | None) -> list[Array]:
     return np.split(x, 2, -1)
 
 
-@register_op("softplus", ["X"], dtypes=FLOATS)
+@define_op("softplus", ["X"], dtypes=FLOATS)
 @widened
 def softplus(x: Array, *, beta: float = 1.0, threshold: float = 20.0) -> Any:
     """log(1 + exp(beta * x)) / beta, or x where beta * x > threshold."""
@@ -169,7 +169,7 @@ def softplus_grad(dout: Array, out: Array, x: Array, *, beta: float, threshold: 
     return np.where(z > threshold, dout, dout * logistic(z))
 
 
-@register_op("softrelu", ["X"], dtypes=FLOATS)
+@define_op("softrelu", ["X"], dtypes=FLOATS)
 @widened
 def softrelu(x: Array) -> Any:
     """log(1 + exp(x)), with no threshold."""
@@ -182,7 +182,7 @@ def softrelu_grad(dout: Array, out: Array, x: Array) -> Any:
     return dout * logistic(x)
 
 
-@register_op("hard_sigmoid", ["X"], dtypes=FLOATS)
+@define_op("hard_sigmoid", ["X"], dtypes=FLOATS)
 @widened
 def hard_sigmoid(x: Array, *, slope: float = 0.2, offset: float = 0.5) -> Any:
     """slope * x + offset, held within [0, 1]."""
@@ -196,7 +196,7 @@ def hard_sigmoid_grad(dout: Array, out: Array, x: Array, *, slope: float, offset
     return np.where((line > 0) & (line < 1), slope * dout, 0)
 
 
-@register_op("hard_swish", ["X"], dtypes=FLOATS)
+@define_op("hard_swish", ["X"], dtypes=FLOATS)
 @widened
 def hard_swish(x: Array, *, threshold: float = 6.0, scale: float = 6.0, offset: float = 3.0) -> Any:
     """x * clip(x + 3, 0, 6) / 6. As in Paddle, the attrs change nothing."""

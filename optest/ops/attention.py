@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import FLOATS, Array, is_floating
+from optest.core.dtypes import FLOATS, Array, is_floating
+from optest.core.op import define_op
 from optest.ops._arguments import broadcast_shape, indices, require, stretch, whole
 from optest.ops._math import added_at, logits_grad, peak, total, unbroadcast
 from optest.ops._precision import double, widened, widened_grad
-from optest.registry import register_op
 
 
-@register_op(
+@define_op(
     "scaled_dot_product_attention",
     ["Q", "K", "V", "Mask?"],
     dtypes=FLOATS,
@@ -104,7 +104,7 @@ def _per_head_grad(grad: Array, x: Array, q: Array) -> Array:
     return unbroadcast(grad, x.shape)
 
 
-@register_op("rope", ["X", "Cos?", "Sin?", "Positions?"], dtypes=FLOATS, exact=["Positions"])
+@define_op("rope", ["X", "Cos?", "Sin?", "Positions?"], dtypes=FLOATS, exact=["Positions"])
 @widened
 def rope(
     x: Array,

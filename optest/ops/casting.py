@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import BFLOAT16, KNOWN, Array, from_bfloat16_bits
+from optest.core.dtypes import BFLOAT16, KNOWN, Array, from_bfloat16_bits
+from optest.core.op import define_op
 from optest.ops._arguments import UNSET, coded_dtype
 from optest.ops._precision import convert, widened_grad
-from optest.registry import register_op
 
 
-@register_op("cast", ["X"], dtypes=KNOWN, exact=["X"])
+@define_op("cast", ["X"], dtypes=KNOWN, exact=["X"])
 def cast(x: Array, *, out_dtype: int, in_dtype: int) -> Any:
     """x in the dtype with the code `out_dtype`. `in_dtype` only tells that uint16 holds bfloat16 bits."""
     x = np.array(x)

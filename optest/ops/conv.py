@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import FLOATS, Array
+from optest.core.dtypes import FLOATS, Array
+from optest.core.op import define_op
 from optest.ops._arguments import Ints, Shape, require
 from optest.ops._precision import promoted, widened_grad
 from optest.ops._windows import borders, channels_first, in_layout, pair, window_count
-from optest.registry import register_op
 
 
-@register_op("conv2d", ["Input", "Filter"], ["Output"], dtypes=FLOATS)
+@define_op("conv2d", ["Input", "Filter"], ["Output"], dtypes=FLOATS)
 @promoted
 def conv2d(
     x: Array,

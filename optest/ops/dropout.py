@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import FLOATS, Array
+from optest.core.dtypes import FLOATS, Array
+from optest.core.op import define_op
 from optest.ops._arguments import one_of, require, scalar, whole
 from optest.ops._precision import widened, widened_grad
-from optest.registry import register_op
 
 _DOWNGRADE, _UPSCALE = "downgrade_in_infer", "upscale_in_train"
 
 
-@register_op(
+@define_op(
     "dropout", ["X", "Seed?"], ["Out", "Mask"], dtypes=FLOATS, exact=["Seed"], ignored_attrs=["fix_seed"]
 )
 @widened

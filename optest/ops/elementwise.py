@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import BOOL, KNOWN, Array
+from optest.core.dtypes import BOOL, KNOWN, Array
+from optest.core.op import define_op
 from optest.ops._arguments import broadcast_shape, require
 from optest.ops._math import divide, power, power_slopes, unbroadcast
 from optest.ops._precision import NUMBERS, REALS, double, promoted, widened_grad
-from optest.registry import register_op
 
 
 def _aligned(x: Array, y: Array, axis: int) -> tuple[Array, Array]:
@@ -48,7 +48,7 @@ def _broadcast_grad(rule: Callable[[Array, Array, Array], tuple[Any, Any]]) -> C
     return backward
 
 
-@register_op("elementwise_add", ["X", "Y"], dtypes=KNOWN)
+@define_op("elementwise_add", ["X", "Y"], dtypes=KNOWN)
 @promoted
 def elementwise_add(x: Array, y: Array, *, axis: int = -1) -> Any:
     """x + y. `axis` is where the operand of lower rank starts; -1 is NumPy's broadcasting."""
@@ -61,7 +61,7 @@ def elementwise_add_grad(dout: Array, x: Array, y: Array) -> Any:
     return dout, dout
 
 
-@register_op("elementwise_sub", ["X", "Y"], dtypes=NUMBERS)
+@define_op("elementwise_sub", ["X", "Y"], dtypes=NUMBERS)
 @promoted
 def elementwise_sub(x: Array, y: Array, *, axis: int = -1) -> Any:
     """x - y, aligned as in `elementwise_add`."""
@@ -74,7 +74,7 @@ def elementwise_sub_grad(dout: Array, x: Array, y: Array) -> Any:
     return dout, -dout
 
 
-@register_op("elementwise_mul", ["X", "Y"], dtypes=KNOWN)
+@define_op("elementwise_mul", ["X", "Y"], dtypes=KNOWN)
 @promoted
 def elementwise_mul(x: Array, y: Array, *, axis: int = -1) -> Any:
     """x * y, aligned as in `elementwise_add`."""
@@ -87,7 +87,7 @@ def elementwise_mul_grad(dout: Array, x: Array, y: Array) -> Any:
     return dout * y.conj(), dout * x.conj()
 
 
-@register_op("elementwise_div", ["X", "Y"], dtypes=NUMBERS)
+@define_op("elementwise_div", ["X", "Y"], dtypes=NUMBERS)
 @promoted
 def elementwise_div(x: Array, y: Array, *, axis: int = -1) -> Any:
     """x / y, aligned as in `elementwise_add`. Integers truncate toward zero."""
@@ -100,7 +100,7 @@ def elementwise_div_grad(dout: Array, x: Array, y: Array) -> Any:
     return dout / y.conj(), -dout * (x / y / y).conj()
 
 
-@register_op("elementwise_max", ["X", "Y"], dtypes=(*REALS, BOOL))
+@define_op("elementwise_max", ["X", "Y"], dtypes=(*REALS, BOOL))
 @promoted
 def elementwise_max(x: Array, y: Array, *, axis: int = -1) -> Any:
     """The larger of x and y, aligned as in `elementwise_add`. A tie shares the gradient."""
@@ -113,7 +113,7 @@ def elementwise_max_grad(dout: Array, x: Array, y: Array) -> Any:
     return _to_winner(dout, x > y, x == y), _to_winner(dout, y > x, x == y)
 
 
-@register_op("elementwise_min", ["X", "Y"], dtypes=(*REALS, BOOL))
+@define_op("elementwise_min", ["X", "Y"], dtypes=(*REALS, BOOL))
 @promoted
 def elementwise_min(x: Array, y: Array, *, axis: int = -1) -> Any:
     """The smaller of x and y, aligned as in `elementwise_add`. A tie shares the gradient."""
@@ -130,7 +130,7 @@ def _to_winner(dout: Array, wins: Array, ties: Array) -> Array:
     return np.where(ties, dout / 2, np.where(wins, dout, 0))
 
 
-@register_op("elementwise_pow", ["X", "Y"], dtypes=NUMBERS)
+@define_op("elementwise_pow", ["X", "Y"], dtypes=NUMBERS)
 @promoted
 def elementwise_pow(x: Array, y: Array, *, axis: int = -1) -> Any:
     """x to the power y, aligned as in `elementwise_add`. The gradient of y is 0 where x <= 0."""
@@ -144,7 +144,7 @@ def elementwise_pow_grad(dout: Array, x: Array, y: Array) -> Any:
     return dout * by_x.conj(), dout * by_y.conj()
 
 
-@register_op("rowwise_add", ["X", "b"], dtypes=NUMBERS)
+@define_op("rowwise_add", ["X", "b"], dtypes=NUMBERS)
 @promoted
 def rowwise_add(x: Array, b: Array) -> Any:
     """Add `b` to every row of x."""
@@ -158,7 +158,7 @@ def rowwise_add_grad(dout: Array, out: Array, x: Array, b: Array) -> Any:
     return dout, unbroadcast(dout, b.shape)
 
 
-@register_op("sum", ["X[]"], dtypes=NUMBERS, ignored_attrs=["axis"])
+@define_op("sum", ["X[]"], dtypes=NUMBERS, ignored_attrs=["axis"])
 @promoted
 def sum_(xs: list[Array]) -> Any:
     """Add a list of arrays of one shape. For a reduction, see `reduce_sum`."""
@@ -173,14 +173,14 @@ def sum_grad(dout: Array, out: Array, xs: list[Array]) -> Any:
     return [dout] * len(xs)
 
 
-@register_op("equal", ["X", "Y"], dtypes=KNOWN)
+@define_op("equal", ["X", "Y"], dtypes=KNOWN)
 @promoted
 def equal(x: Array, y: Array, *, axis: int = -1) -> Any:
     """x == y as bools, aligned as in `elementwise_add`."""
     return np.equal(*_aligned(x, y, axis))
 
 
-@register_op("where", ["Condition", "X", "Y"], dtypes=KNOWN, exact=["Condition"])
+@define_op("where", ["Condition", "X", "Y"], dtypes=KNOWN, exact=["Condition"])
 def where(condition: Array, x: Array, y: Array) -> Any:
     """x where the condition holds, otherwise y. All three broadcast."""
     return _select(np.asarray(condition, bool), x, y)

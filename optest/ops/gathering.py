@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import KNOWN, Array
+from optest.core.dtypes import KNOWN, Array
+from optest.core.op import define_op
 from optest.ops._arguments import axis_of, indices, ints, require, whole
 from optest.ops._indexing import along_axis, index_list
 from optest.ops._math import added_at
 from optest.ops._precision import widened, widened_grad
-from optest.registry import register_op
 
 _NO_PADDING = -1  # Paddle's padding_idx for "none"
 
 
-@register_op("gather", ["X", "Index", "Axis?"], dtypes=KNOWN, exact=["Index", "Axis"])
+@define_op("gather", ["X", "Index", "Axis?"], dtypes=KNOWN, exact=["Index", "Axis"])
 @widened
 def gather(x: Array, index: Array, axis_tensor: Array | None = None, *, axis: int = 0) -> Any:
     """The slices of x along `axis` that `Index` lists. It is 1-d or [n, 1]; a 0-d one drops the axis."""
@@ -29,7 +29,7 @@ def gather_grad(dout: Array, out: Array, x: Array, index: Array, axis_tensor: An
     return added_at(x.shape, _slices(x, index, ints("axis", axis_tensor, axis)), dout), None, None
 
 
-@register_op("index_select", ["X", "Index"], dtypes=KNOWN, exact=["Index"])
+@define_op("index_select", ["X", "Index"], dtypes=KNOWN, exact=["Index"])
 @widened
 def index_select(x: Array, index: Array, *, dim: int = 0) -> Any:
     """As `gather`, along `dim`."""
@@ -48,7 +48,7 @@ def _slices(x: Array, index: Array, axis: Any) -> tuple[Any, ...]:
     return (slice(None),) * along + (index_list(index, x.shape[along], "Index"),)
 
 
-@register_op("gather_nd", ["X", "Index"], dtypes=KNOWN, exact=["Index"])
+@define_op("gather_nd", ["X", "Index"], dtypes=KNOWN, exact=["Index"])
 @widened
 def gather_nd(x: Array, index: Array) -> Any:
     """The parts of x whose leading coordinates are the rows of `Index`."""
@@ -69,7 +69,7 @@ def _coordinates(x: Array, index: Array) -> tuple[Array, ...]:
     return np.zeros(index.shape[:-1], np.int64), *np.moveaxis(found, -1, 0)
 
 
-@register_op("take_along_axis", ["Input", "Index"], ["Result"], dtypes=KNOWN, exact=["Index"])
+@define_op("take_along_axis", ["Input", "Index"], ["Result"], dtypes=KNOWN, exact=["Index"])
 @widened
 def take_along_axis(x: Array, index: Array, *, Axis: int) -> Any:
     """Input's elements with the coordinate on `Axis` replaced by `Index`, whose shape the result has."""
@@ -82,7 +82,7 @@ def take_along_axis_grad(dout: Array, out: Array, x: Array, index: Array, *, Axi
     return added_at((x.size,), along_axis(x, index, Axis), dout).reshape(x.shape), None
 
 
-@register_op(
+@define_op(
     "lookup_table_v2",
     ["Ids", "W"],
     dtypes=KNOWN,

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import KNOWN, Array
+from optest.core.dtypes import KNOWN, Array
+from optest.core.op import define_op
 from optest.ops._arguments import Ints, axis_of, ints, require
 from optest.ops._precision import promoted, widened, widened_grad
-from optest.registry import register_op
 
 
-@register_op("concat", ["X[]", "AxisTensor?"], dtypes=KNOWN, exact=["AxisTensor"])
+@define_op("concat", ["X[]", "AxisTensor?"], dtypes=KNOWN, exact=["AxisTensor"])
 @promoted
 def concat(xs: list[Array], axis_tensor: Array | None = None, *, axis: int = 0) -> Any:
     """The arrays joined along an existing axis."""
@@ -32,7 +32,7 @@ def concat_grad(dout: Array, out: Array, xs: list[Array], axis_tensor: Array | N
     return _pieces(dout, [x.shape[axis] for x in xs], axis), None
 
 
-@register_op(
+@define_op(
     "split",
     ["X", "AxisTensor?", "SectionsTensorList[]?"],
     ["Out[]"],
@@ -70,7 +70,7 @@ def split_grad(
     return np.concatenate(dout, axis_of(ints("axis", axis_tensor, axis), x.ndim)), None, None
 
 
-@register_op("stack", ["X[]"], ["Y"], dtypes=KNOWN)
+@define_op("stack", ["X[]"], ["Y"], dtypes=KNOWN)
 @promoted
 def stack(xs: list[Array], *, axis: int = 0) -> Any:
     """Arrays of one shape, joined along a new axis."""

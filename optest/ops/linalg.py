@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from optest.dtypes import Array
+from optest.core.dtypes import Array
+from optest.core.op import define_op
 from optest.ops._arguments import broadcast_shape, require
 from optest.ops._math import unbroadcast
 from optest.ops._precision import NUMBERS, promoted, widened_grad
-from optest.registry import register_op
 
 
-@register_op("matmul_v2", ["X", "Y"], dtypes=NUMBERS, ignored_attrs=["alpha"])
+@define_op("matmul_v2", ["X", "Y"], dtypes=NUMBERS, ignored_attrs=["alpha"])
 @promoted
 def matmul_v2(x: Array, y: Array, *, trans_x: bool = False, trans_y: bool = False) -> Any:
     """NumPy's matmul. A 1-d operand is never transposed."""
@@ -26,7 +26,7 @@ def matmul_v2_grad(dout: Array, out: Array, x: Array, y: Array, *, trans_x: bool
     return _flipped(dx, trans_x), _flipped(dy, trans_y)
 
 
-@register_op("bmm", ["X", "Y"], dtypes=NUMBERS)
+@define_op("bmm", ["X", "Y"], dtypes=NUMBERS)
 @promoted
 def bmm(x: Array, y: Array) -> Any:
     """The products of two equally long stacks of matrices."""
@@ -41,7 +41,7 @@ def bmm_grad(dout: Array, out: Array, x: Array, y: Array) -> Any:
     return _product_grad(dout, x, y)
 
 
-@register_op("mul", ["X", "Y"], dtypes=NUMBERS)
+@define_op("mul", ["X", "Y"], dtypes=NUMBERS)
 @promoted
 def mul(x: Array, y: Array, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Any:
     """The matrix product, after folding each operand to 2-d at its `num_col_dims`."""

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import FLOATS, Array
+from optest.core.dtypes import FLOATS, Array
+from optest.core.op import define_op
 from optest.ops._arguments import axis_of, broadcast_shape, indices, require, stretch, whole
 from optest.ops._math import (
     log1p_exp,
@@ -19,10 +20,9 @@ from optest.ops._math import (
     unbroadcast,
 )
 from optest.ops._precision import promoted, widened, widened_grad
-from optest.registry import register_op
 
 
-@register_op(
+@define_op(
     "softmax_with_cross_entropy", ["Logits", "Label"], ["Softmax", "Loss"], dtypes=FLOATS, exact=["Label"]
 )
 @widened
@@ -86,7 +86,7 @@ def _target(logits: Array, label: Array, axis: int, soft: bool, ignore_index: in
     return np.asarray(is_chosen & counted, logits.dtype)
 
 
-@register_op("onehot_cross_entropy", ["X", "label"], ["Y"], dtypes=FLOATS, exact=["label"])
+@define_op("onehot_cross_entropy", ["X", "label"], ["Y"], dtypes=FLOATS, exact=["label"])
 @widened
 def onehot_cross_entropy(x: Array, label: Array) -> Any:
     """-log(x[i, label[i]]). The labels may be floats with whole values."""
@@ -103,9 +103,7 @@ def _is_label(x: Array, label: Array) -> Any:
     return _target(x, label, x.ndim - 1, soft=False, ignore_index=None) != 0
 
 
-@register_op(
-    "sigmoid_cross_entropy_with_logits", ["X", "Label", "pos_weight?"], dtypes=FLOATS, exact=["Label"]
-)
+@define_op("sigmoid_cross_entropy_with_logits", ["X", "Label", "pos_weight?"], dtypes=FLOATS, exact=["Label"])
 @widened
 def sigmoid_cross_entropy_with_logits(
     x: Array,
@@ -149,7 +147,7 @@ def _binary_weights(
     return positive, 1 - label, counted, max(int(counted.sum()), 1) if normalize else 1
 
 
-@register_op("huber_loss", ["X", "Y"], ["Out", "Residual"], dtypes=FLOATS)
+@define_op("huber_loss", ["X", "Y"], ["Out", "Residual"], dtypes=FLOATS)
 @promoted
 def huber_loss(x: Array, y: Array, *, delta: float) -> Any:
     """Half the square of `Residual` = y - x up to `delta`, and linear beyond."""

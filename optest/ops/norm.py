@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import FLOATS, Array
+from optest.core.dtypes import FLOATS, Array
+from optest.core.op import define_op
 from optest.ops._arguments import Ints, Shape, channel_axis, ints, require, scalar
 from optest.ops._math import average, count, kept, scalar_grad, total, unbroadcast
 from optest.ops._precision import double, widened_grad, widened_with_statistics
-from optest.registry import register_op
 
 
-@register_op("layer_norm", ["X", "Scale?", "Bias?"], ["Y", "Mean", "Variance"], dtypes=FLOATS)
+@define_op("layer_norm", ["X", "Scale?", "Bias?"], ["Y", "Mean", "Variance"], dtypes=FLOATS)
 @widened_with_statistics
 def layer_norm(
     x: Array,
@@ -55,7 +55,7 @@ def _trailing_axes(x: Array, first: int) -> Shape:
     return tuple(range(x.ndim)[first:])
 
 
-@register_op("group_norm", ["X", "Scale?", "Bias?"], ["Y", "Mean", "Variance"], dtypes=FLOATS)
+@define_op("group_norm", ["X", "Scale?", "Bias?"], ["Y", "Mean", "Variance"], dtypes=FLOATS)
 @widened_with_statistics
 def group_norm(
     x: Array,
@@ -103,7 +103,7 @@ def _grouped(x: Array, groups: int, layout: str) -> tuple[Array, Shape]:
     return grouped, tuple(i for i in range(1, grouped.ndim) if i != axis)
 
 
-@register_op(
+@define_op(
     "batch_norm",
     ["X", "Scale?", "Bias?", "Mean", "Variance", "MomentumTensor?"],
     ["Y", "MeanOut", "VarianceOut", "SavedMean", "SavedVariance", "ReserveSpace?"],
@@ -193,7 +193,7 @@ def _batch_axes(x: Array, layout: str) -> Shape:
     return tuple(axis for axis in range(x.ndim) if axis != channel_axis(layout, x.ndim))
 
 
-@register_op(
+@define_op(
     "rms_norm",
     ["x", "scale?"],
     ["y", "invvar"],

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import FLOATS, Array
+from optest.core.dtypes import FLOATS, Array
+from optest.core.op import define_op
 from optest.ops._arguments import Ints, one_of, require
 from optest.ops._math import added_at, total
 from optest.ops._precision import widened, widened_grad
 from optest.ops._windows import borders, channels_first, in_layout, pair, window_count
-from optest.registry import register_op
 
 
-@register_op("pool2d", ["X"], dtypes=FLOATS)
+@define_op("pool2d", ["X"], dtypes=FLOATS)
 @widened
 def pool2d(
     x: Array,

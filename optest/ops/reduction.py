@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import BOOL, FLOATS, KNOWN, Array, is_floating
+from optest.core.dtypes import BOOL, FLOATS, KNOWN, Array, is_floating
+from optest.core.op import define_op
 from optest.ops._arguments import UNSET, Ints, Shape, coded_dtype, reduced_axes, require
 from optest.ops._math import average, count, divide, kept, peak, probabilities, total
 from optest.ops._precision import NUMBERS, REALS, convert, double, widened, widened_grad
 from optest.ops._products import product, products_of_others
-from optest.registry import register_op
 
 
-@register_op("reduce_sum", ["X"], dtypes=KNOWN)
+@define_op("reduce_sum", ["X"], dtypes=KNOWN)
 def reduce_sum(
     x: Array,
     *,
@@ -47,7 +47,7 @@ def reduce_sum_grad(dout: Array, out: Array, x: Array, *, dim: Ints, reduce_all:
     return _spread(dout, x, reduced_axes(dim, x.ndim, reduce_all))
 
 
-@register_op("reduce_mean", ["X"], dtypes=NUMBERS)
+@define_op("reduce_mean", ["X"], dtypes=NUMBERS)
 @widened
 def reduce_mean(
     x: Array,
@@ -69,7 +69,7 @@ def reduce_mean_grad(dout: Array, out: Array, x: Array, *, dim: Ints, reduce_all
     return _spread(dout / count(x, axes), x, axes)
 
 
-@register_op("mean", ["X"], dtypes=NUMBERS)
+@define_op("mean", ["X"], dtypes=NUMBERS)
 @widened
 def mean(x: Array) -> Any:
     """The mean of all elements, 0-d."""
@@ -82,7 +82,7 @@ def mean_grad(dout: Array, out: Array, x: Array) -> Any:
     return np.full(x.shape, dout / x.size)
 
 
-@register_op("reduce_max", ["X"], dtypes=(*REALS, BOOL))
+@define_op("reduce_max", ["X"], dtypes=(*REALS, BOOL))
 @widened
 def reduce_max(
     x: Array,
@@ -104,7 +104,7 @@ def reduce_max_grad(dout: Array, out: Array, x: Array, *, dim: Ints, reduce_all:
     return _shared(dout, x == x.max(axes, keepdims=True), axes)
 
 
-@register_op("reduce_min", ["X"], dtypes=(*REALS, BOOL))
+@define_op("reduce_min", ["X"], dtypes=(*REALS, BOOL))
 @widened
 def reduce_min(
     x: Array,
@@ -126,7 +126,7 @@ def reduce_min_grad(dout: Array, out: Array, x: Array, *, dim: Ints, reduce_all:
     return _shared(dout, x == x.min(axes, keepdims=True), axes)
 
 
-@register_op("reduce_prod", ["X"], dtypes=NUMBERS)
+@define_op("reduce_prod", ["X"], dtypes=NUMBERS)
 @widened
 def reduce_prod(
     x: Array,
@@ -148,7 +148,7 @@ def reduce_prod_grad(dout: Array, out: Array, x: Array, *, dim: Ints, reduce_all
     return kept(dout, x, axes) * products_of_others(double(x), axes).conj()
 
 
-@register_op("logsumexp", ["X"], dtypes=FLOATS)
+@define_op("logsumexp", ["X"], dtypes=FLOATS)
 @widened
 def logsumexp(x: Array, *, axis: Ints = (), keepdim: bool = False, reduce_all: bool = False) -> Any:
     """log(sum(exp(x))) over `axis`, or over all axes if that is empty."""

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import Array
+from optest.core.dtypes import Array
+from optest.core.op import define_op
 from optest.ops._arguments import axis_of
 from optest.ops._math import accumulator, times
 from optest.ops._precision import NUMBERS, double, widened, widened_grad
 from optest.ops._products import discounted_sums, running_product, shifted
-from optest.registry import register_op
 
 
-@register_op("cumsum", ["X"], dtypes=NUMBERS)
+@define_op("cumsum", ["X"], dtypes=NUMBERS)
 @widened
 def cumsum(
     x: Array, *, axis: int = -1, flatten: bool = False, exclusive: bool = False, reverse: bool = False
@@ -31,7 +31,7 @@ def cumsum_grad(
     return _running_sum(dout, -1 if flatten else axis, exclusive, not reverse).reshape(x.shape)
 
 
-@register_op("cumprod", ["X"], dtypes=NUMBERS)
+@define_op("cumprod", ["X"], dtypes=NUMBERS)
 @widened
 def cumprod(x: Array, *, dim: int = -1, exclusive: bool = False, reverse: bool = False) -> Any:
     """The running product along `dim`, in x's dtype. `exclusive` leaves out the current element."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import KNOWN, Array
+from optest.core.dtypes import KNOWN, Array
+from optest.core.op import define_op
 from optest.ops._arguments import one_of, require, stretch
 from optest.ops._indexing import along_axis, index_list, last_writes
 from optest.ops._math import added_at, unbroadcast
 from optest.ops._precision import NUMBERS, double, widened, widened_grad
-from optest.registry import register_op
 
 _COMBINE: dict[str, np.ufunc] = {
     "assign": np.add,  # of a single term
@@ -24,7 +24,7 @@ _COMBINE: dict[str, np.ufunc] = {
 }
 
 
-@register_op("scatter", ["X", "Ids", "Updates"], dtypes=KNOWN, exact=["Ids"])
+@define_op("scatter", ["X", "Ids", "Updates"], dtypes=KNOWN, exact=["Ids"])
 @widened
 def scatter(x: Array, ids: Array, updates: Array, *, overwrite: bool = True) -> Any:
     """x with the rows `Ids` replaced: by the last of their updates, or without `overwrite` by their sum."""
@@ -45,7 +45,7 @@ def scatter_grad(dout: Array, out: Array, x: Array, ids: Array, updates: Array, 
     return dx, None, _updates_grad(dnew, ids, updates)
 
 
-@register_op("scatter_add", ["Ref", "Index", "Updates"], dtypes=NUMBERS, exact=["Index"])
+@define_op("scatter_add", ["Ref", "Index", "Updates"], dtypes=NUMBERS, exact=["Index"])
 @widened
 def scatter_add(ref: Array, index: Array, updates: Array) -> Any:
     """`Ref` with the rows of `Updates` added to the rows `Index`."""
@@ -74,7 +74,7 @@ def _updates_grad(dnew: Array, ids: Array, updates: Array) -> Array:
     return grad
 
 
-@register_op("put_along_axis", ["Input", "Index", "Value"], ["Result"], dtypes=KNOWN, exact=["Index"])
+@define_op("put_along_axis", ["Input", "Index", "Value"], ["Result"], dtypes=KNOWN, exact=["Index"])
 @widened
 def put_along_axis(
     x: Array, index: Array, value: Array, *, Axis: int, Reduce: str = "assign", Include_self: bool = True

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import BOOL, Array
+from optest.core.dtypes import BOOL, Array
+from optest.core.op import define_op
 from optest.ops._arguments import UNSET, axis_of, coded_dtype, require, scalar, whole
 from optest.ops._indexing import along_axis
 from optest.ops._math import added_at
 from optest.ops._precision import REALS, widened, widened_grad
-from optest.registry import register_op
 
 _INT64 = 3  # its dtype code
 
 
-@register_op("top_k_v2", ["X", "K?"], ["Out", "Indices"], dtypes=REALS, exact=["K"])
+@define_op("top_k_v2", ["X", "K?"], ["Out", "Indices"], dtypes=REALS, exact=["K"])
 @widened
 def top_k_v2(
     x: Array,
@@ -53,7 +53,7 @@ def _top(x: Array, k: int, axis: int, largest: bool) -> Array:
     return index if x.ndim else index.reshape(())
 
 
-@register_op("arg_max", ["X"], dtypes=(*REALS, BOOL))
+@define_op("arg_max", ["X"], dtypes=(*REALS, BOOL))
 @widened
 def arg_max(
     x: Array, *, axis: int, keepdims: bool = False, flatten: bool = False, dtype: int = _INT64

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import KNOWN, Array
+from optest.core.dtypes import KNOWN, Array
+from optest.core.op import define_op
 from optest.ops._arguments import Ints, axes_of, axis_of, ints, require, stretch
 from optest.ops._math import unbroadcast
 from optest.ops._precision import convert, widened, widened_grad
-from optest.registry import register_op
 
 _WITH_XSHAPE = ["Out", "XShape"]
 _BOUNDS = ["StartsTensor?", "EndsTensor?", "StartsTensorList[]?", "EndsTensorList[]?"]
 
 
-@register_op(
+@define_op(
     "reshape2", ["X", "Shape?", "ShapeTensor[]?"], _WITH_XSHAPE, dtypes=KNOWN, exact=["Shape", "ShapeTensor"]
 )
 @widened
@@ -36,7 +36,7 @@ def reshape2(
     return x.reshape(sizes), _xshape(x)
 
 
-@register_op("squeeze2", ["X"], _WITH_XSHAPE, dtypes=KNOWN)
+@define_op("squeeze2", ["X"], _WITH_XSHAPE, dtypes=KNOWN)
 @widened
 def squeeze2(x: Array, *, axes: Ints = ()) -> Any:
     """x without those of `axes` that have size 1. Empty means all axes."""
@@ -44,7 +44,7 @@ def squeeze2(x: Array, *, axes: Ints = ()) -> Any:
     return x.reshape([size for i, size in enumerate(x.shape) if size != 1 or i not in listed]), _xshape(x)
 
 
-@register_op(
+@define_op(
     "unsqueeze2",
     ["X", "AxesTensor?", "AxesTensorList[]?"],
     _WITH_XSHAPE,
@@ -75,7 +75,7 @@ def squeeze2_grad(dout: tuple[Array, Array], out: Any, x: Array) -> Any:
     return dout[0].reshape(x.shape)
 
 
-@register_op("transpose2", ["X"], _WITH_XSHAPE, dtypes=KNOWN, ignored_attrs=["data_format"])
+@define_op("transpose2", ["X"], _WITH_XSHAPE, dtypes=KNOWN, ignored_attrs=["data_format"])
 @widened
 def transpose2(x: Array, *, axis: Ints) -> Any:
     """x with its axes in the order `axis`."""
@@ -95,7 +95,7 @@ def _xshape(x: Array) -> Array:
     return np.empty((0, *x.shape), x.dtype)
 
 
-@register_op("flip", ["X"], dtypes=KNOWN)
+@define_op("flip", ["X"], dtypes=KNOWN)
 @widened
 def flip(x: Array, *, axis: Ints) -> Any:
     """x reversed along each of `axis`."""
@@ -107,7 +107,7 @@ def flip_grad(dout: Array, out: Array, x: Array, *, axis: Ints) -> Any:
     return flip(dout, axis=axis)
 
 
-@register_op(
+@define_op(
     "tile",
     ["X", "RepeatTimes?", "repeat_times_tensor[]?"],
     dtypes=KNOWN,
@@ -132,7 +132,7 @@ def tile_grad(dout: Array, out: Array, x: Array, tensor: Any, tensors: Any) -> A
     return unbroadcast(dout.reshape(copies), one_copy).reshape(x.shape), None, None
 
 
-@register_op(
+@define_op(
     "expand_v2",
     ["X", "Shape?", "expand_shapes_tensor[]?"],
     dtypes=KNOWN,
@@ -154,7 +154,7 @@ def expand_v2_grad(dout: Array, out: Array, x: Array, tensor: Any, tensors: Any)
     return unbroadcast(dout, x.shape), None, None
 
 
-@register_op("pad", ["X"], dtypes=KNOWN)
+@define_op("pad", ["X"], dtypes=KNOWN)
 @widened
 def pad(x: Array, *, paddings: Ints, pad_value: float = 0.0) -> Any:
     """x inside a border of `pad_value`. `paddings` is flat: before and after, for each axis."""
@@ -178,7 +178,7 @@ def _interior(x: Array, paddings: Ints) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(before, x.shape, strict=True))
 
 
-@register_op("slice", ["Input", *_BOUNDS], dtypes=KNOWN, exact=[slot.rstrip("[]?") for slot in _BOUNDS])
+@define_op("slice", ["Input", *_BOUNDS], dtypes=KNOWN, exact=[slot.rstrip("[]?") for slot in _BOUNDS])
 @widened
 def slice_(
     x: Array,
@@ -231,7 +231,7 @@ def _window(x: Array, axes: Ints, starts: tuple[Any, ...], ends: tuple[Any, ...]
     return tuple(slices.get(axis, slice(None)) for axis in range(x.ndim))
 
 
-@register_op("tril_triu", ["X"], dtypes=KNOWN)
+@define_op("tril_triu", ["X"], dtypes=KNOWN)
 @widened
 def tril_triu(x: Array, *, diagonal: int = 0, lower: bool = False) -> Any:
     """The upper triangle of the last two axes, or the lower one, with zeros elsewhere."""

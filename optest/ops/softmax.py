@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from optest.dtypes import FLOATS, Array
+from optest.core.dtypes import FLOATS, Array
+from optest.core.op import define_op
 from optest.ops._arguments import Shape, axes_of, axis_of
 from optest.ops._math import log_probabilities, logits_grad, probabilities
 from optest.ops._precision import widened, widened_grad
-from optest.registry import register_op
 
 
-@register_op("softmax", ["X"], dtypes=FLOATS, aliases={"Y": "Out"})
+@define_op("softmax", ["X"], dtypes=FLOATS, aliases={"Y": "Out"})
 @widened
 def softmax(x: Array, *, axis: int = -1) -> Any:
     """exp(x) / sum(exp(x)) along `axis`."""
@@ -26,7 +26,7 @@ def softmax_grad(dout: Array, out: Array, x: Array, *, axis: int) -> Any:
     return logits_grad(dout * p, p, axes)
 
 
-@register_op("log_softmax", ["X"], dtypes=FLOATS)
+@define_op("log_softmax", ["X"], dtypes=FLOATS)
 @widened
 def log_softmax(x: Array, *, axis: int = -1) -> Any:
     """x - log(sum(exp(x))) along `axis`."""

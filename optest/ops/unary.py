@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from optest.dtypes import INTEGERS, Array, is_floating
+from optest.core.dtypes import INTEGERS, Array, is_floating
+from optest.core.op import define_op
 from optest.ops._arguments import require, scalar
 from optest.ops._math import power, power_slopes, scalar_grad
 from optest.ops._precision import INEXACT, NUMBERS, REALS, double, widened, widened_grad
-from optest.registry import register_op
 
 # Integers of 32 and 64 bits give float64; NumPy would answer narrower ones in narrow floats.
 _ANALYTIC = (*INEXACT, *(dtype for dtype in INTEGERS if dtype.itemsize >= 4))
 
 
-@register_op("abs", ["X"], dtypes=NUMBERS)
+@define_op("abs", ["X"], dtypes=NUMBERS)
 @widened
 def abs_(x: Array) -> Any:
     """|x|. The gradient at 0 is 0."""
@@ -29,7 +29,7 @@ def abs_grad(dout: Array, out: Array, x: Array) -> Any:
     return dout * (np.where(x == 0, 0, double(x) / np.abs(x)) if x.dtype.kind == "c" else np.sign(x))
 
 
-@register_op("exp", ["X"], dtypes=_ANALYTIC)
+@define_op("exp", ["X"], dtypes=_ANALYTIC)
 @widened
 def exp(x: Array) -> Any:
     """e to the power x."""
@@ -42,7 +42,7 @@ def exp_grad(dout: Array, out: Array, x: Array) -> Any:
     return dout * np.exp(x).conj()
 
 
-@register_op("log", ["X"], dtypes=_ANALYTIC)
+@define_op("log", ["X"], dtypes=_ANALYTIC)
 @widened
 def log(x: Array) -> Any:
     """The natural logarithm."""
@@ -55,7 +55,7 @@ def log_grad(dout: Array, out: Array, x: Array) -> Any:
     return dout / x.conj()
 
 
-@register_op("sqrt", ["X"], dtypes=_ANALYTIC)
+@define_op("sqrt", ["X"], dtypes=_ANALYTIC)
 @widened
 def sqrt(x: Array) -> Any:
     """The square root."""
@@ -68,7 +68,7 @@ def sqrt_grad(dout: Array, out: Array, x: Array) -> Any:
     return dout / (2 * np.sqrt(x)).conj()
 
 
-@register_op("rsqrt", ["X"], dtypes=_ANALYTIC)
+@define_op("rsqrt", ["X"], dtypes=_ANALYTIC)
 @widened
 def rsqrt(x: Array) -> Any:
     """1 / sqrt(x)."""
@@ -81,7 +81,7 @@ def rsqrt_grad(dout: Array, out: Array, x: Array) -> Any:
     return -0.5 * dout / np.sqrt(x).conj() / x.conj()
 
 
-@register_op("square", ["X"], dtypes=NUMBERS)
+@define_op("square", ["X"], dtypes=NUMBERS)
 @widened
 def square(x: Array) -> Any:
     """x * x."""
@@ -94,7 +94,7 @@ def square_grad(dout: Array, out: Array, x: Array) -> Any:
     return 2 * dout * x.conj()
 
 
-@register_op("reciprocal", ["X"], dtypes=_ANALYTIC)
+@define_op("reciprocal", ["X"], dtypes=_ANALYTIC)
 @widened
 def reciprocal(x: Array) -> Any:
     """1 / x."""
@@ -107,7 +107,7 @@ def reciprocal_grad(dout: Array, out: Array, x: Array) -> Any:
     return -dout / x.conj() / x.conj()
 
 
-@register_op("sin", ["X"], dtypes=_ANALYTIC)
+@define_op("sin", ["X"], dtypes=_ANALYTIC)
 @widened
 def sin(x: Array) -> Any:
     """The sine."""
@@ -120,7 +120,7 @@ def sin_grad(dout: Array, out: Array, x: Array) -> Any:
     return dout * np.cos(x).conj()
 
 
-@register_op("cos", ["X"], dtypes=_ANALYTIC)
+@define_op("cos", ["X"], dtypes=_ANALYTIC)
 @widened
 def cos(x: Array) -> Any:
     """The cosine."""
@@ -133,7 +133,7 @@ def cos_grad(dout: Array, out: Array, x: Array) -> Any:
     return -dout * np.sin(x).conj()
 
 
-@register_op("tanh", ["X"], dtypes=_ANALYTIC)
+@define_op("tanh", ["X"], dtypes=_ANALYTIC)
 @widened
 def tanh(x: Array) -> Any:
     """The hyperbolic tangent."""
@@ -147,7 +147,7 @@ def tanh_grad(dout: Array, out: Array, x: Array) -> Any:
     return dout * (4 * small / (1 + small) ** 2).conj()
 
 
-@register_op("pow", ["X", "FactorTensor?"], dtypes=NUMBERS, exact=["FactorTensor"])
+@define_op("pow", ["X", "FactorTensor?"], dtypes=NUMBERS, exact=["FactorTensor"])
 @widened
 def pow_(x: Array, factor_tensor: Array | None = None, *, factor: float = 1.0) -> Any:
     """x to the power `factor`, which is truncated for integer x."""
@@ -161,9 +161,7 @@ def pow_grad(dout: Array, out: Array, x: Array, factor_tensor: Array | None, *, 
     return dout * by_x.conj(), scalar_grad(dout * by_factor.conj(), factor_tensor)
 
 
-@register_op(
-    "scale", ["X", "ScaleTensor?", "BiasTensor?"], dtypes=NUMBERS, exact=["ScaleTensor", "BiasTensor"]
-)
+@define_op("scale", ["X", "ScaleTensor?", "BiasTensor?"], dtypes=NUMBERS, exact=["ScaleTensor", "BiasTensor"])
 @widened
 def scale(
     x: Array,
@@ -199,7 +197,7 @@ def scale_grad(
     return dx, scalar_grad(dout * scaled.conj(), scale_tensor), scalar_grad(dbias, bias_tensor)
 
 
-@register_op("clip", ["X", "Min?", "Max?"], dtypes=REALS, exact=["Min", "Max"])
+@define_op("clip", ["X", "Min?", "Max?"], dtypes=REALS, exact=["Min", "Max"])
 @widened
 def clip(x: Array, low: Array | None = None, high: Array | None = None, *, min: float, max: float) -> Any:
     """x held within [min, max]. On a bound, the gradient goes to the bound."""

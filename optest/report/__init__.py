@@ -1,1 +1,1 @@
-"""Results into text and HTML, and the diagnosis of a failure."""
+"""Results into text and HTML. Nothing here calls a kernel."""

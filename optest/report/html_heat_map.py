@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optest.dtypes import Array
-from optest.registry import OWN_KERNEL
-from optest.results import Result
-from optest.seeding import GeneratorStates
+from optest.core.dtypes import Array
+from optest.core.op import OWN_KERNEL
+from optest.core.result import Result
 
 # Cells along each side. Each is then at least two pixels, so that a single wrong element shows.
 MOST_ROWS, MOST_COLUMNS = 96, 192
@@ -40,22 +39,13 @@ class HeatMap:
         return " ".join(notes)
 
 
-def heat_map(result: Result) -> HeatMap | None:
-    """It may call the kernels, so call it while the test that failed is still set up."""
+def heat_map(result: Result, errors: Array) -> HeatMap | None:
+    """``errors`` is the error map of the result's failure."""
     failure = result.failure
-    if failure is None or failure.error_map is None:
-        return None
-    generators = GeneratorStates()
-    try:
-        with np.errstate(all="ignore"):
-            errors = np.asarray(np.abs(failure.error_map()), np.float64)
-    except Exception:  # a broken kernel must not take its own failure's report with it
-        return None
-    finally:
-        generators.restore()
-    form = "" if result.implementation == OWN_KERNEL else f" ({result.implementation})"
+    assert failure
+    which = "" if result.implementation == OWN_KERNEL else f" ({result.implementation})"
     tensor = f"the gradient of {failure.tensor}" if failure.tensor in result.inputs else failure.tensor
-    return pooled(f"Absolute error of {tensor}{form}", errors, failure.allowed or 0)
+    return pooled(f"Absolute error of {tensor}{which}", errors, failure.allowed or 0)
 
 
 def pooled(title: str, errors: Array, allowed: float = 0) -> HeatMap | None:

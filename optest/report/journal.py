@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from optest.results import Result
+from optest.core.errors import CheckError, WeakCheckWarning
+from optest.core.result import Result
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Entry:
     """One implementation's result in one check."""
 
     result: Result
-    message: str  # the failure's or the warning's text; empty for a plain pass
+    signal: CheckError | WeakCheckWarning | None  # what the check is about to raise or warn for it
 
 
 _listeners: list[Callable[[Entry], None]] = []

@@ -9,9 +9,9 @@ import inspect
 import sys
 from pathlib import Path
 
-import optest.ops  # noqa: F401
-from optest.dtypes import COMPLEXES, FLOATS, INTEGERS, KNOWN
-from optest.registry import REQUIRED, Op, builtin_ops
+from optest.composite import BUILTINS
+from optest.core.dtypes import COMPLEXES, FLOATS, INTEGERS, KNOWN
+from optest.core.op import REQUIRED, Op
 
 _HEADER = "| Op | Inputs | Attrs | Outputs | Dtypes | Gradient | Meaning |"
 _DTYPE_GROUPS = {"floats": FLOATS, "complex": COMPLEXES, "integers": INTEGERS}
@@ -40,7 +40,7 @@ def signature(op: Op) -> str:
 
 def table() -> str:
     """The built-in ops as a Markdown table."""
-    rows = [_row(op) for _, op in sorted(builtin_ops().items())]
+    rows = [_row(op) for _, op in sorted(BUILTINS.items())]
     return "\n".join([_HEADER, "|---" * (_HEADER.count("|") - 1) + "|", *rows]) + "\n"
 
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from optest.seeding import base_seed
+from optest.core.seeding import base_seed
 
 
 def replay_command(cls: type, method: str, seed: int | None = None) -> str:

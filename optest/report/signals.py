@@ -11,33 +11,32 @@ from functools import wraps
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
-from optest.errors import CheckError, WeakCheckWarning, keyword_error
-from optest.kernel import Arrays
+from optest.core.errors import CheckError, WeakCheckWarning, keyword_error
+from optest.core.kernel import Arrays
+from optest.core.plan import Origin
+from optest.core.result import Result, extended
 from optest.report import journal
-from optest.report.text import Origin, failure_text, weakness_text
-from optest.results import Result
+from optest.report.text import failure_text, weakness_text
 
 __unittest = True
 __tracebackhide__ = True
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_CALLS_KERNELS = "optest.checks.runner"
+_CALLS_KERNELS = "optest.core.runner"
 
 
 def conclude(results: Sequence[Result], inputs: Arrays, origin: Origin) -> Result:
     """Raise one error for all failures, or warn of each weakness. Gives the results summed up."""
-    for result in results:
-        if result.failure:
-            message = failure_text([result, *(r for r in results if not r.failure)], inputs, origin)
-        else:
-            message = weakness_text(result, origin) if result.weaknesses else result.not_run or ""
-        journal.record(journal.Entry(result, message))
-    if any(result.failure for result in results):
-        raise CheckError(failure_text(results, inputs, origin))
-    for result in results:
-        if result.weaknesses:
-            _warn(weakness_text(result, origin))
+    failed = any(result.failure for result in results)
+    error = CheckError(failure_text(results, inputs, origin)) if failed else None
+    weak = [WeakCheckWarning(weakness_text(r, origin)) if r.weaknesses else None for r in results]
+    for result, warning in zip(results, weak, strict=True):
+        journal.record(journal.Entry(result, error if result.failure else warning))
+    if error:
+        raise error
+    for warning in filter(None, weak):
+        _warn(warning)
     return _summary(results)
 
 
@@ -89,30 +88,28 @@ def _is_checker(module: str) -> bool:
     return module.partition(".")[0] == "optest" and not module.startswith("optest.ops.")
 
 
-def _warn(text: str) -> None:
+def _warn(warning: WeakCheckWarning) -> None:
     if os.environ.get("OPTEST_STRICT", "").strip().lower() not in ("", "0", "false", "no"):
-        raise WeakCheckWarning(text)
+        raise warning
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame and _is_checker(_module(frame)):
         level, frame = level + 1, frame.f_back
-    warnings.warn(text, WeakCheckWarning, stacklevel=level)
+    warnings.warn(warning, stacklevel=level)
 
 
 def _summary(results: Sequence[Result]) -> Result:
     ran = [result for result in results if not result.not_run] or list(results)
     if len(results) == 1:
         return replace(results[0], implementations=tuple(results))
-    resolutions = [result.resolution for result in ran if result.resolution is not None]
-    return replace(
+    total = replace(
         ran[0],
         implementation=", ".join(result.implementation for result in ran),
-        compared=tuple(dict.fromkeys(item for result in ran for item in result.compared)),
-        dtypes=tuple(dict.fromkeys(item for result in ran for item in result.dtypes)),
-        resolution=max(resolutions, default=None),
+        resolution=max((r.resolution for r in ran if r.resolution is not None), default=None),
         kinks=max(result.kinks for result in ran),
         unverified=max(result.unverified for result in ran),
         calls=sum(result.calls for result in ran),
-        weaknesses=tuple(dict.fromkeys(item for result in ran for item in result.weaknesses)),
         implementations=tuple(results),
     )
+    lists = ("compared", "dtypes", "weaknesses", "allowances")
+    return extended(total, **{name: [item for r in ran for item in getattr(r, name)] for name in lists})

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from optest.dtypes import KNOWN
-from optest.registry import OWN_KERNEL
+from optest.core.dtypes import KNOWN
+from optest.core.op import OWN_KERNEL
 from optest.report.html_heat_map import HeatMap
 
 FAILED, WEAK, PASSED, EXPECTED, NOT_RUN = "failed", "weak", "passed", "expected failure", "not run"

@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import cmath
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from optest.kernel import Arrays
-from optest.registry import OWN_KERNEL, RULE
-from optest.results import Failure, Result
-from optest.seeding import base_seed
+from optest.core.kernel import Arrays
+from optest.core.op import OWN_KERNEL, RULE
+from optest.core.plan import Origin
+from optest.core.result import Failure, Result
+from optest.core.seeding import base_seed
 
+# A message fits on one screen.
 MOST_LINES = 20
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The test that a check belongs to."""
-
-    test: str
-    replay: str | Callable[[], str] | None = None  # the command that runs it again
 
 
 def failure_text(results: Sequence[Result], inputs: Arrays, origin: Origin) -> str:
@@ -32,8 +25,7 @@ def failure_text(results: Sequence[Result], inputs: Arrays, origin: Origin) -> s
     others = [f"{r.implementation} ({r.not_run or 'passed'})" for r in results if not r.failure]
     tail = [f"  others: {'; '.join(others)}"] * bool(others)
     tail.append(f"  seed {base_seed()}, checksum of the inputs {checksum(inputs)}")
-    if replay := origin.replay() if callable(origin.replay) else origin.replay:
-        tail.append(replay)
+    tail.append(origin.replay())
     room = MOST_LINES - len(head) - len(tail)
     body = [line for result in failed for line in _block(result, results, max(room // len(failed), 1))]
     return "\n".join([*head, *body[:room], *tail])
@@ -59,8 +51,8 @@ def place(failure: Failure) -> str:
 
 
 def _title(result: Result) -> str:
-    form = "" if result.implementation == OWN_KERNEL else f", {result.implementation}"
-    return f"{result.op} [{result.dtype}{form}]"
+    which = "" if result.implementation == OWN_KERNEL else f", {result.implementation}"
+    return f"{result.op} [{result.dtype}{which}]"
 
 
 def _block(result: Result, everyone: Sequence[Result], room: int) -> list[str]:

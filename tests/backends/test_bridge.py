@@ -9,10 +9,10 @@ from parameterized import parameterized
 
 from optest.backends.adapter import adapter_for
 from optest.backends.bridge import Bridge
-from optest.dtypes import BFLOAT16, as_dtype
-from optest.errors import ContractError
+from optest.core.dtypes import BFLOAT16, as_dtype
+from optest.core.errors import ContractError
 from tests.backends.helpers import FLOATS, Strict, gapped, uniform
-from tests.frameworks import needs
+from tests.support.markers import needs
 
 
 class EveryFramework:

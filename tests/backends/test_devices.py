@@ -5,7 +5,7 @@ import unittest
 from parameterized import parameterized
 
 from optest.backends import device_of, same_device
-from tests.frameworks import needs
+from tests.support.markers import needs
 
 
 class TestDeviceNames(unittest.TestCase):

@@ -5,7 +5,7 @@ from parameterized import parameterized
 
 from optest import CheckError, gradcheck
 from tests.backends.helpers import Strict, uniform
-from tests.frameworks import needs
+from tests.support.markers import needs
 
 
 def custom(forward, backward):

@@ -5,7 +5,7 @@ import numpy as np
 from parameterized import parameterized
 
 from optest import CheckError, gradcheck
-from optest.dtypes import as_dtype
+from optest.core.dtypes import as_dtype
 from tests.backends.helpers import FLOATS, Strict, uniform
 
 

@@ -10,7 +10,7 @@ from parameterized import parameterized
 
 from optest import CheckError, WeakCheckWarning, gradcheck
 from tests.backends.helpers import FLOATS, Strict, uniform
-from tests.frameworks import needs
+from tests.support.markers import needs
 
 
 def custom(forward, backward):

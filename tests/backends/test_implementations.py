@@ -7,7 +7,7 @@ from parameterized import parameterized
 from optest import CheckError, OpTest, register_op
 from optest.backends import unavailable
 from tests.backends.helpers import Strict, uniform
-from tests.frameworks import needs
+from tests.support.markers import needs
 
 
 class GateCase(Strict, OpTest):

@@ -8,8 +8,9 @@ import numpy as np
 from parameterized import parameterized
 
 from optest import OpTest, WeakCheckWarning
-from optest.dtypes import FLOATS, as_dtype, is_floating
-from optest.registry import builtin_ops
+from optest.core.dtypes import FLOATS, as_dtype, is_floating
+from optest.ops import BUILTINS
+from tests.support.markers import slow
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,13 @@ def runs(cases):
     """Every (name, case, dtype) that ``cases`` are run in."""
     seen = set()
     for case in cases:
-        dtypes = case.dtypes if case.op in seen else [dtype.name for dtype in builtin_ops()[case.op].dtypes]
+        dtypes = case.dtypes if case.op in seen else [dtype.name for dtype in BUILTINS[case.op].dtypes]
         seen.add(case.op)
         yield from ((f"{case.name}_{dtype}", case, dtype) for dtype in dtypes)
 
 
 def has_gradient(case, dtype):
-    return builtin_ops()[case.op].backward_kernel is not None and is_floating(as_dtype(dtype))
+    return BUILTINS[case.op].backward_kernel is not None and is_floating(as_dtype(dtype))
 
 
 class StrictTest(OpTest):
@@ -135,7 +136,7 @@ def table_test(module, cases, references):
         def declare(self, case, dtype):
             self.op_type, self.attrs, self.dtype = case.op, case.attrs, dtype
             self.inputs, self.reference = case.draw(dtype), case.reference or references[case.op]
-            slots = builtin_ops()[case.op].outputs
+            slots = BUILTINS[case.op].outputs
             return list(case.outputs or [s.name for s in slots if s.name not in NO_GRADIENT])
 
         @expand(runs(cases))
@@ -146,6 +147,7 @@ def table_test(module, cases, references):
                 self.check_grad(case.checked(), outputs, ties="strict")
 
         @expand([run for run in differentiable if as_dtype(run[2]) in FLOATS])
+        @slow
         def test_edges(self, _, case, dtype):
             self.check_edges(case.checked(), self.declare(case, dtype))
 

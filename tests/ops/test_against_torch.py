@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 from parameterized import parameterized
 
-from optest.registry import Parameters, builtin_ops
-from tests.frameworks import needs
+from optest.core.op import Parameters
+from optest.ops import BUILTINS
 from tests.ops.table import Random
 from tests.ops.test_catalogue import CASES
+from tests.support.markers import needs
 
 # What PyTorch has no counterpart for, whole ops and single cases.
 WITHOUT = {
@@ -221,7 +222,7 @@ class TestAgainstTorch(unittest.TestCase):
         self.compare(case, np.float64)
 
     @parameterized.expand(
-        [(c.name, c) for c in SHARED if not c.label and np.complex128 in builtin_ops()[c.op].dtypes]
+        [(c.name, c) for c in SHARED if not c.label and np.complex128 in BUILTINS[c.op].dtypes]
     )
     def test_complex128(self, _, case):
         self.compare(case, np.complex128)
@@ -231,7 +232,7 @@ class TestAgainstTorch(unittest.TestCase):
 
         self.addCleanup(np.random.set_state, np.random.get_state())
         np.random.seed(0)
-        op, drawn = builtin_ops()[case.op], case.draw(dtype)
+        op, drawn = BUILTINS[case.op], case.draw(dtype)
         inputs = [
             [a for _, a in v] if isinstance(v, list) else v for v in (drawn.get(s.name) for s in op.inputs)
         ]

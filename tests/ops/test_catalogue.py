@@ -4,8 +4,8 @@ import unittest
 from pathlib import Path
 
 from optest import register_op
-from optest.dtypes import FLOATS
-from optest.registry import builtin_ops
+from optest.core.dtypes import FLOATS
+from optest.ops import BUILTINS
 from optest.report import op_table
 from tests.ops import test_layers, test_movement, test_pointwise, test_reductions
 
@@ -17,7 +17,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 class TestCoverage(unittest.TestCase):
     def test_every_op_is_tested_in_every_dtype_and_at_hard_inputs(self):
         missing = []
-        for name, op in builtin_ops().items():
+        for name, op in BUILTINS.items():
             first = next((case.name for case in CASES if case.op == name), name)
             due = [f"test_{first}_{dtype}" for dtype in op.dtypes]
             due += [f"test_edges_{first}_{dtype}" for dtype in FLOATS if op.backward_kernel]
@@ -28,11 +28,11 @@ class TestCoverage(unittest.TestCase):
         self.assertEqual(len({case.name for case in CASES}), len(CASES))
 
     def test_only_ops_with_no_floating_output_lack_a_backward(self):
-        without = [name for name, op in builtin_ops().items() if op.backward_kernel is None]
+        without = [name for name, op in BUILTINS.items() if op.backward_kernel is None]
         self.assertCountEqual(without, ["arg_max", "equal"])
 
     def test_every_op_takes_all_four_floats(self):
-        for op in builtin_ops().values():
+        for op in BUILTINS.values():
             self.assertLessEqual(set(FLOATS), set(op.dtypes), op)
 
 
@@ -40,7 +40,7 @@ class TestText(unittest.TestCase):
     def test_the_page_is_current(self):
         page = PAGE.read_text("utf-8")
         self.assertTrue(page == op_table.refreshed(page), "run: python -m optest.report.op_table docs/ops.md")
-        self.assertIn(f"for {len(builtin_ops())} ops", page)
+        self.assertIn(f"for {len(BUILTINS)} ops", page)
 
     def test_a_stale_page_changes(self):
         page = PAGE.read_text("utf-8")
@@ -48,7 +48,7 @@ class TestText(unittest.TestCase):
         self.assertIn("`alpha=0.02`", page)
 
     def test_signature_of_a_builtin(self):
-        text = " ".join(op_table.signature(builtin_ops()["slice"]).split())
+        text = " ".join(op_table.signature(BUILTINS["slice"]).split())
         self.assertIn("inputs: Input, StartsTensor?, EndsTensor?, StartsTensorList[]?", text)
         self.assertIn("attrs: axes, starts=[], ends=[]", text)
         self.assertIn("never cast: StartsTensor", text)

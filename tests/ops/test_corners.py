@@ -7,13 +7,14 @@ import warnings
 import numpy as np
 from parameterized import parameterized
 
-from optest.dtypes import BFLOAT16, is_floating
+from optest.core.dtypes import BFLOAT16, is_floating
+from optest.core.op import Parameters
+from optest.ops import BUILTINS
 from optest.ops._math import erfc
-from optest.registry import Parameters, builtin_ops
 from tests.ops.table import StrictTest
 from tests.ops.test_catalogue import CASES
 
-OPS = builtin_ops()
+OPS = BUILTINS
 FIRST_CASES = list({case.op: case for case in reversed(CASES)}.items())
 INDEX = np.zeros(0, np.int64)
 ones = lambda *shape: np.ones(shape, np.float32)

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from optest.dtypes import as_dtype
+from optest.core.dtypes import as_dtype
 from optest.ops._arguments import DTYPE_CODES
 from tests.ops.table import Case, Random, each, positive, table_test
 

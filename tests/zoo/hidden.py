@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optest.dtypes import BFLOAT16
+from optest.core.dtypes import BFLOAT16
 from tests.zoo.bends import first, log_sum_exp, sure_logits
 from tests.zoo.noisy import in_float32, only, single, through, usual
 from tests.zoo.specimen import FULL, Specimen, between, gaussians, probabilities, row_mean, row_sum, times

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from optest.dtypes import BFLOAT16
+from optest.core.dtypes import BFLOAT16
 from tests.zoo.kinks import coarse, network, network_grad
 from tests.zoo.specimen import (
     ALL,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from optest import CheckError, OpTest, WeakCheckWarning, register_op
-from optest.dtypes import as_dtype, is_floating
+from optest.core.dtypes import as_dtype, is_floating
 
 ALL = ("float64", "float32", "float16", "bfloat16")
 FULL, HALF = ALL[:2], ALL[2:]

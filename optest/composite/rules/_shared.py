@@ -9,9 +9,9 @@ import numpy as np
 
 from optest.composite.namespace import prim
 from optest.composite.traced import Traced, flattened, mapped
-from optest.dtypes import FLOAT32, FLOAT64, DType, is_floating, with_precision
+from optest.core.dtypes import FLOAT32, FLOAT64, DType, is_floating, with_precision
+from optest.core.op import F
 from optest.ops._arguments import Shape
-from optest.registry import F
 
 
 def working_precision(*values: Any) -> DType:

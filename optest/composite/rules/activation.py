@@ -10,7 +10,7 @@ import numpy as np
 from optest.composite.namespace import prim
 from optest.composite.rules._shared import at, total, widened
 from optest.composite.traced import Traced
-from optest.dtypes import FLOAT64
+from optest.core.dtypes import FLOAT64
 from optest.ops._arguments import Shape, axes_of, axis_of
 from optest.ops.activation import gelu, silu
 from optest.ops.softmax import log_softmax, softmax

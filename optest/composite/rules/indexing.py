@@ -10,7 +10,7 @@ import numpy as np
 from optest.composite.namespace import prim
 from optest.composite.rules._shared import at, conj, placed, unbroadcast, widened_grad, window, zeros_like
 from optest.composite.traced import Traced
-from optest.dtypes import FLOAT64
+from optest.core.dtypes import FLOAT64
 from optest.ops._arguments import axis_of
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from optest.composite.namespace import prim
 from optest.composite.rules._shared import at, total, working_precision
 from optest.composite.traced import Traced
-from optest.dtypes import FLOAT64
+from optest.core.dtypes import FLOAT64
 from optest.ops._arguments import Ints, Shape, require
 from optest.ops.norm import layer_norm, rms_norm
 

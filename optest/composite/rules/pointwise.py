@@ -8,8 +8,8 @@ from typing import Any
 from optest.composite.namespace import prim
 from optest.composite.rules._shared import at, conj, real, unbroadcast, widened_grad
 from optest.composite.traced import Traced
-from optest.dtypes import FLOAT64
-from optest.registry import Function
+from optest.core.dtypes import FLOAT64
+from optest.core.op import Function
 
 
 def _binary(rule: Callable[[Traced, Traced, Traced], tuple[Any, Any]]) -> Function:

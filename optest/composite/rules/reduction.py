@@ -8,10 +8,10 @@ from typing import Any
 from optest.composite.namespace import prim
 from optest.composite.rules._shared import at, kept, total, widened_grad
 from optest.composite.traced import Traced
-from optest.dtypes import FLOAT64, is_floating
+from optest.core.dtypes import FLOAT64, is_floating
+from optest.core.op import Op
 from optest.ops._arguments import Ints, Shape, reduced_axes
 from optest.ops.reduction import reduce_mean
-from optest.registry import Op
 
 
 @reduce_mean.composite

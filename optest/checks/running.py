@@ -1,0 +1,30 @@
+"""The frame round every check: a runner for its kernel, and a result whether it passes or fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from optest.core.errors import ContractError
+from optest.core.kernel import Kernel, Sample
+from optest.core.result import CheckName, Failed, Failure, Result, extended
+from optest.core.runner import Runner
+
+
+def run_check(
+    check: CheckName,
+    sample: Sample,
+    kernel: Kernel,
+    body: Callable[[Runner, Result], Result],
+    checked: tuple[str, ...] = (),
+) -> Result:
+    """``body`` adds what it finds to the result that it is handed, or raises ``Failed``."""
+    result = Result(check, sample.op, sample.dtype.name, kernel.name, checked)
+    with Runner(kernel, sample) as runner:
+        try:
+            result = body(runner, result)
+        except Failed as failed:
+            result = replace(result, failure=failed.failure)
+        except ContractError as error:
+            result = replace(result, failure=Failure("contract", str(error), error.tensor))
+    return extended(replace(result, calls=result.calls + runner.calls), dtypes=(d.name for d in runner.ran))

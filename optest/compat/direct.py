@@ -1,0 +1,71 @@
+"""A kernel's outputs and gradients as plain arrays, for tests that judge them by themselves."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from optest.checks.contract import forward_contract
+from optest.checks.expected_gradient import mean_cotangent, user_cotangent
+from optest.checks.flat import Flat
+from optest.checks.running import run_check
+from optest.core.dtypes import Array
+from optest.core.errors import CheckError, ContractError
+from optest.core.kernel import Arrays, Kernel, Sample
+from optest.core.options import GradOptions
+from optest.core.progress import counted, require_affordable
+from optest.core.result import Result
+from optest.core.runner import Runner
+from optest.numerics.elements import CALLS_AN_ELEMENT, slope_of_sum
+
+
+def run_forward(sample: Sample, kernel: Kernel) -> tuple[Result, Arrays]:
+    outs: Arrays = {}
+
+    def call(runner: Runner, result: Result) -> Result:
+        outs.update(forward_contract(runner).first_call())
+        return replace(result, outputs=tuple(outs), compared=("the test's own checker",))
+
+    return run_check("output", sample, kernel, call), outs
+
+
+def mean_gradients(sample: Sample, kernel: Kernel, options: GradOptions) -> list[Array]:
+    """Backward's gradients for the test's cotangents, or else of the outputs' mean."""
+    if kernel.backward is None:
+        raise ValueError(f"op {sample.op!r} has no backward")
+    with _flat(sample, kernel, options) as flat:
+        given = user_cotangent(flat, options)
+        return list(flat.x.unpack(flat.origin.vjp(mean_cotangent(flat) if given is None else given)).values())
+
+
+def numeric_gradient(sample: Sample, kernel: Kernel, options: GradOptions) -> Array:
+    """The gradient of one output's sum, by differences in the widest dtype that the kernel takes."""
+    assert options.delta
+    start = time.perf_counter()
+    with _flat(sample, kernel, options) as flat:
+        advice = "check_grad covers every element in dozens of calls; use that, or smaller inputs"
+        require_affordable(
+            "get_numeric_gradient", CALLS_AN_ELEMENT * flat.x.size, time.perf_counter() - start, advice
+        )
+        runner, checked = flat.runner, options.checked
+        _, flat = next(
+            runner.wider(lambda inputs: Flat.of(runner, inputs, checked, options.outputs), checked), (0, flat)
+        )
+        # The sum of a complex output counts by its real part.
+        ones = flat.y.pack({name: np.array(1.0) for name in flat.y.names})
+        elements = counted(f"differencing {sample.op}", flat.x.size)
+        slopes = [slope_of_sum(flat.function, flat.origin, ones, i, options.delta) for i in elements]
+    return flat.x.views(np.array(slopes, np.float64))[checked[0]]
+
+
+@contextmanager
+def _flat(sample: Sample, kernel: Kernel, options: GradOptions) -> Iterator[Flat]:
+    try:
+        with Runner(kernel, sample) as runner:
+            yield Flat.of(runner, sample.inputs, options.checked, options.outputs)
+    except ContractError as error:
+        raise CheckError(f"{sample.op} [{sample.dtype}]: {error}") from None

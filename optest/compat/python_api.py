@@ -1,0 +1,156 @@
+"""A test's ``python_api``: a framework's public function as one more implementation of the op."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from optest.backends.adapter import Tensors, adapter_for
+from optest.backends.bridge import Bridge
+from optest.backends.detect import framework_of, is_native, signature_of
+from optest.compat.binding import Binding, MismatchError, bind
+from optest.compat.spellings import implied_by_name
+from optest.core.call import Call
+from optest.core.errors import name_list, unknown
+from optest.core.kernel import Kernel
+from optest.core.op import FRAMEWORKS, PYTHON_API, REQUIRED
+
+__unittest = True
+__tracebackhide__ = True
+
+# What a compiled function with no signature is taken to accept: the inputs, and no attr.
+_INPUTS_ONLY = inspect.Signature([inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)])
+
+
+def python_api_kernel(
+    call: Call, api: Any, out_sig: Sequence[str] | None, framework: str | None, given_attrs: Collection[str]
+) -> Kernel:
+    """``api`` called eagerly with the inputs and attrs of ``call``. It may give only some of the outputs."""
+    if not callable(api):
+        raise TypeError(f"python_api must be a function, not {api!r}")
+    framework = _framework(api, framework)
+    returns = _returns(call, out_sig)
+    binding = _binding(call, api, framework, given_attrs, returns if out_sig else returns[:1])
+
+    def function(tensors: Tensors) -> Tensors:
+        return _named(call, returns, binding.apply(api, call.arguments(tensors)))
+
+    if framework == "numpy":
+        return Kernel(PYTHON_API, function, None)
+    # An input with an output named after it, like Mean and MeanOut, is state that the function updates.
+    outputs = {slot.name for slot in call.op.outputs}
+    state = frozenset(name for name in call.sample.inputs if f"{name}Out" in outputs)
+    bridge = Bridge(adapter_for(framework), function, "cpu", call.sample.seed, private=state)
+    return bridge.kernel(PYTHON_API, in_place=call.op.in_place or _name(api).endswith("_"))
+
+
+def _framework(api: Any, declared: str | None) -> str:
+    if declared is not None and declared not in FRAMEWORKS:
+        raise ValueError(unknown("python_api_framework", declared, FRAMEWORKS))
+    framework = declared or framework_of(api)
+    if framework is None:
+        raise ValueError(
+            f"cannot tell which framework python_api {_name(api)} is for; "
+            f"set python_api_framework to one of {', '.join(map(repr, FRAMEWORKS))}"
+        )
+    return framework
+
+
+def _returns(call: Call, out_sig: Sequence[str] | None) -> list[str]:
+    """The outputs that the function returns, in its order: slots, or names inside a list slot."""
+    slots = [slot.name for slot in call.op.outputs]
+    if not out_sig:
+        return slots
+    valid = slots + [name for names in call.output_names.values() for name in names]
+    names = [
+        name if name in valid else call.op.aliases.get(name, name)
+        for name in name_list(out_sig, "python_out_sig")
+    ]
+    for name in names:
+        if name not in valid:
+            raise ValueError(unknown("output", name, valid, "in python_out_sig"))
+    return names
+
+
+def _named(call: Call, returns: Sequence[str], returned: Any) -> Tensors:
+    lists = {slot.name for slot in call.op.outputs if slot.is_list} | set(call.output_names)
+    lone = not isinstance(returned, tuple | list) or (len(returns) == 1 and returns[0] in lists)
+    # Values past the op's outputs, like the indices of torch.max, are dropped.
+    values = dict(zip(returns, (returned,) if lone else returned, strict=False))
+    by_slot = tuple(values.pop(slot.name, None) for slot in call.op.outputs)
+    return call.named_outputs(by_slot[0] if len(by_slot) == 1 else by_slot, partial=True) | values
+
+
+def _binding(call: Call, api: Any, framework: str, given: Collection[str], outputs: Sequence[str]) -> Binding:
+    """The call of the overload that takes most attrs, among those that lose none that matters."""
+    target = api.func if isinstance(api, functools.partial) else api
+    own = is_native(target)
+    implied = implied_by_name(getattr(target, "__name__", ""))
+    bindings, reasons = [], []
+    for signature in _signatures(api, framework):
+        try:
+            bindings.append(bind(call, signature, framework, own, given))
+        except MismatchError as error:
+            reasons.append(str(error))
+    for binding in sorted(bindings, key=lambda binding: len(binding.unmapped)):
+        unmapped = {n: v for n, v in binding.unmapped.items() if n not in implied or implied[n] != v}
+        lost = [name for name, value in unmapped.items() if _matters(call, name, value, outputs)]
+        if not lost:
+            return binding
+        reasons.insert(
+            0, f"has no parameter for the attr {lost[0]}={unmapped[lost[0]]!r}, which changes the result"
+        )
+    raise ValueError(
+        f"python_api {_name(api)} {reasons[0]}; wrap it in a function that takes the inputs of op "
+        f"{call.op.name!r} and its attrs by name ({', '.join(call.attrs) or 'it has none'})"
+    )
+
+
+def _signatures(api: Any, framework: str) -> list[inspect.Signature]:
+    signature = signature_of(api) or _INPUTS_ONLY
+    if framework != "numpy" and all(
+        p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()
+    ):
+        target, preset = (api.func, api.keywords) if isinstance(api, functools.partial) else (api, {})
+        overloads = adapter_for(framework).signatures(target) if is_native(target) else []
+        if overloads := [_preset(s, preset) for s in overloads if preset.keys() <= s.parameters.keys()]:
+            return overloads
+    return [signature]
+
+
+def _preset(signature: inspect.Signature, keywords: dict[str, Any]) -> inspect.Signature:
+    """The signature that ``functools.partial`` leaves."""
+    parameters = [
+        p.replace(default=keywords.get(name, p.default)) for name, p in signature.parameters.items()
+    ]
+    return inspect.Signature(parameters, __validate_parameters__=False)
+
+
+def _matters(call: Call, attr: str, value: Any, outputs: Sequence[str]) -> bool:
+    """Ask the op's own kernel whether the attr changes any of ``outputs``."""
+    default = call.op.parameters.attrs.get(attr, REQUIRED)
+    if default is REQUIRED:
+        return True
+    if np.array_equal(np.array(value, dtype=object), np.array(default, dtype=object)):
+        return False
+
+    def run(attrs: dict[str, Any]) -> Tensors:
+        inputs = {name: array.copy() for name, array in call.sample.inputs.items()}
+        with np.errstate(all="ignore"):
+            named = call.named_outputs(call.op.forward(*call.arguments(inputs), **attrs))
+        members = [name for output in outputs for name in call.members(output, named)]
+        return {name: (np.shape(named[name]), np.asarray(named[name]).tobytes()) for name in members}
+
+    declared = run(call.attrs)
+    try:
+        return declared != run(call.attrs | {attr: default})
+    except Exception:  # the inputs do not even fit without the attr
+        return True
+
+
+def _name(api: Any) -> str:
+    return str(getattr(api, "__name__", None) or api)

@@ -1,0 +1,82 @@
+"""The named ways in which a check may excuse a mismatch. ``docs/method.md`` gives the reason for each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
+
+Allowance: TypeAlias = Literal[
+    # Against differences: forward is not exact.
+    "forward rounding",
+    "stored statistic",
+    "coarse outputs",
+    "forward approximation",
+    "unchanged output",
+    "staircase",
+    "other function",
+    # Against differences: backward is not exact.
+    "backward approximation",
+    "backward rounding",
+    "backward scatter",
+    "cancellation",
+    # Against differences: there is no single slope.
+    "subgradient",
+    "shared tie",
+    "swapped tie",
+    "mixed sides",
+    "secant range",
+    "meeting kinks",
+    "close kinks",
+    "singularity",
+    "domain edge",
+    "unconfirmed",
+    # Against a wider run, or expected values.
+    "conditioning",
+    "saved output",
+    "saturation",
+    "own constants",
+    "crossed kink",
+    "absorbed input",
+    "crossed jump",
+    "huge elements",
+    "overflow",
+    "input cast",
+    "16-bit expected values",
+    # In either comparison.
+    "undefined output",
+    "user tolerance",
+]
+Terms: TypeAlias = Mapping[Allowance, Any]  # how much each adds to an allowed error: numbers or arrays
+
+
+class Allowances:
+    """Every excuse passes through here, so that a result can name those that it needed."""
+
+    def __init__(self, withheld: frozenset[Allowance] = frozenset()) -> None:
+        self._withheld = withheld
+        self._used: dict[Allowance, None] = {}
+
+    @property
+    def used(self) -> tuple[Allowance, ...]:
+        return tuple(self._used)
+
+    def offers(self, name: Allowance) -> bool:
+        return name not in self._withheld
+
+    def use(self, name: Allowance) -> bool:
+        """Call this where ``name`` would excuse a mismatch. Tells whether it may."""
+        if self.offers(name):
+            self._used[name] = None
+        return name in self._used
+
+    def total(self, terms: Terms) -> Any:
+        return sum(amount for name, amount in terms.items() if self.offers(name))
+
+    def cover(self, excess: float, terms: Terms) -> bool:
+        """Whether ``terms`` add up to ``excess``. If so, the fewest that do count as used."""
+        if not excess <= self.total(terms):
+            return False
+        for name in sorted(terms, key=terms.__getitem__, reverse=True):
+            if excess > 0 and self.use(name):
+                excess -= terms[name]
+        return True

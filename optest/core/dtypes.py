@@ -1,0 +1,65 @@
+"""The dtypes that optest knows, and how they are spelt."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from optest.core.errors import unknown
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT64: DType = np.dtype(np.float64)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+COMPLEX128: DType = np.dtype(np.complex128)
+COMPLEX64: DType = np.dtype(np.complex64)
+
+FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
+COMPLEXES = (COMPLEX128, COMPLEX64)
+INTEGERS: tuple[DType, ...] = tuple(
+    np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (64, 32, 16, 8)
+)
+BOOL: DType = np.dtype(np.bool_)
+KNOWN = (*FLOATS, *COMPLEXES, *INTEGERS, BOOL)
+_INEXACT = frozenset((*FLOATS, *COMPLEXES))
+
+
+def as_dtype(spec: Any) -> DType:
+    """Read anything that ``np.dtype`` takes, or ``"bfloat16"``, as a native dtype."""
+    try:
+        dtype: DType | None = None if spec is None else np.dtype(spec)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is not None and not dtype.isnative:
+        dtype = dtype.newbyteorder("=")
+    if dtype is None or dtype not in KNOWN:
+        raise ValueError(unknown("dtype", spec, (d.name for d in KNOWN)))
+    return dtype
+
+
+def is_floating(dtype: DType) -> bool:
+    """True for the real and complex floating dtypes: those that can have a gradient."""
+    return dtype in _INEXACT
+
+
+def with_precision(dtype: DType, precision: DType) -> DType:
+    """``dtype`` at the precision of another: complex stays complex, and real stays real."""
+    if dtype.kind == "c":
+        return COMPLEX128 if precision in (FLOAT64, COMPLEX128) else COMPLEX64
+    return {COMPLEX128: FLOAT64, COMPLEX64: FLOAT32}.get(precision, precision)
+
+
+def doubled(array: Array) -> Array:
+    """A copy in float64, or in complex128."""
+    return np.array(array, with_precision(array.dtype, FLOAT64), order="C")
+
+
+def from_bfloat16_bits(bits: Array) -> Array:
+    """Read uint16 values as the bits of bfloat16 values."""
+    return np.array(bits, dtype=np.uint16, order="C").view(BFLOAT16)

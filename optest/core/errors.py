@@ -1,0 +1,84 @@
+"""The signals of a check, and the wording of a misspelt name."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Names: TypeAlias = str | Iterable[str]  # one name, or a list, tuple or set of them
+
+# More names than this are not listed in a message.
+MOST_NAMES = 12
+# difflib's ratio for one slip in a name of five letters.
+NEAR_SPELLING = 0.8
+
+
+class CheckError(AssertionError):
+    """The kernel is wrong, or breaks its contract."""
+
+
+class WeakCheckWarning(UserWarning):
+    """The check passed, but could not have failed or left elements unverified."""
+
+
+class ContractError(Exception):
+    """A kernel returned something of the wrong structure. Checks turn this into a failure."""
+
+    def __init__(self, text: str, tensor: str | None = None, returned: Any = None) -> None:
+        super().__init__(text)
+        self.tensor, self.returned = tensor, returned
+
+
+def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> str:
+    """Say that ``name`` is no valid ``kind``, and give the nearest name that is."""
+    from difflib import get_close_matches
+
+    names = list(dict.fromkeys(valid))
+    text = f"unknown {kind} {name!r}{where and ' ' + where}"
+    if not names:
+        return f"{text}; there is none"
+    folded = {n.lower(): n for n in reversed(names)}
+    nearest = folded[get_close_matches(str(name).lower(), folded, n=1, cutoff=0)[0]]
+    listing = f" Valid: {', '.join(names)}." if 1 < len(names) <= MOST_NAMES else ""
+    return f"{text}; did you mean {nearest!r}?{listing}"
+
+
+def keyword_error(function: Callable[..., Any], keywords: Iterable[str]) -> TypeError | None:
+    """The error for the first of ``keywords`` that ``function`` does not take."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return None
+    valid = [name for name in parameters if name != "self"]
+    for name in keywords:
+        if name not in valid:
+            return TypeError(unknown("keyword", name, valid, f"of {function.__name__}()"))
+    return None
+
+
+def suggests_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    """A misspelt keyword's error gives the nearest valid one."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except TypeError:
+            if misspelt := keyword_error(function, kwargs):
+                raise misspelt from None
+            raise
+
+    return call
+
+
+def name_list(names: object, what: str) -> list[str]:
+    """Read one name or a collection of names. A set is sorted, so that runs agree."""
+    if isinstance(names, str):
+        return [names]
+    listed: list[Any] = list(names) if isinstance(names, Iterable) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"{what} must be a name, or a list, tuple or set of names, not {names!r}")
+    return sorted(listed) if isinstance(names, set | frozenset) else list(dict.fromkeys(listed))

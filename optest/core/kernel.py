@@ -1,0 +1,77 @@
+"""The one shape in which checks see every implementation: a forward/backward pair over named arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from optest.core.dtypes import Array, DType, is_floating, with_precision
+
+Arrays: TypeAlias = dict[str, Array]
+Forward: TypeAlias = Callable[[Arrays], Arrays]
+Backward: TypeAlias = Callable[[Arrays, Arrays, Arrays], dict[str, Array | None]]
+
+
+def copies(arrays: Arrays) -> Arrays:
+    return {name: array.copy() for name, array in arrays.items()}
+
+
+def grad_name(name: str) -> str:
+    return f"{name}@GRAD"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One implementation of an op with its attrs bound.
+
+    ``forward(inputs)`` gives the outputs. ``backward(douts, outs, inputs)`` gets a cotangent for every
+    output, zeros for those that are not checked, and gives the gradients by input name.
+    Arrays are NumPy's, writable, and may be strided. Checks call it in wider dtypes too.
+
+    ``second_order(checked, outputs)`` gives the backward as a kernel of its own. Its inputs are this
+    kernel's plus ``grad_name(o)`` for each of ``outputs``; its outputs are ``grad_name(x)`` for each
+    of ``checked``.
+    """
+
+    name: str
+    forward: Forward
+    backward: Backward | None
+    dtypes: tuple[DType, ...] | None = None
+    device: str = "cpu"
+    contiguous: bool = False
+    in_place: bool = False
+    # A framework's function: a None gradient means zero, and refusing strided arrays is no weakness.
+    autograd: bool = False
+    second_order: Callable[[Sequence[str], Sequence[str]], Kernel] | None = None
+    # A backward rule runs the op's own forward, so its outputs show nothing new.
+    borrows_forward: bool = False
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The data that a check runs a kernel on."""
+
+    op: str
+    inputs: Arrays
+    dtype: DType
+    seed: int
+    # Inputs that keep their dtype when the others are widened, unless their gradient is checked.
+    exact: frozenset[str] = frozenset()
+    # The inputs as declared, for those that the test's dtype cast.
+    originals: Arrays = field(default_factory=dict)
+
+
+def refusal(supported: tuple[DType, ...] | None, sample: Sample) -> str | None:
+    """Why a kernel that takes only ``supported`` may not be handed the test's inputs, if it may not."""
+    if supported is None:
+        return None
+    if sample.dtype not in supported:
+        return f"it takes {', '.join(d.name for d in supported)}, not {sample.dtype}"
+    for name, array in sample.inputs.items():
+        if array.dtype in supported or not is_floating(array.dtype) or name in sample.exact:
+            continue
+        # A complex kernel may have real arguments of its own precision.
+        if sample.dtype.kind != "c" or with_precision(sample.dtype, array.dtype) not in supported:
+            return f"it takes {', '.join(d.name for d in supported)}, but {name} is {array.dtype}"
+    return None

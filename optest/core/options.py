@@ -1,0 +1,83 @@
+"""What a caller may ask of a check, validated."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import isfinite
+from numbers import Integral, Real
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from optest.core.errors import unknown
+from optest.core.kernel import Arrays
+
+Ties: TypeAlias = Literal["any", "strict"]
+# One array for each of some names: in their order, or by name.
+UserArrays: TypeAlias = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
+
+
+def require_number(name: str, value: object, *, positive: bool = False) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not isfinite(value) or value < 0 or (positive and value == 0):
+        rule = "positive" if positive else "non-negative"
+        raise ValueError(f"{name} must be a finite, {rule} number, not {value!r}")
+
+
+def switch(name: str, value: object) -> bool:
+    """Read an on/off option. A tolerance that slipped into its position must not switch it on."""
+    if value is not None and not (isinstance(value, Integral | np.bool_) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    atol: float | None = None
+    rtol: float | None = None
+    skipped: frozenset[str] = frozenset()
+    equal_nan: bool = False
+    expected: Arrays | None = None  # the test's values
+
+    def __post_init__(self) -> None:
+        require_number("atol", self.atol)
+        require_number("rtol", self.rtol)
+
+
+@dataclass(frozen=True)
+class GradOptions:
+    checked: tuple[str, ...]
+    outputs: tuple[str, ...] | None = None  # None: every floating output
+    max_relative_error: float | None = None
+    atol: float | None = None
+    delta: float | None = None
+    exhaustive: bool = False
+    ties: Ties = "any"
+    in_place: bool = False
+    numeric: bool = True  # false where backward is not forward's derivative by design
+    cotangents: Arrays | None = None  # the user's, one for each of ``outputs``
+    expected: Arrays | None = None  # the user's gradients: for those cotangents, or of the outputs' mean
+
+    def __post_init__(self) -> None:
+        require_number("max_relative_error", self.max_relative_error)
+        require_number("atol", self.atol)
+        require_number("numeric_grad_delta", self.delta, positive=True)
+        switch("in_place", self.in_place)
+        switch("exhaustive", self.exhaustive)
+        if self.ties not in get_args(Ties):
+            raise ValueError(unknown("value of ties", self.ties, get_args(Ties)))
+        if not self.checked:
+            raise ValueError("inputs_to_check is empty: name at least one input whose gradient to check")
+        if self.outputs is not None and not self.outputs:
+            raise ValueError("output_names is empty: name at least one output")
+
+    @property
+    def user_tolerance(self) -> str:
+        """As the test wrote it. Empty if it gave none."""
+        given = {"max_relative_error": self.max_relative_error, "atol": self.atol}
+        return " and ".join(f"{name}={value:g}" for name, value in given.items() if value)

@@ -1,0 +1,33 @@
+"""What a door asks for: everything that ``optest.run.run`` needs to make one check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from optest.core.kernel import Kernel, Sample
+from optest.core.options import GradOptions, OutputOptions
+from optest.core.result import CheckName
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The test that a check belongs to."""
+
+    test: str
+    replay: Callable[[], str]  # the command that runs it again
+
+
+@dataclass(frozen=True)
+class Plan:
+    check: CheckName
+    sample: Sample
+    kernels: tuple[Kernel, ...]  # those to check
+    options: OutputOptions | GradOptions
+    origin: Origin
+    # What they may be compared with. ``run`` chooses among these.
+    reference: Kernel | None = None  # the test's
+    own: Kernel | None = None  # the op's registered kernel, whether it is among ``kernels`` or not
+    forward_rule: Callable[[], Kernel | None] | None = None
+    not_run: tuple[tuple[str, str], ...] = ()  # each implementation's name, and the reason
+    weaknesses: tuple[str, ...] = ()  # of the declaration itself

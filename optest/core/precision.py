@@ -1,0 +1,135 @@
+"""The table of precisions: what each floating format is, and how much error the checks grant it.
+
+The limits are empirical: each sits between the right and the wrong kernels of ``tests/zoo``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import ml_dtypes
+
+from optest.core import dtypes
+from optest.core.dtypes import Array, DType
+
+
+@dataclass(frozen=True, eq=False)
+class Precision:
+    """One row. Unless a comment says otherwise, a limit is relative to the value that it is for."""
+
+    dtype: DType  # the real dtype
+    width: Literal["double", "single", "half"]
+    eps: float  # the gap between 1 and the next value
+    underflow: float  # the size below which a result may be lost
+
+    # A gradient against differences.
+    formula_error: float  # of an element plus a typical one, so about a sixth of what must show
+    tail_error: float  # of an element that is tiny beside a typical one
+    max_noise: float  # rougher than this, forward jumps; a few bfloat16 roundings
+
+    # A backward that works in this precision, whatever it is handed.
+    backward_roundings: float  # its error, in eps
+    scatter_factor: float  # how many times two samples of its scatter cover that scatter's tail
+    max_scatter: float  # a larger change under a jitter is a kink
+    max_cancellation: float  # the same, relative to the size of terms that cancel
+
+    # A result in this precision against a wider one.
+    output_error: float
+    gradient_error: float  # right kernels need up to 18 eps in float32, and 3.6 eps in 16 bits
+    repeat_error: float  # a sum in another order: far above one rounding, far below a stale value
+    argument_roundings: float  # a stable kernel is exact for arguments this many eps away
+    kink_distance: float  # how far its rounding may move an intermediate across a kink
+
+    @cached_property
+    def largest(self) -> float:
+        return float(ml_dtypes.finfo(self.dtype).max)
+
+    def __lt__(self, other: Precision) -> bool:
+        """Finer comes first, so ``max`` gives the narrowest."""
+        return self.eps < other.eps
+
+    def __repr__(self) -> str:
+        return f"<Precision {self.dtype}>"
+
+
+FP64 = Precision(
+    dtypes.FLOAT64,
+    "double",
+    eps=2.0**-52,
+    underflow=2.0**-1022,
+    formula_error=1.5e-7,
+    tail_error=0.01,
+    max_noise=2.0**-6,
+    backward_roundings=2**10,
+    scatter_factor=64,
+    max_scatter=1e-4,
+    max_cancellation=2.0**-30,
+    output_error=1e-10,
+    gradient_error=1.5e-7,  # two float64 kernels may differ as a formula may
+    repeat_error=2.0**-18,
+    argument_roundings=8,
+    kink_distance=2.0**-38,
+)
+FP32 = Precision(
+    dtypes.FLOAT32,
+    "single",
+    eps=2.0**-23,
+    underflow=2.0**-126,  # hardware may flush subnormals to zero
+    formula_error=1.5e-6,  # such kernels use approximations that are good to float32
+    tail_error=0.15,
+    max_noise=2.0**-6,
+    backward_roundings=32,
+    scatter_factor=2,
+    max_scatter=0.02,
+    max_cancellation=2.0**-13,
+    output_error=5e-6,
+    gradient_error=48 * 2.0**-23,
+    repeat_error=2.0**-12,
+    argument_roundings=8,
+    kink_distance=8 * 2.0**-23,
+)
+
+
+def _half(dtype: DType, eps: float, underflow: float) -> Precision:
+    return Precision(
+        dtype,
+        "half",
+        eps,
+        underflow,
+        formula_error=FP32.formula_error,
+        tail_error=FP32.tail_error,
+        max_noise=2.0**-5,
+        backward_roundings=2,
+        scatter_factor=0.5,
+        max_scatter=0.25,
+        max_cancellation=2.0**-5,
+        output_error=1.5 * eps,
+        gradient_error=5 * eps,
+        repeat_error=8 * eps,
+        argument_roundings=1,
+        kink_distance=2 * eps,
+    )
+
+
+FP16 = _half(dtypes.FLOAT16, 2.0**-10, underflow=2.0**-24)  # hardware keeps its subnormals
+BF16 = _half(dtypes.BFLOAT16, 2.0**-7, FP32.underflow)
+
+_BY_DTYPE = {row.dtype: row for row in (FP64, FP32, FP16, BF16)}
+_BY_DTYPE |= {dtypes.COMPLEX128: FP64, dtypes.COMPLEX64: FP32}
+
+
+def precision_of(dtype: DType) -> Precision:
+    return _BY_DTYPE[dtype]
+
+
+def narrowest(*groups: Mapping[str, Array]) -> Precision:
+    """The narrowest precision among floating arrays, or float64 if there are none."""
+    return max((_BY_DTYPE.get(a.dtype, FP64) for arrays in groups for a in arrays.values()), default=FP64)
+
+
+def like_half(eps: float) -> Precision:
+    """A 16-bit precision whose eps was measured."""
+    return replace(BF16, eps=min(eps, BF16.eps))

@@ -1,0 +1,175 @@
+"""Every call of a kernel: counted, repeatable, vetted, and in as wide a dtype as the kernel takes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from optest.core import dtypes
+from optest.core.dtypes import Array
+from optest.core.errors import ContractError
+from optest.core.kernel import Arrays, Kernel, Sample, copies
+from optest.core.precision import FP32, FP64, Precision, precision_of
+from optest.core.seeding import GeneratorStates
+
+T = TypeVar("T")
+
+
+class OutOfCalls(BaseException):
+    """The budget is spent. Not an ``Exception``, which a check would take for the kernel's own."""
+
+
+@dataclass
+class Budget:
+    """The calls that a check has made, to its kernel and its reference together."""
+
+    spent: int = 0
+    limit: int = sys.maxsize
+
+
+class Runner:
+    """Each call starts from the same state of the global generators, which ``with`` restores at its end.
+
+    The kernel may overwrite what it is handed, and may reuse the buffers that it returns.
+    """
+
+    def __init__(self, kernel: Kernel, sample: Sample, beside: Runner | None = None) -> None:
+        """A runner ``beside`` another shares its random numbers and its budget."""
+        self.kernel, self.sample = kernel, sample
+        self.calls = 0
+        self.ran = [sample.dtype]
+        self.budget: Budget = beside.budget if beside else Budget()
+        self._generators: GeneratorStates = beside._generators if beside else GeneratorStates()
+
+    def __enter__(self) -> Runner:
+        self._quiet = np.errstate(all="ignore")
+        self._quiet.__enter__()
+        return self
+
+    def __exit__(self, *raised: Any) -> None:
+        self._generators.restore()
+        self._quiet.__exit__(*raised)
+
+    @contextmanager
+    def resumed(self, calls: int) -> Iterator[None]:
+        """A new budget of ``calls``, after the check is over. It leaves the generators as they are now."""
+        now, self.budget.spent, self.budget.limit = GeneratorStates(), 0, calls
+        self._generators.restore()
+        try:
+            with self:
+                yield
+        finally:
+            now.restore()
+
+    def outputs(self, inputs: Arrays) -> Arrays:
+        """``forward``, with copies both ways."""
+        return copies(self.forward(copies(inputs)))
+
+    def attempt(self, inputs: Arrays) -> Arrays | None:
+        """``outputs``, or None where forward raises: outside its domain, or in a dtype that it lacks."""
+        try:
+            return self.outputs(inputs)
+        except Exception:
+            return None
+
+    def forward(self, inputs: Arrays, occasion: str = "") -> Arrays:
+        returned = self.call("forward", occasion, self.kernel.forward, inputs)
+        return {name: _as_array(value, f"forward's {name}") for name, value in returned.items()}
+
+    def backward(
+        self, douts: Arrays, outs: Arrays, inputs: Arrays, wanted: tuple[str, ...], occasion: str = ""
+    ) -> Arrays:
+        """The ``wanted`` gradients, each of its input's shape."""
+        assert self.kernel.backward is not None
+        shapes = {name: inputs[name].shape for name in wanted}
+        returned = self.call("backward", occasion, self.kernel.backward, douts, outs, inputs)
+        gradients = {}
+        for name, shape in shapes.items():
+            value = returned.get(name)
+            if value is None and not self.kernel.autograd:
+                raise ContractError(f"backward returned None for {name}, whose gradient is checked", name)
+            gradient = (
+                np.zeros(shape, inputs[name].dtype)
+                if value is None
+                else _as_array(value, f"{name}'s gradient")
+            )
+            if gradient.shape != shape:
+                text = f"the gradient of {name} has shape {gradient.shape}, but {name} has shape {shape}"
+                raise ContractError(text, name, gradient)
+            gradients[name] = gradient
+        return gradients
+
+    def wider(
+        self, run: Callable[[Arrays], T | None], checked: tuple[str, ...] = ()
+    ) -> Iterator[tuple[Precision, T]]:
+        """``run`` on the inputs in each wider precision in which it gives a result, widest first."""
+        own = self.sample.inputs
+        for precision in filter(self.supports, (FP64, FP32)):
+            inputs = self.widened(own, precision, checked)
+            if all(inputs[name] is own[name] for name in own):
+                continue
+            try:
+                result = run(inputs)
+            except Exception:  # the kernel takes only its own dtype
+                continue
+            if result is not None:
+                self.ran.append(dtypes.with_precision(self.sample.dtype, precision.dtype))
+                yield precision, result
+
+    def supports(self, precision: Precision) -> bool:
+        supported = self.kernel.dtypes
+        return supported is None or dtypes.with_precision(self.sample.dtype, precision.dtype) in supported
+
+    def widened(self, inputs: Arrays, precision: Precision, checked: tuple[str, ...] = ()) -> Arrays:
+        """Exact inputs keep their dtype, unless their gradient is ``checked``."""
+
+        def widen(name: str, array: Array) -> Array:
+            if not dtypes.is_floating(array.dtype) or (name in self.sample.exact and name not in checked):
+                return array
+            narrower = precision_of(array.dtype) > precision
+            return array.astype(dtypes.with_precision(array.dtype, precision.dtype)) if narrower else array
+
+        return {name: widen(name, array) for name, array in inputs.items()}
+
+    def call(self, direction: str, occasion: str, function: Callable[..., T], *arguments: Arrays) -> T:
+        """One call of the kernel's ``function``, whose result is not vetted."""
+        if self.budget.spent >= self.budget.limit:
+            raise OutOfCalls
+        if self.budget.spent:
+            self._generators.restore()
+        self.budget.spent += 1
+        self.calls += 1
+        try:
+            return function(*arguments)
+        except ContractError:
+            raise
+        except Exception as error:
+            inputs = ", ".join(f"{name} {a.dtype}{list(a.shape)}" for name, a in arguments[-1].items())
+            kernel = f"{direction} of {self.sample.op!r} ({self.kernel.name})"
+            _annotate(error, f"raised by the {kernel}, called {occasion and occasion + ', '}with {inputs}")
+            raise
+
+
+def _annotate(error: Exception, note: str) -> None:
+    """Add to an exception's text, keeping its type and its traceback."""
+    if type(error).__str__ is BaseException.__str__ and len(error.args) <= 1:
+        error.args = (f"{error}\n{note}" if error.args else note,)
+    elif hasattr(error, "add_note"):
+        error.add_note(note)
+    else:
+        error.args = (*error.args, note)
+
+
+def _as_array(value: Any, what: str) -> Array:
+    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic | int | float | complex) else None
+    if array is not None and not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array is None or array.dtype not in dtypes.KNOWN:
+        found = type(value).__name__ if array is None else f"array of dtype {array.dtype}"
+        raise ContractError(f"{what} is a {found}, but a numeric NumPy array is due")
+    return array

@@ -1,0 +1,1 @@
+"""The registry, and reading what a test declares into a plan."""

@@ -1,0 +1,74 @@
+"""A TestCase whose random data depends on its name and OPTEST_SEED, and on nothing else."""
+
+from __future__ import annotations
+
+import unittest
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from optest.core.errors import WeakCheckWarning
+from optest.core.plan import Origin
+from optest.core.seeding import seed_for, seeded
+from optest.report.replay import replay_command
+from optest.report.signals import drop_own_frames
+
+__unittest = True
+__tracebackhide__ = True
+
+_setting_up: set[type] = set()
+
+
+class SeededCase(unittest.TestCase):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "setUpClass" in vars(cls) or not hasattr(cls.setUpClass, "_optest_seeded"):
+            cls.setUpClass = classmethod(_seeded_set_up(cls))  # type: ignore[method-assign,assignment]
+
+    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        with seeded(seed_of(self)):
+            return super().run(result)
+
+    def debug(self) -> None:
+        with seeded(seed_of(self)):
+            super().debug()
+
+    def _callTestMethod(self, method: Callable[[], object]) -> None:
+        try:
+            super()._callTestMethod(method)  # type: ignore[misc]
+        except (AssertionError, WeakCheckWarning) as error:
+            # Python 3.10 puts the frame that re-raises back into the traceback.
+            ours = error.__traceback__
+            drop_own_frames(error)
+            if ours:
+                ours.tb_next = error.__traceback__
+            raise
+
+
+def seed_of(test: unittest.TestCase) -> int:
+    return seed_for(type(test).__name__, test._testMethodName)
+
+
+def origin_of(test: unittest.TestCase) -> Origin:
+    method = test._testMethodName
+    return Origin(f"{type(test).__name__}.{method}", partial(replay_command, type(test), method))
+
+
+def _seeded_set_up(owner: Any) -> Callable[[type], None]:
+    own = vars(owner).get("setUpClass")
+
+    def seeded_set_up(cls: type) -> None:
+        # An inherited one is looked up now, as a subclass may have put a mixin in between.
+        set_up = own.__get__(None, cls) if own else super(owner, cls).setUpClass
+        if cls in _setting_up:  # called through super(): seeding again would repeat the same numbers
+            set_up()
+            return
+        _setting_up.add(cls)
+        try:
+            with seeded(seed_for(cls.__name__)):
+                set_up()
+        finally:
+            _setting_up.remove(cls)
+
+    seeded_set_up._optest_seeded = True  # type: ignore[attr-defined]
+    return seeded_set_up

@@ -1,0 +1,26 @@
+"""A tested cause, and experiments that may come to nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+from optest.core.runner import OutOfCalls
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Cause:
+    text: str  # exactly what a test has shown
+    hint: str | None = None  # what to do about it
+
+
+def attempt(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+    """A kernel may refuse the odd arguments of an experiment, which then shows nothing."""
+    try:
+        return function(*args, **kwargs)
+    except (Exception, OutOfCalls):
+        return None

@@ -1,0 +1,139 @@
+"""A gradient that disagrees with differences: its survey, and the hypotheses in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from optest.checks.evidence import WrongFormula
+from optest.checks.flat import FlatPoint
+from optest.core.result import Failure
+from optest.diagnosis import cotangent, dropped, mixups, scaling, special_values, terms
+from optest.diagnosis.cause import Cause, attempt
+from optest.diagnosis.error_map import error_map
+from optest.diagnosis.experiment import REORDERING, Experiment
+from optest.diagnosis.repair import Trial, passes
+from optest.diagnosis.survey import Survey, take_survey
+from optest.numerics.backward_noise import backward_precision
+from optest.numerics.forward_noise import forward_noise
+from optest.numerics.linearization import LARGE
+from optest.numerics.sizes import finite, norm
+from optest.numerics.streams import Stream
+
+# One wrong element among a million takes the check about 170 calls, and may take 250 in all.
+ONE_ELEMENT_CALLS = 72
+# With more than this share of the elements on kinks, too few are left to show a pattern.
+MOSTLY_SMOOTH = 0.5
+
+
+def other_forward(survey: Survey) -> Cause | None:
+    """For a backward that was judged by the differences of another form of the op."""
+    experiment = survey.experiment
+    if experiment.at.function is experiment.flat.function:
+        return None
+    own, theirs = finite(experiment.flat.y.pack(experiment.point.outs)), finite(experiment.point.y)
+    if norm(own - theirs) <= REORDERING * experiment.flat.precision.eps * norm(theirs) or not passes(
+        experiment, Trial()
+    ):
+        return None
+    return Cause("forward differs from what it is compared with; backward is right for this forward")
+
+
+# Where several hold, the first says the most: a dropped output also leaves zeros, and so on.
+HYPOTHESES = (
+    other_forward,
+    special_values.at_own_zero,
+    scaling.all_zero,
+    scaling.truly_zero,
+    scaling.whole_factor,
+    special_values.at_infinity,
+    cotangent.not_linear,
+    dropped.dropped_output,
+    dropped.overwritten,
+    scaling.local_zero,
+    scaling.local_excess,
+    mixups.conjugated,
+    scaling.local_factor,
+    mixups.exchanged,
+    cotangent.collapsed,
+    mixups.misplaced,
+    mixups.wrong_argument,
+    mixups.negated_input,
+    dropped.dropped_part,
+    cotangent.first_slice,
+    terms.missing_link,
+    scaling.line_factors,
+    terms.shared_term,
+    mixups.offset_input,
+    special_values.at_zero,
+    cotangent.rounded,
+)
+ON_KINKS = (special_values.at_zero, special_values.at_infinity, special_values.on_kinks_only)
+
+
+def explain_formula(failure: Failure, evidence: WrongFormula) -> tuple[Failure, Cause | None]:
+    flat, finding = evidence.flat, evidence.finding
+    experiment = _experiment(failure, evidence)
+    element = int(np.ravel_multi_index(failure.index or (0,), experiment.x.shape)) if finding else None
+    survey = take_survey(experiment, element)
+    failure = replace(failure, error_map=partial(error_map, survey))
+    if not survey.errors.count:
+        return failure, None
+    failure = replace(failure, extent=survey.extent)
+    if survey.errors.count == 1 and survey.region and experiment.x.size >= LARGE:
+        flat.runner.budget.limit = ONE_ELEMENT_CALLS
+    # On a kink many values are right, so a pattern shows only in the elements that are off the kinks.
+    smooth = bool((survey.errors.wrong & survey.errors.judged).any())
+    if smooth and survey.measurement.kink.mean() <= MOSTLY_SMOOTH:
+        cause = _first_cause(HYPOTHESES, survey)
+        if cause or not survey.measurement.kink.any():
+            return failure, cause
+        # A repair of fixed elements fails if others lie on the edge of the fault, as on a clamp's bound.
+        nearby, cause = _beside_kinks(failure, survey)
+        return (nearby if cause else failure), cause
+    if not smooth and (cause := _first_cause(ON_KINKS, survey)):
+        kinks = int(survey.measurement.kink.sum())
+        if kinks and survey.errors.finite:
+            counted = f" ({kinks:,} of {experiment.x.size:,} elements are on one)" * (survey.sample is None)
+            failure = replace(failure, extent=f"only on kinks{counted}")
+        return failure, cause
+    return _beside_kinks(failure, survey)
+
+
+def _first_cause(hypotheses: Iterable[Callable[[Survey], Cause | None]], survey: Survey) -> Cause | None:
+    return next(filter(None, (attempt(hypothesis, survey) for hypothesis in hypotheses)), None)
+
+
+def _beside_kinks(failure: Failure, survey: Survey) -> tuple[Failure, Cause | None]:
+    moved = attempt(survey.experiment.moved, special_values.beside(survey.experiment))
+    nearby = attempt(take_survey, moved, None) if moved else None
+    if not nearby or not nearby.errors.count:
+        return failure, None
+    extent = f"just beside the test's point, {nearby.extent}"
+    failure = replace(failure, extent=extent, error_map=partial(error_map, nearby))
+    return failure, _first_cause(HYPOTHESES, nearby)
+
+
+def _experiment(failure: Failure, evidence: WrongFormula) -> Experiment:
+    flat, at, finding = evidence.flat, evidence.at, evidence.finding
+    assert failure.tensor and isinstance(at.point, FlatPoint)
+    k = at.input_of(flat.x.parts[flat.x.names.index(failure.tensor)].start)
+    # The witness's cotangent may cover only the outputs that its element reaches.
+    given = at.cotangent if finding is None or finding.cotangent is None else finding.cotangent
+    cotangent, stream = (
+        np.where(given != 0, given, at.cotangent),
+        Stream(flat.runner.sample.seed + 1).of("diagnosis"),
+    )
+    return Experiment(
+        flat,
+        at,
+        at.point,
+        failure.tensor,
+        cotangent,
+        forward_noise(at, k),
+        backward_precision(at, k).eps,
+        stream,
+    )

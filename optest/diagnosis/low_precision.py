@@ -1,0 +1,163 @@
+"""Kernels that are right in a wide dtype, but run out of range or precision in the test's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from optest.core import dtypes
+from optest.core.dtypes import Array, DType, doubled
+from optest.core.kernel import Arrays, Sample
+from optest.core.precision import precision_of
+from optest.core.result import Failure
+from optest.diagnosis.cause import Cause, attempt
+from optest.diagnosis.errors import Errors
+from optest.diagnosis.regions import FEW_RIGHT
+from optest.numerics.streams import Stream
+
+# Powers of two, which scale exactly: from just out of range to the square of float32's.
+POWERS = (1, 3, 6, 10, 24, 64)
+# Larger powers read better as 2**n.
+LAST_IN_FULL = 10
+# Results agree if they are this many roundings apart, as a share of the element and of a usual one.
+ROUNDINGS = 16
+# Summing in pieces cuts the error of a running sum by their number's root at least; half of that is asked.
+PIECES, LEAST_GAIN = 64, 4.0
+# So few terms a result that no way of adding them can go wrong.
+FEW_TERMS = 4
+# A result within this many subnormal steps of zero has too few bits left to compare.
+VANISHED = 64
+# A value that an overflow has turned into 0 is off by at least this share.
+LOST = 0.5
+
+
+@dataclass(frozen=True)
+class Twins:
+    """One tensor computed in the test's dtype and in a wider one."""
+
+    dtype: DType
+    wide_dtype: DType
+    arguments: Arrays  # in the test's dtypes, by the names that a message uses
+    free: tuple[str, ...]  # the floating arguments that may be changed
+    narrow: Callable[[Arrays], Array]
+    wide: Callable[[Arrays], Array]
+    errors: Errors
+    stream: Stream
+
+    def changed(self, values: Arrays) -> Arrays:
+        return {
+            **self.arguments,
+            **{n: np.asarray(v).astype(self.arguments[n].dtype) for n, v in values.items()},
+        }
+
+    def agree(self, arguments: Arrays) -> bool:
+        actual, truth = self.narrow(arguments), self.wide(arguments)
+        return _close(actual[self.errors.judged], truth[self.errors.judged], self.dtype)
+
+
+def free_inputs(sample: Sample) -> tuple[str, ...]:
+    arrays = sample.inputs.items()
+    return tuple(n for n, a in arrays if dtypes.is_floating(a.dtype) and a.size and n not in sample.exact)
+
+
+def explain_narrow(failure: Failure, twins: Twins) -> tuple[Failure, Cause | None]:
+    if cause := attempt(_out_of_range, twins):
+        return failure, cause
+    cause, errors = attempt(_bad_sum, twins), twins.errors
+    if cause and errors.count < errors.wrong.size <= FEW_RIGHT:
+        # Each of a few long sums has this rounding, and chance decides which of them cross the limit.
+        failure = replace(failure, extent=f"at least {errors.count} of {errors.wrong.size} elements")
+    return failure, cause
+
+
+def _out_of_range(twins: Twins) -> Cause | None:
+    errors = twins.errors
+    seen = _overflow_seen(twins)
+    if errors.finite and not (seen or _overflow_likely(twins)):
+        return None
+    groups = [(name,) for name in twins.free] + [twins.free] * (len(twins.free) > 1)
+    signs = (-1,) if errors.finite else (-1, 1)
+    for sign, power, names in product(signs, POWERS, groups):
+        scaled = twins.changed({n: doubled(twins.arguments[n]) * 2.0 ** (sign * power) for n in names})
+        if attempt(twins.agree, scaled):
+            # exp(-x * x) underflows for a large x, and 1 / x overflows for a small one.
+            unseen = "overflow, underflow or saturation" if sign < 0 else "underflow or overflow"
+            trouble = f"{'overflow' if seen else unseen} at {'large' if sign < 0 else 'small'} values"
+            size = 2**power if power <= LAST_IN_FULL else f"2**{power}"
+            factor = f"{'divided' if sign < 0 else 'multiplied'} by {size}"
+            return Cause(
+                f"{trouble} in {twins.dtype}: it is right in {twins.wide_dtype}, "
+                f"and in {twins.dtype} with {' and '.join(names)} {factor}",
+                "Keep intermediates in a wider dtype, or rearrange the formula so that they stay in range.",
+            )
+    return None
+
+
+def _bad_sum(twins: Twins) -> Cause | None:
+    for name in reversed(twins.free) if twins.errors.finite else ():
+        left = _left_by_pieces(twins, name)
+        if left * LEAST_GAIN <= 1:
+            wider = "float32" if precision_of(twins.dtype).width == "half" else "float64, or pairwise"
+            return Cause(
+                f"a long sum accumulates rounding in {twins.dtype}: it is right in {twins.wide_dtype} "
+                f"and on a few terms, and summing {name} in {PIECES} pieces "
+                f"removes {np.floor(100 - 100 * left):.0f}% of the error",
+                f"Accumulate in {wider}, and round once at the end.",
+            )
+    return None
+
+
+def _left_by_pieces(twins: Twins, name: str) -> float:
+    """The share of the error that stays when the kernel gets a few elements of ``name`` at a time.
+
+    A wrong formula is as wrong in pieces as it is whole; only the rounding of a running sum goes away.
+    """
+    errors, values = twins.errors, doubled(twins.arguments[name])
+    lots = np.random.default_rng(twins.stream.salt()).random(values.shape)
+
+    def piece(low: float, high: float) -> Arrays:
+        return twins.changed({name: np.where((low <= lots) & (lots < high), values, 0)})
+
+    whole = twins.wide(piece(0, 0.5)) + twins.wide(piece(0.5, 1)) - twins.wide(piece(0, 0))
+    additive = (np.abs(whole - errors.expected) <= errors.allowed).all()
+    few = max(min(FEW_TERMS * whole.size / values.size, 1 / PIECES), np.nextafter(lots.min(), 1))
+    if not additive or not twins.agree(piece(0, few)):
+        return 1.0
+    start = twins.narrow(piece(0, 0))
+    total = start + sum(twins.narrow(piece(k / PIECES, (k + 1) / PIECES)) - start for k in range(PIECES))
+    before, after = (np.linalg.norm((a - errors.expected)[errors.wrong]) for a in (errors.actual, total))
+    return float(after / before)
+
+
+def _close(actual: Array, truth: Array, dtype: DType) -> bool:
+    size = np.abs(truth)
+    usual = float(np.sqrt(np.mean(size**2)))
+    lost = precision_of(dtype).underflow
+    limit = ROUNDINGS * precision_of(dtype).eps * (size + usual) + lost
+    # Results that have all but vanished agree whatever the kernel does.
+    return bool(usual > VANISHED * lost and (np.abs(actual - truth) <= limit).all())
+
+
+def _overflow_seen(twins: Twins) -> bool:
+    """Whether NumPy reports one. A compiled kernel, or one that silences NumPy, never does."""
+    seen: list[str] = []
+    with np.errstate(over="call", call=lambda kind, flag: seen.append(kind)):
+        twins.narrow(twins.arguments)
+    return bool(seen)
+
+
+def _overflow_likely(twins: Twins) -> bool:
+    """An overflow can end in a finite result, as in x / inf."""
+    if twins.errors.relative < LOST:
+        return False
+    if twins.dtype != dtypes.FLOAT16:
+        squares = (np.square(doubled(twins.arguments[name])).sum().astype(twins.dtype) for name in twins.free)
+        return any(np.isinf(square) for square in squares)
+    # bfloat16 is as coarse, but has the range.
+    ranged = {
+        n: a.astype(dtypes.BFLOAT16) if a.dtype == dtypes.FLOAT16 else a for n, a in twins.arguments.items()
+    }
+    return _close(twins.narrow(ranged), twins.wide(ranged), dtypes.BFLOAT16)

@@ -1,0 +1,60 @@
+"""An output that differs from its expected values."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from optest.checks.evidence import WrongOutput
+from optest.core.dtypes import Array, doubled
+from optest.core.kernel import Arrays
+from optest.core.result import Failure
+from optest.diagnosis.cause import Cause, attempt
+from optest.diagnosis.errors import Errors
+from optest.diagnosis.low_precision import Twins, explain_narrow, free_inputs
+from optest.diagnosis.regions import guides_for
+from optest.diagnosis.values import described, first_pattern
+from optest.numerics.streams import Stream
+
+
+def explain_output(failure: Failure, evidence: WrongOutput) -> tuple[Failure, Cause | None]:
+    name, inputs, outs = evidence.mismatch.name, evidence.runner.sample.inputs, evidence.outs
+    failure, tensor = described(failure, evidence.mismatch, name, outs[name].dtype, inputs, outs)
+    twins = _right_when_wide(evidence, tensor.errors)
+    if twins is None:
+        return failure, first_pattern(tensor) or attempt(_special_input, tensor.errors, inputs)
+    failure, cause = explain_narrow(failure, twins)
+    if cause is None:
+        note = (
+            f"In {twins.wide_dtype} forward gives the expected values: look at what differs in {twins.dtype}."
+        )
+        failure = replace(failure, notes=(*failure.notes, note))
+    return failure, cause or first_pattern(tensor)
+
+
+def _right_when_wide(evidence: WrongOutput, errors: Errors) -> Twins | None:
+    if evidence.wide is None:
+        return None
+    runner, name, (precision, outs) = evidence.runner, evidence.mismatch.name, evidence.wide
+    if not (np.abs(doubled(outs[name]) - errors.expected) <= errors.allowed)[errors.judged].all():
+        return None
+
+    def run(inputs: Arrays) -> Array:
+        return np.atleast_1d(doubled(runner.outputs(inputs)[name]))
+
+    sample, wide = runner.sample, lambda inputs: run(runner.widened(inputs, precision))
+    stream = Stream(sample.seed + 1).of("diagnosis")
+    return Twins(sample.dtype, precision.dtype, sample.inputs, free_inputs(sample), run, wide, errors, stream)
+
+
+def _special_input(errors: Errors, inputs: Arrays) -> Cause | None:
+    """NaN at exactly the zeros or the infinities of an input."""
+    undefined = np.isnan(errors.actual) & ~np.isnan(errors.expected)
+    if not errors.right.any() or not np.array_equal(undefined, errors.wrong):
+        return None
+    for name, values in guides_for(errors.wrong.shape, inputs).items():
+        for what, mask in (("0", values == 0), ("infinite", np.isinf(values))):
+            if np.array_equal(mask, undefined):
+                return Cause(f"forward gives NaN wherever {name} is {what}, and is right elsewhere")
+    return None

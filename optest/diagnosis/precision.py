@@ -1,0 +1,66 @@
+"""A gradient that differs from a wider backward's, or from another kernel's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from optest.checks.evidence import WrongPrecision
+from optest.checks.flat import Flat
+from optest.core.dtypes import Array, doubled
+from optest.core.kernel import Arrays, copies
+from optest.core.result import Failure
+from optest.diagnosis.cause import Cause
+from optest.diagnosis.errors import SHRINK
+from optest.diagnosis.low_precision import Twins, explain_narrow, free_inputs
+from optest.diagnosis.patterns import Pattern
+from optest.diagnosis.values import GRADIENT, described, first_pattern
+from optest.numerics.streams import COTANGENT, Stream
+
+
+def explain_precision(failure: Failure, evidence: WrongPrecision) -> tuple[Failure, Cause | None]:
+    narrow, wide, cotangent, mismatch = evidence.narrow, evidence.wide, evidence.cotangent, evidence.mismatch
+    name, sample = mismatch.name, narrow.runner.sample
+    dtype, inputs = narrow.inputs[name].dtype, {name: narrow.inputs[name], **narrow.inputs}
+    failure, tensor = described(failure, mismatch, GRADIENT, dtype, inputs, {})
+    labels = {out: "dout" if len(narrow.y.names) == 1 else f"dout({out})" for out in narrow.y.names}
+
+    def arguments(cotangent: Array) -> Arrays:
+        return {**narrow.inputs, **{labels[out]: value for out, value in narrow.y.unpack(cotangent).items()}}
+
+    def run(flat: Flat, given: Arrays) -> Array:
+        inputs = {n: given[n].astype((flat.inputs if flat is wide else given)[n].dtype) for n in flat.inputs}
+        own = all(given[n] is narrow.inputs[n] for n in inputs)
+        outs = copies(flat.origin.outs if own else flat.runner.forward(copies(inputs)))
+        douts = {
+            n: given[labels[n]].astype(a.dtype) if n in labels else np.zeros_like(a) for n, a in outs.items()
+        }
+        return np.atleast_1d(doubled(flat.runner.backward(douts, outs, inputs, (name,))[name]))
+
+    twins = Twins(
+        dtype,
+        wide.inputs[name].dtype,
+        arguments(cotangent),
+        (*free_inputs(sample), *labels.values()),
+        partial(run, narrow),
+        partial(run, wide),
+        tensor.errors,
+        Stream(sample.seed + 1).of("diagnosis"),
+    )
+
+    def lasts(pattern: Pattern) -> bool:
+        """A sum that stalls looks like a factor, but only under the cotangent that stalled it."""
+        fresh = arguments(narrow.origin.defined_part(COTANGENT * twins.stream.signed(cotangent.size)))
+        actual, truth, wrong = twins.narrow(fresh), twins.wide(fresh), tensor.errors.wrong
+        left, error = (np.linalg.norm(v[wrong]) for v in (pattern.residual(actual, truth), actual - truth))
+        return bool(error and left * SHRINK <= error)
+
+    if wide.runner is not narrow.runner:  # another kernel, which says nothing of this one in a wider dtype
+        return failure, first_pattern(tensor, lasts)
+    failure, cause = explain_narrow(failure, twins)
+    if cause:
+        return failure, cause
+    note = f"Look at what backward does differently in {dtype} and in {twins.wide_dtype}."
+    return replace(failure, notes=(*failure.notes, note)), first_pattern(tensor, lasts)

@@ -1,0 +1,173 @@
+"""Gradients that are right but for a factor, or zero where they should not be, or the reverse."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from optest.core.dtypes import Array
+from optest.diagnosis.cause import Cause
+from optest.diagnosis.errors import ENOUGH, SHRINK, varied
+from optest.diagnosis.experiment import Experiment
+from optest.diagnosis.factors import SAFETY, Factor, fit_factor
+from optest.diagnosis.measuring import BARS, Measurement
+from optest.diagnosis.rearranging import long_axes
+from optest.diagnosis.regions import place_words
+from optest.diagnosis.repair import Trial, fits, mends, passes
+from optest.diagnosis.survey import Survey
+from optest.numerics.linearization import LARGE
+from optest.numerics.sizes import finite, typical
+
+# How far the input moves to see whether a factor is constant. The second is for narrow domains.
+ELSEWHERE = (2.0**-4, 2.0**-9)
+# An element beyond this many times the input's scale moves no further than one of that size.
+OUTLYING = 4
+
+
+def all_zero(survey: Survey) -> Cause | None:
+    experiment = survey.experiment
+    if experiment.analytic.any() or experiment.vjp(experiment.fresh()).any():
+        return None
+    return Cause(
+        f"a factor of 0: backward returns all zeros for {experiment.name} at these inputs, whatever dout is"
+    )
+
+
+def truly_zero(survey: Survey) -> Cause | None:
+    experiment = survey.experiment
+    if not survey.errors.finite or not mends(survey, lambda a: np.zeros_like(a.inputs[experiment.name])):
+        return None
+    text = f"the true gradient is zero throughout: the outputs do not change with {experiment.name} here"
+    if any(
+        d.shape == experiment.x.shape and experiment.same(experiment.analytic, d)
+        for d in experiment.arguments.douts.values()
+    ):
+        text += ", but backward passes dout through"
+    return Cause(text)
+
+
+def whole_factor(survey: Survey) -> Cause | None:
+    return (
+        None if survey.partial else _factor(survey, np.ones(survey.experiment.x.shape, bool), "the gradient")
+    )
+
+
+def local_factor(survey: Survey) -> Cause | None:
+    if not survey.partial:
+        return None
+    where = _where(survey, survey.errors.right)
+    return _factor(survey, survey.suspects, f"{where}, and only there, the gradient")
+
+
+def local_zero(survey: Survey) -> Cause | None:
+    experiment, errors = survey.experiment, survey.errors
+    mask = survey.suspects & (errors.actual == 0)
+    if (
+        not survey.partial
+        or errors.actual[errors.wrong].any()
+        or experiment.vjp(experiment.fresh())[mask].any()
+    ):
+        return None
+    shaped = mask.reshape(experiment.arguments.inputs[experiment.name].shape)
+    if not passes(experiment, Trial(confine=lambda step: np.where(shaped, 0, step))):
+        return None
+    where = _where(survey, errors.actual != 0)
+    return Cause(f"a factor of 0: backward leaves the gradient zero {where}, and is right elsewhere")
+
+
+def local_excess(survey: Survey) -> Cause | None:
+    experiment, errors = survey.experiment, survey.errors
+    mask = survey.suspects & (np.abs(errors.expected) <= errors.allowed)
+    if (
+        not survey.partial
+        or not errors.finite
+        or not mends(survey, lambda a: np.where(mask, 0, experiment.backward(a)))
+    ):
+        return None
+    where = _where(survey, errors.judged & (np.abs(errors.expected) > errors.allowed))
+    return Cause(
+        f"the true gradient is zero {where}, but backward gives one; it is right elsewhere",
+        "Mask the gradient as forward masks these elements.",
+    )
+
+
+def line_factors(survey: Survey) -> Cause | None:
+    """A statistic of each row, or a weight of each column, left out or applied twice."""
+    experiment, errors = survey.experiment, survey.errors
+    axes = long_axes(errors.wrong.shape)
+    for axis in reversed(axes) if survey.sample is None and len(axes) > 1 else ():
+        counts = errors.wrong.sum(axis)
+        inputs = 1 + np.count_nonzero(np.diff(np.sort(experiment.x, axis), axis=axis), axis)
+        if not errors.finite or np.median(np.minimum(counts, inputs)[counts > 0]) < ENOUGH:
+            continue
+        actual = np.where(errors.judged, errors.actual, 0)
+        ratio = finite(
+            (actual.conj() * errors.expected).sum(axis, keepdims=True).real
+            / (np.abs(actual) ** 2).sum(axis, keepdims=True)
+        )
+        if fits(survey, actual * ratio - errors.expected) and _scaled_passes(experiment, ratio):
+            return Cause(f"each line along axis {axis} of the gradient is right but for a factor of its own")
+    return None
+
+
+def _scaled_passes(experiment: Experiment, ratio: Array) -> bool:
+    return passes(experiment, Trial(lambda a: experiment.backward(a) * ratio))
+
+
+def _factor(survey: Survey, mask: Array, subject: str) -> Cause | None:
+    experiment, errors = survey.experiment, survey.errors
+    arrays = {
+        experiment.name: experiment.arguments.inputs[experiment.name],
+        **experiment.arguments.inputs,
+        **experiment.point.outs,
+    }
+    shares = survey.measurement.error.reshape(mask.shape)[errors.wrong] / np.abs(
+        errors.expected[errors.wrong]
+    )
+    factor = fit_factor(errors, arrays, max(experiment.precision, 2 * typical(shares)))
+    if factor is None:
+        return None
+    ratio = np.where(mask, 1 / factor.value, 1)
+    if not fits(survey, experiment.analytic * ratio - errors.expected):
+        return None
+    # Any wrong value is some multiple of the right one: it takes many inputs, or another, to show a factor.
+    constant = _stays(survey, factor)
+    if not (constant or varied(experiment.x[errors.wrong])) or not _scaled_passes(experiment, ratio):
+        return None
+    text = f"{subject} is {factor.times('the true one')}"
+    if constant is None:
+        return Cause(text)
+    return Cause(
+        f"a constant factor: {text}" if constant else f"{text}, but the factor changes with {experiment.name}"
+    )
+
+
+def _stays(survey: Survey, factor: Factor) -> bool | None:
+    """Whether a wrong element has the same factor at another input. None if that cannot be told."""
+    experiment, errors = survey.experiment, survey.errors
+    clarity = np.where(errors.wrong & errors.judged, finite(np.abs(errors.expected) / errors.allowed), 0)
+    element = int(clarity.argmax())
+    size = np.minimum(
+        np.where(experiment.x == 0, experiment.scale, np.abs(finite(experiment.x))),
+        OUTLYING * experiment.scale,
+    )
+    for distance in ELSEWHERE:
+        offset, drifts = experiment.packed(distance * size * experiment.signs()), []
+        # Either way will do: the other may leave the range of values that is wrong.
+        for moved in filter(None, (experiment.moved(sign * offset) for sign in (1, -1))):
+            measurement = Measurement(moved, survey.measurement.lanes)
+            measurement.steps = survey.measurement.steps[: 1 if experiment.x.size >= LARGE else None]
+            measurement.start(element)
+            truth, analytic = measurement.truth[element], moved.analytic.reshape(-1)[element]
+            doubt = BARS * abs(factor.value) * measurement.error[element] + SAFETY * factor.doubt * abs(truth)
+            if doubt < abs((factor.value - 1) * truth) / SHRINK:
+                doubt += 2 * experiment.formula_error * abs(analytic)
+                drifts.append(abs(analytic - factor.value * truth) / doubt)
+                if drifts[-1] <= 1:
+                    return True
+        if drifts:
+            return False if min(drifts) > SHRINK else None
+    return None
+
+
+def _where(survey: Survey, exceptions: Array) -> str:
+    return place_words(survey.region, survey.errors.count, exceptions)

@@ -1,0 +1,58 @@
+"""How far an element of a gradient may be from exact differences: a mixed relative and absolute tolerance.
+
+The arguments are numbers or arrays. ``size`` is that of the terms that the element sums, ``weight`` the largest
+cotangent among the outputs that it reaches, and ``output`` the largest of those outputs times its cotangent.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from optest.core.allowances import Terms
+from optest.numerics.backward_noise import backward_precision
+from optest.numerics.linearization import Linearization, unsaturated_gradient
+from optest.numerics.sizes import HIGH_QUARTILE, LOW_DECILE, typical
+
+# A gap of this many error estimates, seen at two sets of steps, is not chance.
+CONFIRMED = 4.0
+# Slopes above 1 that are this many times the small ones lie near a pole (empirical).
+POLE = 64
+
+
+def allowed_error(at: Linearization, k: int, size: Any, weight: Any, output: Any) -> Any:
+    """All of it, for elements of input ``k``. Backward's scatter is measured apart, for each cotangent."""
+    terms = {**formula_terms(at, k, size, weight, output), **rounding_terms(at, k, size, weight)}
+    return at.tolerance.precision.formula_error * size + at.tolerance.allowances.total(terms)
+
+
+def formula_terms(at: Linearization, k: int, size: Any, weight: Any, output: Any) -> Terms:
+    """The allowances that cost no kernel call."""
+    tolerance, usual = at.tolerance, weight * at.cached(("usual slope", k), lambda: _usual_slope(at, k))
+    share = tolerance.precision.formula_error
+    # An approximation that is good to a share of the output has a slope that is good to about that share.
+    tail = tolerance.precision.tail_error * size + share * output / min(at.scales[k], 1.0)
+    return {
+        "backward approximation": np.minimum(share * usual, tail),
+        "user tolerance": tolerance.relative * np.maximum(size, usual) + tolerance.absolute,
+    }
+
+
+def rounding_terms(at: Linearization, k: int, size: Any, weight: Any) -> Terms:
+    """The allowances for the precision that backward is found to work in."""
+    precision, part = backward_precision(at, k), at.function.inputs[k]
+    share = precision.backward_roundings * precision.eps
+    # 1 - exp(-y) loses eps of a slope of order 1, however small the result.
+    unsaturated = at.cached("unsaturated", lambda: unsaturated_gradient(at.function, at.point, at.cotangent))
+    steepest = min(max(np.abs(at.gradient[part]).max(), unsaturated[part].max()), 1.0)
+    return {"backward rounding": share * size, "cancellation": share * weight * steepest}
+
+
+def _usual_slope(at: Linearization, k: int) -> float:
+    """The scale of an approximation's absolute error."""
+    gradient = at.gradient[at.function.inputs[k]]
+    usual = min(typical(gradient, HIGH_QUARTILE), max(POLE * typical(gradient, LOW_DECILE), 1.0))
+    if at.tolerance.precision.width == "double":
+        return usual
+    return max(usual, min(float(np.abs(gradient).max()), 1.0))

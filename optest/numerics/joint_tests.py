@@ -1,0 +1,180 @@
+"""A few dot-product tests of all inputs at once, each at one step. Most float64 kernels need no more.
+
+They take forward's noise to be float64's, so they can clear a gradient or point to an element, but never fail it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from optest.core.dtypes import Array
+from optest.core.precision import FP64
+from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, DotTest, dot_test, weighted_test
+from optest.numerics.linearization import Linearization
+from optest.numerics.sizes import BLOCK, all_finite, subsample, typical
+from optest.numerics.stencil import CENTRAL, changes, fit, is_curved
+
+# Near the cube root of float64's eps, where rounding and curvature make equal errors.
+STEP = 2.0**-17
+# While an input is unresolved the step changes by these factors: up for long sums, down for quick bends.
+RESCALINGS = (2.0**6, 2.0**3)
+# An output is resolved when its error estimate is below this share of its change (empirical).
+RESOLVED = 2.0**-18
+# One element off by 1% must show even if it has a third of the usual share of the signal.
+ELEMENT_TARGET = 3e-3
+# Where a few elements carry that signal, one more test is made unless this shows in a median element.
+MEDIAN_TARGET = 5e-4
+# How far the points beside a kink are: a few steps.
+BESIDE = 2.0**-15
+# If the points beside resolve this share of the outputs, the others have met another kink by chance...
+MOST_OUTPUTS = 0.99
+# ...which a step of this share of the way back is unlikely to meet again.
+SHORT_STEP = 1 / 64
+
+
+@dataclass(frozen=True)
+class JointTests:
+    """What the tests so far have shown."""
+
+    resolved: Array  # for each output
+    resolution: Array  # for each input: of an error in all its elements
+    element_resolution: Array  # and of an error in one
+    suspect: tuple[Linearization, DotTest] | None = None  # a test that failed, and where
+    mostly_resolved: bool = False
+    hides_small: bool = False  # whether the latest test could miss 1% in one of the smaller elements
+    table: Array | None = None  # a subsample of the latest test's changes
+
+    @classmethod
+    def none(cls, at: Linearization) -> JointTests:
+        unknown = np.full(len(at.inputs), np.inf)
+        return cls(np.zeros(at.point.y.size, bool), unknown, unknown)
+
+    def unresolved(self, at: Linearization) -> list[int]:
+        """The inputs in which an error could still hide."""
+        hides = (self.resolution > at.tolerance.target) | (self.element_resolution > ELEMENT_TARGET)
+        return [k for k in at.inputs if hides[k]]
+
+    def are_conclusive(self, at: Linearization) -> bool:
+        return self.suspect is None and bool(self.resolved.all()) and not self.unresolved(at)
+
+    @property
+    def fit(self) -> bool:
+        """Whether backward agreed with most outputs, at steps too small to cross a rounding."""
+        return self.mostly_resolved and not self.suspect
+
+    def plus(
+        self, at: Linearization, direction: Array, factors: Array, gain: float, aligned: bool = False
+    ) -> JointTests:
+        """With one more test. If ``direction`` is ``aligned`` with the gradient, the ordinary cotangent too."""
+        table = changes(at.function, at.point, direction, CENTRAL)
+        some = subsample(table).copy()
+        change, error, resolved = _fit_exact(at, table, typical(direction))
+        resolved |= self.resolved
+        test = weighted_test(at.function, at.point, direction, change, error, factors, gain)
+        terms = (subsample(test.gradient[part]) * subsample(direction[part]) for part in at.function.inputs)
+        hides_small = aligned and any(0 < MEDIAN_TARGET * typical(values) < test.limit for values in terms)
+        mostly = 2 * int(np.count_nonzero(resolved)) > resolved.size
+        found = JointTests(
+            resolved, self.resolution, self.element_resolution, None, mostly, hides_small, some
+        )
+        found = found._with(at, test)
+        if aligned and not found.suspect:
+            return found._with(
+                at, dot_test(direction, change, error, at.cotangent, at.gradient, coherent=1.0)
+            )
+        return found
+
+    def _with(self, at: Linearization, test: DotTest) -> JointTests:
+        if not test.error_ratio <= 1:
+            return replace(self, suspect=(at, test))
+        whole = np.array([test.resolution(part) for part in at.function.inputs])
+        single = np.inf if test.aligned else whole * [(p.stop - p.start) ** 0.5 for p in at.function.inputs]
+        return replace(
+            self,
+            resolution=np.fmin(self.resolution, whole),
+            element_resolution=np.fmin(self.element_resolution, single),
+        )
+
+
+def joint_tests(at: Linearization, first_step: float | None = None) -> JointTests:
+    stream, none = at.stream.of("joint tests"), JointTests.none(at)
+    # Against the ordinary cotangent's signs, so that every output meets both.
+    found = none.plus(at, at.relative(STEP, stream), at.cotangent, -SMALL_GAIN)
+    if first_step is not None and not found.suspect:
+        # The user's step may be past a bend, so it can only improve the resolution.
+        users = none.plus(at, at.uniform(first_step / max(at.scales), stream), at.cotangent, SMALL_GAIN)
+        found = replace(found, resolution=np.fmin(found.resolution, users.resolution))
+    step = STEP
+    for factor in (*RESCALINGS, 1.0):
+        if found.suspect:
+            break
+        # Following the gradient's signs shows an error of scale; random signs let one element stand out.
+        aligned = bool(step == STEP or found.resolution.max() > at.tolerance.target)
+        direction = at.uniform(step, stream, aligned=aligned)
+        found = found.plus(at, direction, stream.signed(at.point.y.size), LARGE_GAIN, aligned)
+        everywhere = found.resolved.all()
+        if everywhere and not found.unresolved(at) and not (step == STEP and found.hides_small):
+            break
+        curved = found.table is not None and is_curved(found.table, CENTRAL)
+        # Another step does not help outputs that are kinked among others that are resolved.
+        if not (everywhere or curved or found.unresolved(at)) and found.resolved.any():
+            break
+        step *= 1 / factor if curved else factor
+    return found
+
+
+def joint_tests_beside(at: Linearization, offset: Array) -> JointTests:
+    """The tests at ``x + offset`` and ``x - offset``, which are off the kinks that pass through ``x``."""
+    found = none = JointTests.none(at)
+    sides = []
+    for sign, gain in ((1, SMALL_GAIN), (-1, LARGE_GAIN)):
+        beside = at.moved(sign * offset)
+        if beside is None or found.suspect:
+            break
+        # Straight away from x, which crosses none of those kinks.
+        found = found.plus(beside, offset / 2, sign * at.cotangent, gain)
+        sides.append(found.resolved)
+        found = replace(found, resolved=none.resolved)
+    if len(sides) == 2 and min(side.mean() for side in sides) > MOST_OUTPUTS:
+        found = replace(found, resolved=sides[0] | sides[1])
+        if beside and not found.suspect and not found.resolved.all():
+            return found.plus(beside, SHORT_STEP * offset, at.cotangent, SMALL_GAIN)
+    return found
+
+
+def _fit_exact(at: Linearization, table: Array, step: float) -> tuple[Array, Array, Array]:
+    """Each output's change, its error estimate with float64's rounding, and whether it is resolved.
+
+    This is most of a passing check's own time, so it works in blocks and overwrites ``table``.
+    """
+    y, floor = at.point.y, at.tolerance.floor
+    changes, errors, resolved = table[0], table[1], np.empty(y.size, bool)
+    for part in at.function.outputs:
+        usual = typical(table[0, part])
+        largest = float(np.fmax.reduce(np.abs(subsample(table[0, part])), initial=0))
+        least = SLOPE_ROUNDINGS * FP64.eps * min(step, largest)
+        quantum = 2 * FP64.eps * max(typical(y[part]), 1.0)
+        for start in range(part.start, part.stop, BLOCK):
+            block = slice(start, min(start + BLOCK, part.stop))
+            change, error = fit(table[:, block], CENTRAL)
+            magnitude = np.abs(change)
+            unchanged = None if error.all() else (error + magnitude) == 0
+            rounding = np.abs(y[block])
+            rounding *= 2 * FP64.eps
+            rounding += least
+            error += rounding
+            error += np.multiply(magnitude, floor, out=rounding)
+            magnitude += usual
+            magnitude *= RESOLVED
+            np.less_equal(error, magnitude, out=resolved[block])
+            if unchanged is not None:
+                error += unchanged * quantum
+                resolved[block] |= unchanged & (usual > 0)
+            changes[block], errors[block] = change, error
+    if not all_finite(errors):
+        undefined = ~np.isfinite(errors)
+        changes[undefined], errors[undefined] = 0, np.inf
+        resolved[undefined] = ~np.isfinite(y[undefined])
+    return changes, errors, resolved

@@ -1,0 +1,106 @@
+"""What the tests of each input left open, settled by the same tests at two points beside the first.
+
+A gap that no element confirms is an error only if it shows at all three points.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from optest.core.dtypes import Array
+from optest.numerics.backward_noise import backward_noise, backward_precision
+from optest.numerics.coverage import Coverage, Refuted, accept_beside, examine_some
+from optest.numerics.forward_noise import forward_noise
+from optest.numerics.input_tests import InputTests, input_tests
+from optest.numerics.kinks import check_kinks
+from optest.numerics.linearization import Linearization
+from optest.numerics.noise import OWN_ROUNDINGS
+from optest.numerics.sizes import typical
+from optest.numerics.step_sweep import DOUBLE_NOISE, HALF_NOISE, STEPS
+from optest.numerics.streams import COTANGENT
+
+# How far the points beside are in float64: past the steps that it needs.
+BESIDE = 2.0**-13
+# Backward is not differenced, so for its subgradient interval this many times the noise is far enough.
+CLEAR_OF_NOISE = 64
+# With this share of the outputs resolved, the few rough ones are chance, and need no second side.
+NEARLY_ALL = 0.999
+# A direction alone fails the check only at this many times the allowed gap (empirical).
+DIFFUSE_MARGIN = 2.5
+# A gradient within this many times backward's own rounding is zero (empirical).
+ZERO = 8
+
+
+def settle(at: Linearization, tested: Sequence[InputTests], known: Coverage) -> Coverage:
+    """``known`` is what the check has covered so far."""
+    unsettled = [t.k for t in tested if t.kinks or t.unexplained or not (t.flat or t.resolved.all())]
+    level = max(forward_noise(at, here.k).level for here in tested)
+    # Past the step that suits this noise, so that the differences stay on one side of the kinks.
+    distance = min(2 * level ** (1 / 3), STEPS[-1]) if level > DOUBLE_NOISE else BESIDE
+    offset = at.jitter(distance, at.stream.of("beside"))
+    besides = [moved for sign in (1, -1) if unsettled and (moved := at.moved(sign * offset))]
+    for here in tested:
+        nearby = []
+        for beside in besides if here.k in unsettled else ():
+            nearby.append(input_tests(beside, here.k))
+            accept_beside(at, beside, nearby[-1].findings)
+            by_chance = not here.unexplained and here.resolved.mean() > NEARLY_ALL
+            if by_chance and (here.resolved | nearby[0].resolved).all():
+                break
+        known |= _account(at, [here, *nearby], known.resolution.get(here.k, np.inf))
+    if not any(here.kinks for here in tested):
+        return known
+    near = min(distance, max(BESIDE, CLEAR_OF_NOISE * level))
+    return known | check_kinks(at, offset * (near / distance), near)
+
+
+def only_through(at: Linearization, outputs: Array, rest: Array | None = None) -> Array:
+    """The finite elements whose gradient, by backward's own account, comes from ``outputs`` alone.
+
+    ``rest`` is the gradient from the other outputs, if that is known.
+    """
+    through = at.point.vjp(at.function.representable(np.where(outputs, COTANGENT, 0.0)))
+    rest = at.point.vjp(np.where(outputs, 0, at.cotangent)) if rest is None else rest
+    return np.flatnonzero((through != 0) & (rest == 0) & np.isfinite(at.point.x))
+
+
+def _account(at: Linearization, tested: Sequence[InputTests], resolution: float) -> Coverage:
+    """For one input: its tests at the test's own point, and then those beside it."""
+    here, k = tested[0], tested[0].k
+    part, noise, doubts = at.function.inputs[k], forward_noise(at, k), []
+    gaps = [t.unexplained for t in tested if t.unexplained and all(f.status != "kink" for f in t.findings)]
+    if len(gaps) == len(tested):
+        if len(gaps) > 1 and min(gap.error_ratio for gap in gaps) > DIFFUSE_MARGIN:
+            raise Refuted(at, k, gaps[0])
+        doubts.append("backward and differences disagree slightly, but no element confirms it")
+    # Under noise no one element may show the error, and a direction alone needs its margin.
+    resolution = min(
+        resolution, *((DIFFUSE_MARGIN if noise.is_rounded else 1) * t.resolution for t in tested)
+    )
+    like_half = noise.level > max(HALF_NOISE, OWN_ROUNDINGS * at.function.precision.eps)
+    if all(t.flat for t in tested) and _is_zero(at, k):
+        resolution = 0.0
+    elif like_half and at.tolerance.precision.width != "half":
+        doubts.append(f"forward is only good to {noise.level:.0e}, as if it rounded to 16 bits")
+    if noise.level > max(DOUBLE_NOISE, OWN_ROUNDINGS * at.function.precision.eps):
+        at.allows("forward rounding")
+
+    found, unobserved = Coverage(), ~np.logical_or.reduce([t.resolved for t in tested])
+    if unobserved.any() and not here.flat and resolution != 0:
+        elements = only_through(at, unobserved)
+        found = examine_some(at, elements[(elements >= part.start) & (elements < part.stop)])
+    elif unobserved.all() and resolution == np.inf:
+        found = examine_some(at, np.arange(part.start, part.stop))
+        resolution = np.inf if found.unverified else at.tolerance.precision.formula_error
+    return found | Coverage({k: resolution}, doubts=tuple((k, doubt) for doubt in doubts))
+
+
+def _is_zero(at: Linearization, k: int) -> bool:
+    """Whether backward gives nothing but its own rounding for this input."""
+    part = at.function.inputs[k]
+    size = typical(at.gradient[part])
+    return not size or size < ZERO * typical(
+        backward_noise(at, at.cotangent, at.gradient, backward_precision(at, k))[part]
+    )

@@ -1,0 +1,64 @@
+"""The size of a vector's values: quantiles of a strided subsample, and 2-norms that cannot overflow."""
+
+from __future__ import annotations
+
+from math import hypot, isfinite
+
+import numpy as np
+
+from optest.core.dtypes import Array
+
+# Enough values for a median that is right within a few percent.
+SUBSAMPLE = 128
+# Elements worked on at a time, so that the temporaries stay in cache.
+BLOCK = 2**14
+# A sum of squares in this range has lost nothing to float64's underflow or overflow.
+SAFE_SQUARES = (1e-250, 1e250)
+# Quantiles for ``typical``.
+LOW_DECILE, LOW_QUARTILE, HIGH_QUARTILE, HIGH_DECILE = 0.1, 0.25, 0.75, 0.9
+
+
+def subsample(values: Array) -> Array:
+    # An odd stride does not fall in step with rows whose length is a power of two.
+    return values[..., :: values.shape[-1] // SUBSAMPLE | 1]
+
+
+def typical(values: Array, quantile: float = 0.5) -> float:
+    """The median size of a vector's finite, nonzero values; 0 if there are none."""
+    for chosen in (subsample(values), values):
+        sizes = np.abs(chosen)
+        sizes = np.sort(sizes if chosen is not values else sizes[sizes > 0])
+        if sizes.size and not 0 < sizes[0] <= sizes[-1] < np.inf:
+            sizes = sizes[(sizes > 0) & (sizes < np.inf)]
+        if sizes.size:
+            return float(sizes[int(quantile * (sizes.size - 1) + 0.5)])
+    return 0.0
+
+
+def finite(values: Array) -> Array:
+    """``values`` with zeros for its infinities and NaNs."""
+    return values if all_finite(values) else np.where(np.isfinite(values), values, 0)
+
+
+def all_finite(values: Array) -> bool:
+    # A dot product reads the vector once and writes nothing.
+    quick = values.ndim == 1 and values.dtype == np.float64 and isfinite(np.dot(values, values))
+    return quick or bool(np.isfinite(values).all())
+
+
+def product_norm(a: Array, b: Array) -> float:
+    """``norm(a * b)``, without the whole product in memory."""
+    return hypot(*(norm(a[i : i + BLOCK] * b[i : i + BLOCK]) for i in range(0, a.size, BLOCK)))
+
+
+def norm(values: Array) -> float:
+    """The 2-norm of a vector, without overflow or underflow."""
+    square = float(np.dot(values, values))
+    if SAFE_SQUARES[0] < square < SAFE_SQUARES[1] or not values.any():
+        return float(square**0.5)
+    peak = float(np.abs(values).max())
+    return peak * float(np.linalg.norm(values / peak)) if peak < np.inf else peak
+
+
+def rms(values: Array) -> float:
+    return norm(finite(values)) / values.size**0.5 if values.size else 0.0

@@ -1,0 +1,164 @@
+"""Slopes from a step-size sweep: the same difference at several steps, and the best step for each output.
+
+Truncation error grows with the step, and rounding error shrinks with it. As in Ridders' method, each output takes
+the step with the least error estimate, among those that agree with the smaller steps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from optest.core.dtypes import Array
+from optest.numerics.function import Function, Point
+from optest.numerics.sizes import BLOCK, norm, typical
+from optest.numerics.stencil import CENTRAL, Stencil, changes, fit
+
+# From below float32's last bit to where bfloat16 shows a slope; closer where noise needs large steps.
+STEPS = tuple(2.0**power for power in (-26, -21, -16, -12, -9, -6, -3))
+# Added where even the smallest of those is not small to the function.
+FINER_STEPS = tuple(2.0**power for power in (-41, -36, -31))
+# A step below this share of eps leaves an input of that precision as it is.
+LEAST_SHARE_OF_EPS = 1 / 16
+
+# Relative noise. Above the first it is not float64's, even in an ill-conditioned kernel. The second is the most
+# that a few float32 roundings make. Above the third it is 16-bit rounding, or a real staircase.
+DOUBLE_NOISE, SINGLE_NOISE, HALF_NOISE = 2.0**-32, 2.0**-18, 2.0**-14
+
+# Two values agree within this many error estimates: the usual three sigma.
+AGREEMENT = 3.0
+# An error estimate this many times the noise shows a bend (empirical).
+BEND = 16
+# An output is resolved when its error estimate is below this share of its slope plus a typical one.
+RESOLVED = 0.25
+# Slopes that drift apart by this ratio from step to step converge as a power of the step (empirical).
+SLOW_DRIFT = 1.2
+# A kink counts only within this factor of the best step's error, and this far above the floor (empirical).
+KINK_MARGIN = 8
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One row a step, smallest first."""
+
+    direction: Array
+    steps: tuple[float, ...]
+    stencil: Stencil
+    change: Array
+    error: Array  # infinite where forward is undefined
+
+    def below(self, other: Sweep) -> Sweep:
+        change, error = np.vstack([self.change, other.change]), np.vstack([self.error, other.error])
+        return replace(self, steps=self.steps + other.steps, change=change, error=error)
+
+    def of(self, outputs: Array | slice) -> Sweep:
+        return Sweep(
+            self.direction, self.steps, self.stencil, self.change[:, outputs], self.error[:, outputs]
+        )
+
+    @property
+    def unchanged(self) -> Array:
+        still: Array = (self.change == 0) & (self.error == 0)
+        return still
+
+    def leaves_domain(self, point: Point) -> bool:
+        """Whether some output that is finite at the point is undefined at every step."""
+        return bool((np.isinf(self.error).all(0) & np.isfinite(point.y)).any())
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How much rounding there is in each output."""
+
+    size: Array
+    quantum: Array  # the change that may hide in an output that did not move
+    level: float  # relative to the outputs' size
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether forward is less exact than float64."""
+        return self.level > DOUBLE_NOISE
+
+    def of(self, outputs: Array | slice) -> Noise:
+        return Noise(self.size[outputs], self.quantum[outputs], self.level)
+
+    def joined(self, other: Noise) -> Noise:
+        size, quantum = np.maximum(self.size, other.size), np.maximum(self.quantum, other.quantum)
+        return Noise(size, quantum, max(self.level, other.level))
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """The derivative of each output along a sweep's direction."""
+
+    value: Array
+    error: Array  # infinite where no step gave an answer
+    row: Array  # which step gave it
+    changed: Array  # whether any step changed the output
+    kinked: Array  # whether a smaller step fails to shrink an error that is not noise
+
+    def resolved(self, parts: Sequence[slice]) -> Array:
+        usual = np.empty_like(self.value)
+        for part in parts:
+            usual[part] = typical(self.value[part])
+        known: Array = ~self.changed | (self.error <= RESOLVED * (np.abs(self.value) + usual))
+        return known & ~self.kinked
+
+    def project(self, weights: Array) -> tuple[float, float, float]:
+        """The weighted sum of the slopes, its error estimate, and the size of its terms."""
+        value = float(np.dot(weights, self.value))
+        error = norm(np.where(weights == 0, 0, weights * self.error))
+        return value, error, max(abs(value), norm(weights * self.value))
+
+
+def usable_steps(function: Function) -> list[float]:
+    return [step for step in STEPS if step >= LEAST_SHARE_OF_EPS * function.precision.eps]
+
+
+def sweep_steps(
+    function: Function, point: Point, direction: Array, steps: Sequence[float], stencil: Stencil = CENTRAL
+) -> Sweep:
+    change, error = np.empty((2, len(steps), point.y.size))
+    for k, step in enumerate(steps):
+        change[k], error[k] = fit(changes(function, point, step * direction, stencil), stencil)
+    undefined = ~np.isfinite(error)
+    change[undefined], error[undefined] = 0, np.inf
+    return Sweep(direction, tuple(steps), stencil, change, error)
+
+
+def best_slopes(sweep: Sweep, noise: Noise, floor: float) -> Slopes:
+    """``floor`` is the least error estimate, relative to the slope."""
+    blocks = [slice(start, start + BLOCK) for start in range(0, max(noise.size.size, 1), BLOCK)]
+    found = [vars(_best_slopes(sweep.of(block), noise.of(block), floor)).values() for block in blocks]
+    return Slopes(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def _best_slopes(sweep: Sweep, noise: Noise, floor: float) -> Slopes:
+    unchanged, steps = sweep.unchanged, np.array(sweep.steps)[:, None]
+    slopes = sweep.change / steps
+    errors = np.maximum(sweep.error, np.where(unchanged, noise.quantum, noise.size)) / steps
+    errors += floor * np.abs(slopes)
+    value, error, row = slopes[0].copy(), errors[0].copy(), np.zeros(slopes.shape[1], np.int8)
+    bent = np.zeros(value.shape, bool)
+    for k in range(1, len(steps)):
+        # Past a bend or a pole a function may look straight again, at quite another slope.
+        straight = BEND * np.maximum(noise.size, floor * np.abs(sweep.change[k - 1]))
+        bent |= (sweep.error[k - 1] > straight) & (error < np.inf)
+        better = (errors[k] < error) & (np.abs(slopes[k] - value) <= AGREEMENT * (error + errors[k])) & ~bent
+        value[better], error[better], row[better] = slopes[k, better], errors[k, better], k
+    for k in range(len(steps) - 2):
+        # The slope of x**1.5 at 0 converges so slowly that the residual understates what is left.
+        # Aitken's delta-squared formula gives the remainder.
+        drift, next_drift = np.abs(slopes[k + 1] - slopes[k]), np.abs(slopes[k + 2] - slopes[k + 1])
+        slow = (row == k) & (errors[k + 1] < error * steps[k + 1] / steps[k])
+        slow &= (next_drift > SLOW_DRIFT * drift) & (drift > 2 * error)
+        error[slow] = np.maximum(error, drift**2 / (next_drift - drift))[slow]
+    # On a kink the error of the slope is the same at every step.
+    own = np.where(sweep.error > AGREEMENT * noise.size, sweep.error / steps, np.nan)
+    kinked = np.zeros(value.shape, bool)
+    for k in range(len(steps) - 1):
+        stuck = (own[k + 1] < 2 * own[k]) & (k <= row + 1)
+        kinked |= stuck & (own[k] < KINK_MARGIN * error) & (own[k] > KINK_MARGIN * floor * np.abs(value))
+    return Slopes(value, error, row, ~np.logical_and.reduce(unchanged), kinked)

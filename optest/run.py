@@ -1,0 +1,127 @@
+"""Runs a plan: chooses what each kernel is compared with, checks it, and gives one verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
+
+from optest.checks.comparison import compare_gradients
+from optest.checks.edges import check_edges
+from optest.checks.gradient import check_gradient
+from optest.checks.gradient_values import Reference
+from optest.checks.output import check_output
+from optest.checks.second_order import check_second_order
+from optest.core.dtypes import FLOAT64
+from optest.core.kernel import Kernel, Sample, refusal
+from optest.core.op import OWN_KERNEL, RULE
+from optest.core.options import GradOptions, OutputOptions
+from optest.core.plan import Plan
+from optest.core.result import Result
+from optest.diagnosis import diagnose
+from optest.report.signals import conclude
+
+__unittest = True
+__tracebackhide__ = True
+
+
+def run(plan: Plan) -> Result:
+    """Gives the result, after any warnings, or raises ``CheckError``."""
+    plan = _for_outputs(plan) if plan.check == "output" else _for_gradients(plan)
+    return verdict(plan, list(_pairs(plan) if plan.check == "comparison" else _each_kernel(plan)))
+
+
+def verdict(plan: Plan, results: Sequence[Result]) -> Result:
+    first, *others = map(diagnose, results)
+    if plan.weaknesses and not first.failure:
+        first = replace(first, weaknesses=plan.weaknesses + first.weaknesses)
+    absent = [_blank(plan, name, not_run=reason) for name, reason in plan.not_run]
+    return conclude([first, *others, *absent], plan.sample.inputs, plan.origin)
+
+
+def _for_outputs(plan: Plan) -> Plan:
+    """The op's own kernel is a reference for the others. Its forward rule is one for it, if nothing else is."""
+    has_truth = bool(plan.options.expected or plan.reference)
+    assert plan.own
+    kernels = tuple(kernel for kernel in plan.kernels if not kernel.borrows_forward) or (plan.own,)
+    plan, names = replace(plan, kernels=kernels), [kernel.name for kernel in kernels]
+    if has_truth and names == [RULE]:
+        return replace(plan, own=None)
+    if not has_truth and names == [OWN_KERNEL] and plan.forward_rule and (rule := plan.forward_rule()):
+        return replace(plan, reference=replace(rule, name="the composite rule"))
+    return plan
+
+
+def _for_gradients(plan: Plan) -> Plan:
+    """Set aside the kernels that have no gradient of the order to check. It is an error if none has."""
+    op, second = plan.sample.op, plan.check == "double gradient"
+    able = tuple(k for k in plan.kernels if k.backward and (k.second_order or not second))
+    if not able:
+        raise ValueError(
+            f"no implementation of op {op!r} can be differentiated twice: "
+            "that takes a composite rule or a framework's kernel"
+            if second
+            else f"op {op!r} has no backward, so it has no gradient to check; add one with @op.backward"
+        )
+    reason = "its backward cannot be differentiated" if second else "it has no backward"
+    not_run = plan.not_run + tuple((k.name, reason) for k in plan.kernels if k not in able)
+    # A rule that is checked alone must still be the op's function, but owes nothing to the op's backward.
+    alone = all(kernel.name == RULE for kernel in plan.kernels)
+    own = replace(plan.own, backward=None) if plan.own and alone else plan.own
+    return replace(plan, kernels=able, own=own, not_run=not_run)
+
+
+def _each_kernel(plan: Plan) -> Iterator[Result]:
+    own = plan.own
+    if own and not _takes(own, plan.sample):  # then outputs are compared with the first kernel's
+        own = plan.kernels[0] if plan.check == "output" else None
+    for kernel in plan.kernels:
+        is_own = own is not None and kernel.name == own.name
+        yield (result := _check(plan, kernel, None if is_own else own))
+        if own and is_own and result.failure:  # what is wrong is no measure of the others
+            own = replace(own, backward=None) if plan.check == "gradient" else None
+
+
+def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
+    """``standard`` defines the function that ``kernel`` must implement."""
+    sample, options = plan.sample, plan.options
+    if standard and standard.name == OWN_KERNEL:
+        standard = replace(standard, name="the op's own kernel")
+    if isinstance(options, OutputOptions):
+        references = [reference for reference in (plan.reference, standard) if reference]
+        return check_output(sample, kernel, options, references, has_peers=len(plan.kernels) > 1)
+    if plan.check == "edges":
+
+        def check_at(varied: Sample, options: OutputOptions | GradOptions) -> Result:
+            at = replace(plan, check="gradient", sample=varied, kernels=(kernel,), options=options)
+            return _check(at, kernel, standard)
+
+        definitions = list(filter(None, (plan.own or kernel, plan.reference)))
+        return check_edges(sample, kernel, options, check_at, definitions)
+    # The test's reference stands in only where the kernel cannot run in float64.
+    fallback = Reference(plan.reference, always=False) if plan.reference else None
+    result = check_gradient(
+        sample, kernel, options, Reference(standard, always=True) if standard else fallback
+    )
+    # Differencing a backward says little until the backward itself is right.
+    if plan.check == "double gradient" and not result.failure:
+        return check_second_order(sample, kernel, options, result)
+    return result
+
+
+def _pairs(plan: Plan) -> Iterator[Result]:
+    assert isinstance(plan.options, GradOptions)
+    for first, second in combinations(plan.kernels, 2):
+        yield compare_gradients(plan.sample, first, second, plan.options)
+    if len(plan.kernels) == 1:
+        name = plan.kernels[0].name
+        alone = f"only one implementation ({name}) can run, so nothing was compared"
+        yield replace(_blank(plan, name), inputs=plan.options.checked, weaknesses=(alone,))
+
+
+def _takes(kernel: Kernel, sample: Sample) -> bool:
+    return not refusal(kernel.dtypes, sample) or FLOAT64 in (kernel.dtypes or ())
+
+
+def _blank(plan: Plan, implementation: str, not_run: str | None = None) -> Result:
+    return Result(plan.check, plan.sample.op, plan.sample.dtype.name, implementation, not_run=not_run)
