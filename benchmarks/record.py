@@ -17,6 +17,8 @@ from collections import Counter
 from functools import partial
 from unittest import mock
 
+import numpy as np
+
 from optest import CheckError, gradcheck
 from optest.report import journal
 
@@ -68,6 +70,7 @@ def row_of(result):
 def rows_of(check):
     """One row for each implementation in each check that ``check`` makes."""
     rows = []
+    np.random.seed(0)  # for kernels that draw from it
     with journal.listening(lambda entry: rows.append(row_of(entry.result))):
         try:
             check()

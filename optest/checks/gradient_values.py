@@ -138,16 +138,16 @@ class Values:
             source = f"differences of the {other.flat.runner.kernel.name.removeprefix('the ')}"
 
         def linearized(cotangent: Array) -> Linearization:
-            cotangent = point.defined_part(cotangent)
             return Linearization.of(
                 function, point, cotangent, run.gradient_for(cotangent), self.tolerance, self.stream
             )
 
-        result = check_formula(flat, linearized(run.cotangent), options, source, result)
+        cotangent = point.defined_part(run.cotangent) if other else run.cotangent
+        result = check_formula(flat, linearized(cotangent), options, source, result)
         # The user's cotangent may hold what no random one does, such as zeros.
         if (given := user_cotangent(flat, options)) is not None:
             check_formula(
-                flat, linearized(given), replace(options, exhaustive=False, ties="any"), source, result
+                flat, linearized(point.defined_part(given)), replace(options, exhaustive=False, ties="any"), source, result
             )
         return result
 
