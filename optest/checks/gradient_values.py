@@ -147,7 +147,11 @@ class Values:
         # The user's cotangent may hold what no random one does, such as zeros.
         if (given := user_cotangent(flat, options)) is not None:
             check_formula(
-                flat, linearized(point.defined_part(given)), replace(options, exhaustive=False, ties="any"), source, result
+                flat,
+                linearized(point.defined_part(given)),
+                replace(options, exhaustive=False, ties="any"),
+                source,
+                result,
             )
         return result
 

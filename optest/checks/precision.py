@@ -193,9 +193,7 @@ class PrecisionCheck:
         size *= distance
         interval = Interval(x, judge.actual, judge.limit, partial(function.vjp_at, cotangent=cotangent))
         interval.add(judge.truth)
-        interval.sample(
-            size * self.stream.signed(x.size), lambda: size, self.stream, self.tolerance.allowances, 0, 12
-        )
+        interval.sample(size * self.stream.signed(x.size), self.stream, self.tolerance.allowances)
         # Only a jump counts: what changes smoothly has been allowed for.
         width = interval.width
         jump = width > OVER_SMOOTH * distance * (judge.sensitivity + judge.size)

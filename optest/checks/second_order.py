@@ -18,7 +18,7 @@ def check_second_order(sample: Sample, kernel: Kernel, options: GradOptions, fir
     assert kernel.second_order
     with Runner(kernel, sample) as runner:
         outputs = Packing(runner.outputs(sample.inputs), first.outputs)
-    drawn = outputs.unpack(Stream(sample.seed + 1).of("second order").signed(outputs.size))
+    drawn = outputs.unpack(Stream(sample.seed).of("second order").signed(outputs.size))
     cotangents = {grad_name(name): value for name, value in drawn.items()}
     second = check_gradient(
         replace(sample, inputs={**sample.inputs, **cotangents}),

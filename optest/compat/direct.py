@@ -20,7 +20,9 @@ from optest.core.options import GradOptions
 from optest.core.progress import counted, require_affordable
 from optest.core.result import Result
 from optest.core.runner import Runner
-from optest.numerics.elements import CALLS_AN_ELEMENT, slope_of_sum
+from optest.numerics.elements import CALLS_AN_ELEMENT, numeric_slope
+from optest.numerics.linearization import Linearization, Tolerance
+from optest.numerics.streams import Stream
 
 
 def run_forward(sample: Sample, kernel: Kernel) -> tuple[Result, Arrays]:
@@ -57,8 +59,12 @@ def numeric_gradient(sample: Sample, kernel: Kernel, options: GradOptions) -> Ar
         )
         # The sum of a complex output counts by its real part.
         ones = flat.y.pack({name: np.array(1.0) for name in flat.y.names})
-        elements = counted(f"differencing {sample.op}", flat.x.size)
-        slopes = [slope_of_sum(flat.function, flat.origin, ones, i, options.delta) for i in elements]
+        tolerance, unknown = Tolerance(flat.precision), np.zeros(flat.x.size)
+        cotangent = flat.origin.defined_part(ones)
+        at = Linearization.of(flat.function, flat.origin, cotangent, unknown, tolerance, Stream(sample.seed))
+        slopes = [
+            numeric_slope(at, i, options.delta) for i in counted(f"differencing {sample.op}", flat.x.size)
+        ]
     return flat.x.views(np.array(slopes, np.float64))[checked[0]]
 
 

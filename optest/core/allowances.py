@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 Allowance: TypeAlias = Literal[
@@ -46,7 +45,7 @@ Allowance: TypeAlias = Literal[
     "undefined output",
     "user tolerance",
 ]
-Terms: TypeAlias = Mapping[Allowance, Any]  # how much each adds to an allowed error: numbers or arrays
+Terms: TypeAlias = dict[Allowance, Any]  # how much each adds to an allowed error: numbers or arrays
 
 
 class Allowances:

@@ -12,7 +12,7 @@ from optest.core.kernel import Arrays
 from optest.diagnosis.cause import Cause
 from optest.diagnosis.experiment import Arguments, Experiment
 from optest.diagnosis.rearranging import long_axes
-from optest.diagnosis.repair import Trial, first_repair, passes
+from optest.diagnosis.repair import Trial, passes, repairs
 from optest.diagnosis.survey import Survey
 from optest.numerics.sizes import finite, norm
 
@@ -26,63 +26,31 @@ REPEATS, LEAST_GAIN = 64, 4.0
 
 def not_linear(survey: Survey) -> Cause | None:
     """A gradient is linear in dout. One that is not ignores it, or changes it first."""
-    experiment, cotangent = survey.experiment, survey.experiment.cotangent
+    experiment, names = survey.experiment, survey.experiment.flat.y.names
     if experiment.linear:
         return None
-    if _as_if(experiment, np.ones_like) and _right_for_sum(experiment, scaled=False):
+    if _as_if(experiment, np.ones_like) and _right_for_sum(experiment):
         text = "backward ignores dout: its result never changes with dout, and is right only for a dout of 1"
         return Cause(text, "Multiply by dout; the op is not always the loss.")
 
-    zero = np.zeros_like(cotangent)
-    if experiment.vjp(zero).any():
-        text = "backward adds a term that does not depend on dout, and is right without it"
-        hint = "Look for missing parentheses after dout, or a buffer that is not cleared."
-        silent = experiment.point.douts(zero)
-        repair = lambda a: experiment.backward(a) - experiment.backward(a.with_douts(silent))
-        return first_repair(survey, [(Cause(text, hint), repair)])
-
-    def by_sign(change: Callable[[Array], Array]) -> Callable[[Arguments], Array]:
-        def side(a: Arguments, sign: int) -> Array:
-            douts = {name: change(np.maximum(sign * a.douts[name], 0)) for name in experiment.flat.y.names}
-            return experiment.backward(a.with_douts(douts))
-
-        return lambda a: side(a, 1) - side(a, -1)
+    def by_sign(a: Arguments) -> Array:
+        sides = ({name: np.maximum(sign * a.douts[name], 0) for name in names} for sign in (1, -1))
+        positive, negative = (experiment.backward(a.with_douts(douts)) for douts in sides)
+        return np.asarray(positive - negative)
 
     def shrunk(a: Arguments) -> Array:
-        peak = max(float(np.abs(a.douts[name]).max(initial=0)) for name in experiment.flat.y.names)
+        peak = max(float(np.abs(a.douts[name]).max(initial=0)) for name in names)
         scale: float = SMALL / 2.0 ** float(np.ceil(np.log2(peak or 1)))
-        douts = {name: a.douts[name] * scale for name in experiment.flat.y.names}
-        return experiment.backward(a.with_douts(douts)) / scale
+        return experiment.backward(a.with_douts({name: a.douts[name] * scale for name in names})) / scale
 
-    positive = "it is right when dout is positive"
-    if _as_if(experiment, np.abs):
-        text = f"backward drops the sign of dout: it gives the gradient for |dout|, and {positive}"
-    elif _as_if(experiment, lambda v: np.maximum(v, 0)):
-        text = f"backward treats the negative elements of dout as 0, and {positive}"
-    else:
-        text = f"backward is wrong only where dout has negative elements: {positive}"
-    repairs = [
-        (Cause(text), by_sign(np.positive)),
-        (
-            Cause("backward applies dout twice: it gives the gradient for the square of dout"),
-            by_sign(np.sqrt),
-        ),
-        (Cause("backward is right for a small dout, but not for a large one", "Look for a clip."), shrunk),
-    ]
-    return first_repair(survey, repairs)
-
-
-def collapsed(survey: Survey) -> Cause | None:
-    """One number in place of all of dout."""
-    experiment = survey.experiment
-    picks: dict[str, Callable[[Array], Array]] = {
-        "first element": lambda v: np.full_like(v, v[0]),
-        "mean": lambda v: np.full_like(v, v.mean()),
-    }
-    for what, pick in picks.items() if experiment.cotangent.size > 1 else ():
-        if _as_if(experiment, pick) and _right_for_sum(experiment, scaled=True):
-            return Cause(f"backward uses only the {what} of dout, and is right when all of dout is the same")
-    return None
+    for change, what in (
+        (np.abs, "drops the sign of dout: it gives the gradient for |dout|"),
+        (partial(np.maximum, 0), "treats the negative elements of dout as 0"),
+    ):
+        if _as_if(experiment, change) and repairs(survey, by_sign):
+            return Cause(f"backward {what}, and it is right when dout is positive")
+    text = "backward is right for a small dout, but not for a large one"
+    return Cause(text, "Look for a clip.") if repairs(survey, shrunk) else None
 
 
 def first_slice(survey: Survey) -> Cause | None:
@@ -143,16 +111,15 @@ def _as_if(experiment: Experiment, change: Callable[[Array], Array]) -> bool:
     )
 
 
-def _right_for_sum(experiment: Experiment, *, scaled: bool) -> bool:
-    """Whether backward is right for a uniform dout: of any size if ``scaled``, or else of 1."""
+def _right_for_sum(experiment: Experiment) -> bool:
+    """Whether backward is right for a dout of 1."""
     names = experiment.flat.y.names
 
     def total(outs: Arrays) -> Arrays:
         return {TOTAL: np.asarray(sum(finite(outs[name].real).sum() for name in names))}
 
     def uniform(a: Arguments) -> Array:
-        size = a.douts[TOTAL]
-        douts = {name: np.full_like(a.douts[name], size if scaled else 1) for name in names}
-        return experiment.backward(a.with_douts(douts)) * (1 if scaled else size)
+        ones = {name: np.ones_like(a.douts[name]) for name in names}
+        return np.asarray(experiment.backward(a.with_douts(ones)) * a.douts[TOTAL])
 
     return passes(experiment, Trial(uniform, observe=total))

@@ -12,13 +12,14 @@ from optest.core import dtypes
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays
 from optest.diagnosis.cause import Cause
-from optest.diagnosis.enclosing import BARS, largest
-from optest.diagnosis.errors import SHRINK
+from optest.diagnosis.enclosing import largest
+from optest.diagnosis.errors import REDUCTION
 from optest.diagnosis.experiment import Arguments, Experiment
 from optest.diagnosis.rearranging import long_axes
 from optest.diagnosis.regions import Region, box, run
 from optest.diagnosis.repair import Trial, passes
 from optest.diagnosis.survey import Survey
+from optest.numerics.allowed_error import CONFIRMED
 from optest.numerics.sizes import norm
 
 # Marks a trial's own outputs; no slot is named so.
@@ -109,14 +110,11 @@ def _dead(experiment: Experiment, lost: Arrays) -> bool:
 def _right_without(survey: Survey, lost: Arrays) -> bool:
     """Whether backward's result is the true gradient of the outputs that are not ``lost``."""
     experiment, names = survey.experiment, survey.experiment.flat.y.names
-    step, change = survey.measurement.overall
-    cotangent, mask = np.where(np.isfinite(change.error), experiment.cotangent, 0), _packed(experiment, lost)
-    gap = float(np.dot(cotangent[~mask], change.value[~mask]) - np.vdot(experiment.analytic, step).real)
-    limit = (
-        BARS * norm((cotangent * change.error)[cotangent != 0])
-        + norm((cotangent * change.value)[mask]) / SHRINK
-    )
-    if not change.moved[mask].any() or not abs(gap) <= limit:
+    step, slopes = survey.measurement.overall
+    cotangent, mask = np.where(np.isfinite(slopes.error), experiment.cotangent, 0), _packed(experiment, lost)
+    gap = float(np.dot(cotangent[~mask], slopes.value[~mask]) - np.vdot(experiment.analytic, step).real)
+    limit = CONFIRMED * slopes.project(cotangent)[1] + norm((cotangent * slopes.value)[mask]) / REDUCTION
+    if not slopes.changed[mask].any() or not abs(gap) <= limit:
         return False
 
     def kept(outs: Arrays) -> Arrays:
@@ -137,12 +135,12 @@ def _sources(experiment: Experiment, inputs: Arrays) -> Array | None:
     A step that grows with the position, over a step that does not, gives the position away.
     """
     (out,), x = experiment.flat.y.names, inputs[experiment.name]
-    step = experiment.scale * (NOISY_STEP if experiment.noisy else STEP)
+    step = experiment.scale * (NOISY_STEP if experiment.noise.is_rounded else STEP)
 
     def change(weights: Array | float) -> Array:
         up, down = (
             doubled(
-                experiment.forward(
+                experiment.flat.runner.outputs(
                     {**inputs, experiment.name: np.asarray(x + sign * step * weights, x.dtype)}
                 )[out]
             )
@@ -196,7 +194,7 @@ def _follows_indices(experiment: Experiment, which: str) -> bool:
         sources = _sources(experiment, inputs)
         if sources is None or not _indices(inputs):
             return False
-        rolled = replace(own, inputs=inputs, outs=experiment.forward(inputs))
+        rolled = replace(own, inputs=inputs, outs=experiment.flat.runner.outputs(inputs))
         if experiment.backward(rolled.with_douts({out: own.douts[out] * _losers(sources, which)})).any():
             return False
     return True

@@ -9,53 +9,48 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.diagnosis.errors import Errors
-from optest.diagnosis.measuring import ROUNDINGS, Measurement
-from optest.diagnosis.regions import Region, borders, box, run
+from optest.diagnosis.measuring import Measurement
+from optest.diagnosis.regions import Region, box, run
+from optest.numerics.allowed_error import CONFIRMED, allowed_error
 from optest.numerics.sizes import finite, norm, typical
 
-# A sum over many outputs is nearly normal, so fewer bars do than for the worst of many elements.
-BARS = 4.0
-# Outputs on kinks are left out of a probe, as long as they are this few.
+# Outputs on kinks are left out of a test, as long as they are this few.
 MOST_KINKS = 0.25
-# A probe sums many outputs, so a bar of even this share of an output's change spoils it.
-FAINT_KINK = 8e-5
+# A test sums many outputs, so an error of even this share of an output's change spoils it (empirical).
+SLIGHT_KINK = 8e-5
 
 
 def left_out(measurement: Measurement) -> Array:
-    """The packed outputs that a probe ignores, because they are on kinks."""
-    change, noisy = measurement.overall[1], measurement.experiment.noisy
-    usual = np.abs(change.value) + np.median(np.abs(change.value))
-    kinked: Array = ~(change.rough <= FAINT_KINK * usual) & (not noisy) | ~np.isfinite(change.error)
+    """The packed outputs that a test ignores, because they are on kinks."""
+    slopes, noisy = measurement.overall[1], measurement.experiment.noise.is_rounded
+    usual = np.abs(slopes.value) + np.median(np.abs(slopes.value))
+    kinked: Array = ~(measurement.rough(slopes) <= SLIGHT_KINK * usual) & (not noisy) | np.isinf(slopes.error)
     return kinked if kinked.mean() <= MOST_KINKS else np.zeros_like(kinked)
 
 
-class Sieve:
-    """Tests any set of elements with two calls."""
+class SubsetTest:
+    """A dot-product test of any set of elements, for two calls."""
 
     def __init__(self, measurement: Measurement) -> None:
         self.experiment = experiment = measurement.experiment
-        self.step, change = measurement.overall
-        kinked = left_out(measurement)
+        (self.step, slopes), kinked = measurement.overall, left_out(measurement)
         self.cotangent = np.where(kinked, 0, experiment.cotangent)
         self.analytic = experiment.vjp(self.cotangent) if kinked.any() else experiment.analytic
-        self.error = np.where(
-            self.cotangent == 0, 0, self.cotangent * np.maximum(change.error, experiment.noise.size)
-        )
+        self.error = np.where(self.cotangent == 0, 0, self.cotangent * slopes.error)
 
     def gap(self, mask: Array) -> tuple[float, float]:
         """How far the gradient of these elements is off along a random step, and how far it may be."""
-        experiment, tolerance = self.experiment, self.experiment.at.tolerance
-        terms = (self.analytic[mask].conj() * self.step[mask]).real
+        experiment, terms = self.experiment, (self.analytic[mask].conj() * self.step[mask]).real
         if not np.isfinite(terms).all():
             return np.inf, 0.0
         step = np.where(mask, self.step, 0)
         change = (experiment.shift(step) - experiment.shift(-step)) / 2
-        share = tolerance.precision.formula_error + tolerance.relative + ROUNDINGS * experiment.backward_eps
-        limit = BARS * (norm(self.error[change != 0]) + share * norm(terms))
+        allowed = allowed_error(experiment.at, experiment.k, np.abs(self.analytic[mask])) * np.abs(step[mask])
+        limit = CONFIRMED * (norm(self.error[change != 0]) + norm(allowed))
         return abs(float(np.dot(self.cotangent, finite(change)) - terms.sum())), limit
 
     def clean(self, mask: Array, errors: Errors) -> bool:
-        """Whether these elements are right: the probe passes, and would not if they had such errors."""
+        """Whether these elements are right: the test passes, and would not if they had such errors."""
         if not mask.any():
             return True
         gap, limit = self.gap(mask)
@@ -66,13 +61,13 @@ class Sieve:
         return gap <= limit < one / 2 and limit <= every / 2
 
 
-def enclose(sieve: Sieve, errors: Errors, guess: Region | None) -> Region | None:
+def enclose(test: SubsetTest, errors: Errors, guess: Region | None) -> Region | None:
     """A region outside which all is right. ``errors`` has the wrong elements found so far."""
     wrong = errors.wrong
-    name, shape = sieve.experiment.name, wrong.shape
+    name, shape = test.experiment.name, wrong.shape
 
     def holds(region: Region) -> bool:
-        return not (wrong & ~region.mask).any() and sieve.clean(~region.mask, errors)
+        return not (wrong & ~region.mask).any() and test.clean(~region.mask, errors)
 
     # The edges of a block are worth finding exactly.
     if guess and not guess.solid and holds(guess):
@@ -89,12 +84,11 @@ def enclose(sieve: Sieve, errors: Errors, guess: Region | None) -> Region | None
     hull = box(name, shape, ranges)
     inside = np.flatnonzero(hull.mask)
     if inside.size == wrong.size:
-        return next(filter(holds, borders(name, shape)), None)
+        return None
     if inside[0] + inside.size == wrong.size:  # a tail, which may start within a row
         start = int(inside[0])
-        start += largest(
-            lambda n: holds(run(name, shape, start + n, wrong.size)), int(wrong.argmax()) - start
-        )
+        most = int(wrong.argmax()) - start
+        start += largest(lambda n: holds(run(name, shape, start + n, wrong.size)), most)
         if len(shape) == 1 or start % shape[-1]:
             return run(name, shape, start, wrong.size)
     return hull

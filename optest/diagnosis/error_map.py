@@ -8,15 +8,15 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.diagnosis.cause import attempt
-from optest.diagnosis.enclosing import Sieve
+from optest.diagnosis.enclosing import SubsetTest
 from optest.diagnosis.survey import Survey
 
 # More cells than a picture has room for are merged.
 MOST_CELLS = 2**16
-# Blocks that are probed, at two calls each, where the elements were not all measured.
+# Blocks that are tested, at two calls each, where the elements were not all measured.
 MOST_BLOCKS = 64
-# Setting up the probes takes a stencil and a backward, with some to spare.
-SIEVE_CALLS = 8
+# Setting up the tests takes a stencil and a backward, with some to spare.
+SETUP_CALLS = 8
 
 
 def error_map(survey: Survey) -> Array:
@@ -27,8 +27,8 @@ def error_map(survey: Survey) -> Array:
         return coarse(known.reshape(experiment.arguments.inputs[experiment.name].shape))
     edges = _edges(known.shape, MOST_BLOCKS)
     blocks = _maxima(np.where(errors.wrong, known, 0), edges)
-    with experiment.flat.runner.resumed(2 * MOST_BLOCKS + SIEVE_CALLS):
-        attempt(_probe_blocks, survey, edges, blocks)
+    with experiment.flat.runner.resumed(2 * MOST_BLOCKS + SETUP_CALLS):
+        attempt(_test_blocks, survey, edges, blocks)
     return blocks
 
 
@@ -36,17 +36,17 @@ def coarse(error: Array) -> Array:
     return error if error.size <= MOST_CELLS else _maxima(error, _edges(error.shape, MOST_CELLS))
 
 
-def _probe_blocks(survey: Survey, edges: list[Array], blocks: Array) -> None:
-    sieve = Sieve(survey.measurement)
+def _test_blocks(survey: Survey, edges: list[Array], blocks: Array) -> None:
+    test = SubsetTest(survey.measurement)
     for cell in product(*map(range, blocks.shape)):
         mask = np.zeros(survey.experiment.x.shape, bool)
         mask[tuple(slice(e[i], e[i + 1]) for e, i in zip(edges, cell, strict=True))] = True
         if survey.region:
             mask &= survey.region.mask
         if mask.any():
-            gap, limit = sieve.gap(mask)
+            gap, limit = test.gap(mask)
             if gap > limit:  # errors add up at random along the step
-                blocks[cell] = np.maximum(blocks[cell], gap / np.linalg.norm(sieve.step[mask]))
+                blocks[cell] = np.maximum(blocks[cell], gap / np.linalg.norm(test.step[mask]))
 
 
 def _edges(shape: tuple[int, ...], most: int) -> list[Array]:

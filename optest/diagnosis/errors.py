@@ -10,15 +10,17 @@ import numpy as np
 from optest.core.dtypes import Array
 
 # A cause must remove nine tenths of the error. Near the limit, anything would "fit within it".
-SHRINK = 10.0
+REDUCTION = 10.0
 # Fewer values than this fit some pattern by chance.
 ENOUGH = 4
-# An error within this many allowances has others just below the limit: a count of them is a lower bound.
-FAINT = 4.0
-# No smooth error leaps from nothing to this many allowances between neighbouring values.
+# An error within this many limits has others just below the limit: a count of them is a lower bound.
+MARGINAL = 4.0
+# No smooth error leaps from nothing to this many limits between neighbouring values.
 JUMP = 2.0**10
 # Distinct values are counted among this many, which is plenty and spares a long sort.
 GLANCE = 4096
+# Differences in float64 give no more.
+MOST_DIGITS = 12
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,8 @@ class Errors:
         return float(np.median(ratios)) if ratios.size else 1.0
 
     @cached_property
-    def faintest(self) -> float:
-        """The smallest error of a wrong element, in allowances."""
+    def least(self) -> float:
+        """The smallest error of a wrong element, in limits."""
         return float(
             np.fmin.reduce((self.gaps / self.allowed[self.wrong])[self.judged[self.wrong]], initial=np.inf)
         )
@@ -66,8 +68,8 @@ class Errors:
     @cached_property
     def abrupt(self) -> bool:
         """Whether the error sets in with a jump, as a wrong branch does. A smooth one fades from sight."""
-        slight = SHRINK * self.gaps < self.relative * np.abs(self.expected[self.wrong])
-        return self.faintest >= JUMP or not slight.any()
+        slight = REDUCTION * self.gaps < self.relative * np.abs(self.expected[self.wrong])
+        return self.least >= JUMP or not slight.any()
 
     @cached_property
     def agrees(self) -> Array:
@@ -80,28 +82,28 @@ class Errors:
         if not self.finite:
             return self.agrees
         if (np.abs(self.expected) <= self.allowed)[self.wrong].all():  # a value where none is due
-            return self._sharp
+            return self._resolved
         right: Array = self.agrees & (self.relative * np.abs(self.expected) > 2 * self.allowed)
         return right
 
     @cached_property
     def zero(self) -> Array:
         """The elements that are zero, and clearly should be."""
-        zero: Array = self._sharp & (self.actual == 0) & (self.expected == 0)
+        zero: Array = self._resolved & (self.actual == 0) & (self.expected == 0)
         return zero
 
     @cached_property
     def unclear(self) -> Array:
         """The elements that agree, but within a limit that the error could hide in."""
-        unclear: Array = self.agrees & ~self.right & ~(self._sharp if self.right.any() else self.zero)
+        unclear: Array = self.agrees & ~self.right & ~(self._resolved if self.right.any() else self.zero)
         return unclear
 
     @cached_property
-    def _sharp(self) -> Array:
+    def _resolved(self) -> Array:
         """The elements that agree, and would not if they were off by as much as a usual wrong one."""
         usual = np.median(self.gaps) if self.count and self.finite else np.inf
-        sharp: Array = self.agrees & (2 * self.allowed < usual)
-        return sharp
+        resolved: Array = self.agrees & (2 * self.allowed < usual)
+        return resolved
 
     def explained(self, residual: Array, outliers: float = 0) -> bool:
         """``residual`` is the error that a hypothesis leaves. ``outliers`` is a share of the elements."""
@@ -110,7 +112,7 @@ class Errors:
         if not self.count or beyond.sum() > outliers * self.judged.sum():
             return False
         left = np.fmin(size[self.wrong] / self.gaps, 1)
-        return not beyond[self.wrong].all() and bool(np.median(left) <= 1 / SHRINK)
+        return not beyond[self.wrong].all() and bool(np.median(left) <= 1 / REDUCTION)
 
 
 def varied(values: Array) -> bool:
@@ -120,5 +122,5 @@ def varied(values: Array) -> bool:
 
 def number(value: float, doubt: float) -> float:
     """The number with the fewest digits within ``doubt`` of ``value``."""
-    rounded = (float(f"{value:.{digits}g}") for digits in range(1, 13))
+    rounded = (float(f"{value:.{digits}g}") for digits in range(1, MOST_DIGITS + 1))
     return next((short for short in rounded if abs(short - value) <= doubt), value)

@@ -10,15 +10,17 @@ import numpy as np
 from optest.checks.flat import Flat, FlatPoint
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays, copies
+from optest.numerics.backward_noise import backward_precision
+from optest.numerics.forward_noise import forward_noise
 from optest.numerics.linearization import Linearization
 from optest.numerics.sizes import finite
-from optest.numerics.step_sweep import Noise, sweep_steps
+from optest.numerics.step_sweep import Noise, Slopes, best_slopes, sweep_steps
 from optest.numerics.streams import Stream
 
 # Adding the same terms in another order moves a result by up to this many roundings.
 REORDERING = 2**8
-# A bar this many times the measured noise is not rounding.
-ROUGH = 8
+# Changes the sign and the size of dout, and is exact.
+FLIP = -0.25
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,6 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class Change:
-    """How each packed output changes over one step."""
-
-    value: Array
-    error: Array
-    rough: Array  # the part of the bar that is not rounding
-    moved: Array
-
-
-@dataclass(frozen=True)
 class Experiment:
     """Tensors of the input's shape have at least one axis here, so that they can be indexed."""
 
@@ -59,31 +51,29 @@ class Experiment:
     point: FlatPoint  # the same, or one nearby
     name: str
     cotangent: Array  # a packed cotangent under which the gradient is wrong
-    noise: Noise
-    backward_eps: float
     stream: Stream
-
-    @property
-    def formula_error(self) -> float:
-        return self.at.tolerance.precision.formula_error
 
     @cached_property
     def x(self) -> Array:
         return np.atleast_1d(self.flat.x.views(self.point.x)[self.name])
 
+    @cached_property
+    def k(self) -> int:
+        """The input's number in ``at``."""
+        return self.at.input_of(self.flat.x.parts[self.flat.x.names.index(self.name)].start)
+
     @property
     def scale(self) -> float:
-        start = self.flat.x.parts[self.flat.x.names.index(self.name)].start
-        return self.at.scales[self.at.input_of(start)]
+        return self.at.scales[self.k]
 
     @property
-    def noisy(self) -> bool:
-        return self.noise.is_rounded
+    def noise(self) -> Noise:
+        return forward_noise(self.at, self.k)
 
     @property
-    def precision(self) -> float:
+    def accuracy(self) -> float:
         """About how good a relative value from differences is."""
-        return float(self.noise.level ** (2 / 3) + self.backward_eps)
+        return float(self.noise.level ** (2 / 3) + backward_precision(self.at, self.k).eps)
 
     @cached_property
     def arguments(self) -> Arguments:
@@ -95,11 +85,8 @@ class Experiment:
 
     @cached_property
     def linear(self) -> bool:
-        """Whether backward follows the sign and the size of dout. A power of two scales exactly."""
-        return self.same(finite(self.analytic), finite(-4 * self.vjp(-self.cotangent / 4)))
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        return self.flat.runner.outputs(inputs)
+        """Whether backward follows the sign and the size of dout."""
+        return self.same(finite(self.analytic), finite(self.vjp(FLIP * self.cotangent) / FLIP))
 
     def backward(self, arguments: Arguments, name: str | None = None) -> Array:
         if arguments is self.arguments and name is None and "analytic" in vars(self):
@@ -118,11 +105,15 @@ class Experiment:
 
     def signs(self) -> Array:
         """Random values of size 0.5 to 1, like the input."""
-        return self.stream.signed(self.x.nbytes // 8).copy().view(self.x.dtype).reshape(self.x.shape)
+        return (
+            self.stream.signed(self.x.view(np.float64).size).copy().view(self.x.dtype).reshape(self.x.shape)
+        )
 
     def same(self, a: Array, b: Array) -> bool:
         """Whether two of backward's results differ by no more than the order of a sum."""
-        return bool(np.abs(a - b).max() <= REORDERING * self.backward_eps * np.abs(a).max())
+        return bool(
+            np.abs(a - b).max() <= REORDERING * backward_precision(self.at, self.k).eps * np.abs(a).max()
+        )
 
     def packed(self, step: Array) -> Array:
         vector = np.zeros(self.flat.x.size)
@@ -138,13 +129,11 @@ class Experiment:
         change: Array = np.where(np.isfinite(self.point.y), y - self.point.y, 0)
         return change
 
-    def change(self, step: Array) -> Change:
-        """The same from a central stencil, with error bars."""
-        rungs = sweep_steps(self.at.function, self.point, self.packed(step), [1.0])
-        value, bar = rungs.change[0], np.where(np.isfinite(self.point.y), rungs.error[0], 0)
-        moved = (value != 0) | (bar != 0)
-        rough = np.where(bar > ROUGH * self.noise.size, bar, 0)
-        return Change(value, np.where(moved, np.maximum(bar, self.noise.size), 0), rough, moved)
+    def slopes(self, step: Array) -> Slopes:
+        """The same from a central stencil, with error estimates. Outputs that are not finite count as exact."""
+        sweep = sweep_steps(self.at.function, self.point, self.packed(step), [1.0])
+        sweep.error[:, ~np.isfinite(self.point.y)] = 0
+        return best_slopes(sweep, self.noise, self.at.tolerance.floor)
 
     def moved(self, offset: Array) -> Experiment | None:
         """The experiment at another point. ``offset`` is packed."""

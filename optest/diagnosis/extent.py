@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.diagnosis.errors import FAINT, Errors
+from optest.diagnosis.errors import MARGINAL, Errors
 from optest.diagnosis.regions import Region
 
 
@@ -17,7 +17,7 @@ def counted_extent(errors: Errors, region: Region | None, kinks: int = 0, *, enc
         return text + _not_finite(errors)
     scope = region.mask if region and enclosed else True
     unclear = int((errors.unclear & scope).sum())
-    bound = unclear or (errors.faintest < FAINT and errors.right.any())
+    bound = unclear or (errors.least < MARGINAL and errors.right.any())
     text = f"{'at least ' * bool(bound)}{count:,} of {size:,} elements{_not_finite(errors)}"
     if region:
         text += f", {'all ' * (count > 1)}{region.text}"
@@ -40,16 +40,16 @@ def sampled_extent(errors: Errors, region: Region | None, sample: Array) -> str:
     drawn = sample & errors.judged & (region.mask if region else True)
     seen, wrong, unclear = (int((drawn & mask).sum()) for mask in (drawn, errors.wrong, errors.unclear))
     if wrong:
-        bound = bool(unclear) or errors.faintest < FAINT
+        bound = bool(unclear) or errors.least < MARGINAL
         percent = f"about {float(f'{100 * wrong / seen:.2g}'):g}%{' or more' * bound} of"
         share = "probably all" if wrong == seen else percent
         basis = f"estimated from a sample of {seen:,}"
     else:
         share = f"at least {errors.count:,} of"
-        blunt = 2 * unclear >= seen
+        unresolved = 2 * unclear >= seen
         basis = (
             "differences cannot judge the others one by one"
-            if blunt
+            if unresolved
             else f"a sample of {seen - unclear:,} others had none"
         )
     if region is None:

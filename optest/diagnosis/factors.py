@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations
-from math import log, pi, sqrt
+from math import log, sqrt
 
 import numpy as np
 
@@ -18,16 +18,12 @@ LEAST_DOUBT = 2e-8
 NAMING = 0.01
 # Errors that all elements share can move a ratio by this many doubts, so fewer digits are shown.
 SAFETY = 4.0
-# A median of more values than this gets no sharper, for the same reason.
+# A median of more values than this gets no better, for the same reason.
 MOST_AVERAGED = 64
 # The median deviations that cover a ratio's scatter: four standard deviations.
 DEVIATIONS = 6
-# Constants are written to about this share of themselves.
-DIGITS = 1e-6
 # A factor that has a name is shown to this share of its distance from 1 and from 0.
 NAMED_DIGITS = 1e-4
-# A ratio of counts is named only if chance would match one less often than this.
-CHANCE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -37,13 +33,13 @@ class Factor:
     name: str | None = None  # empty for a plain number that is a usual suspect
 
     @property
-    def sharpness(self) -> float:
+    def uncertainty(self) -> float:
         return self.doubt / min(abs(self.value - 1), abs(self.value))
 
     @property
     def reach(self) -> float:
         """How far a name or a short number may be from the value."""
-        return self.doubt * float(np.clip(NAMING / self.sharpness, 1, SAFETY))
+        return self.doubt * float(np.clip(NAMING / self.uncertainty, 1, SAFETY))
 
     def __str__(self) -> str:
         return f"{number(self.value, self.reach):.12g}"
@@ -61,19 +57,19 @@ def fit_factor(errors: Errors, arrays: Mapping[str, Array], precision: float) ->
     if not errors.finite or not usable.any():
         return None
     ratios = (errors.actual[usable] / errors.expected[usable]).real
-    sharp = np.abs(errors.expected[usable]) / np.maximum(errors.allowed[usable], np.finfo(float).tiny)
-    ratios = ratios[sharp >= np.median(sharp)]
+    clarity = np.abs(errors.expected[usable]) / np.maximum(errors.allowed[usable], np.finfo(float).tiny)
+    ratios = ratios[clarity >= np.median(clarity)]
     value = float(np.median(ratios))
     if value in (0, 1) or not np.isfinite(value):
         return None
     scatter = float(np.median(np.abs(ratios - value)))
-    # A median sharpens with the sample, until errors that all elements share take over.
+    # A median improves with the sample, until errors that all elements share take over.
     doubt = max(DEVIATIONS * scatter, precision * abs(value)) / min(ratios.size, MOST_AVERAGED) ** 0.5
     factor = Factor(value, max(doubt, LEAST_DOUBT * abs(value)))
-    for named, name in _suspects(errors, arrays) if factor.sharpness < NAMING else ():
+    for named, name in _suspects(errors, arrays) if factor.uncertainty < NAMING else ():
         if abs(named - value) <= factor.reach:
             return Factor(named, min(factor.doubt, NAMED_DIGITS * min(abs(named), abs(named - 1))), name)
-    return Factor(number(value, factor.doubt), factor.doubt, _description(factor, arrays))
+    return Factor(number(value, factor.doubt), factor.doubt)
 
 
 def _sizes(arrays: Mapping[str, Array]) -> dict[int, str]:
@@ -90,6 +86,7 @@ def _sizes(arrays: Mapping[str, Array]) -> dict[int, str]:
 
 def _suspects(errors: Errors, arrays: Mapping[str, Array]) -> Iterator[tuple[float, str]]:
     yield from ((value, "") for value in (-1.0, 2.0, 0.5))
+    yield from ((log(2), "ln 2"), (1 / log(2), "1/ln 2"))  # exp2 for exp
     # A mean that counts what is masked, or one that does not. Only an op that reduces can hold a mean.
     if errors.judged.all() and any(array.size < errors.wrong.size for array in arrays.values()):
         live = errors.expected != 0
@@ -111,21 +108,3 @@ def _suspects(errors: Errors, arrays: Mapping[str, Array]) -> Iterator[tuple[flo
     }
     for form, formula in forms.items():
         yield from ((formula(n), f"{form} {what}") for n, what in _sizes(arrays).items())
-
-
-def _description(factor: Factor, arrays: Mapping[str, Array]) -> str | None:
-    """A name for a factor that has no short decimal form."""
-    value, doubt = factor.value, factor.doubt
-    if value < 0 or doubt > DIGITS * value or abs(float(f"{value:.4g}") - value) <= doubt:
-        return None
-    constants = {"ln 2": log(2), "ln 10": log(10), "sqrt(2)": sqrt(2), "pi": pi, "sqrt(pi)": sqrt(pi)}
-    for name, constant in constants.items():
-        for form, named in ((name, constant), (f"1/{name}", 1 / constant)):
-            if abs(named - value) <= DIGITS * value:
-                return form
-    for n, what in sorted(_sizes(arrays).items()):
-        for form, count in (("{}/N", value * n), ("N/{}", n / value)):
-            slack = count * doubt / value
-            if count < n and abs(count - round(count)) <= slack < CHANCE:
-                return f"{form.format(round(count))} {what}"
-    return None

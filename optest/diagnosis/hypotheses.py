@@ -17,8 +17,6 @@ from optest.diagnosis.error_map import error_map
 from optest.diagnosis.experiment import REORDERING, Experiment
 from optest.diagnosis.repair import Trial, passes
 from optest.diagnosis.survey import Survey, take_survey
-from optest.numerics.backward_noise import backward_precision
-from optest.numerics.forward_noise import forward_noise
 from optest.numerics.linearization import LARGE
 from optest.numerics.sizes import finite, norm
 from optest.numerics.streams import Stream
@@ -30,7 +28,7 @@ MOSTLY_SMOOTH = 0.5
 
 
 def other_forward(survey: Survey) -> Cause | None:
-    """For a backward that was judged by the differences of another form of the op."""
+    """For a backward that was judged by the differences of another kernel of the op."""
     experiment = survey.experiment
     if experiment.at.function is experiment.flat.function:
         return None
@@ -58,14 +56,11 @@ HYPOTHESES = (
     mixups.conjugated,
     scaling.local_factor,
     mixups.exchanged,
-    cotangent.collapsed,
     mixups.misplaced,
     mixups.wrong_argument,
     mixups.negated_input,
     dropped.dropped_part,
     cotangent.first_slice,
-    terms.missing_link,
-    scaling.line_factors,
     terms.shared_term,
     mixups.offset_input,
     special_values.at_zero,
@@ -120,20 +115,7 @@ def _beside_kinks(failure: Failure, survey: Survey) -> tuple[Failure, Cause | No
 def _experiment(failure: Failure, evidence: WrongFormula) -> Experiment:
     flat, at, finding = evidence.flat, evidence.at, evidence.finding
     assert failure.tensor and isinstance(at.point, FlatPoint)
-    k = at.input_of(flat.x.parts[flat.x.names.index(failure.tensor)].start)
     # The witness's cotangent may cover only the outputs that its element reaches.
     given = at.cotangent if finding is None or finding.cotangent is None else finding.cotangent
-    cotangent, stream = (
-        np.where(given != 0, given, at.cotangent),
-        Stream(flat.runner.sample.seed + 1).of("diagnosis"),
-    )
-    return Experiment(
-        flat,
-        at,
-        at.point,
-        failure.tensor,
-        cotangent,
-        forward_noise(at, k),
-        backward_precision(at, k).eps,
-        stream,
-    )
+    stream = Stream(flat.runner.sample.seed).of("diagnosis")
+    return Experiment(flat, at, at.point, failure.tensor, np.where(given != 0, given, at.cotangent), stream)

@@ -1,4 +1,4 @@
-"""Elements that reach separate outputs, and so can all be differenced in one go."""
+"""Elements that reach separate outputs, and so can be differenced together (Curtis, Powell and Reid)."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ LOST = 0.5
 
 
 @dataclass(frozen=True)
-class Twins:
+class TwoPrecisions:
     """One tensor computed in the test's dtype and in a wider one."""
 
     dtype: DType
@@ -63,46 +63,46 @@ def free_inputs(sample: Sample) -> tuple[str, ...]:
     return tuple(n for n, a in arrays if dtypes.is_floating(a.dtype) and a.size and n not in sample.exact)
 
 
-def explain_narrow(failure: Failure, twins: Twins) -> tuple[Failure, Cause | None]:
-    if cause := attempt(_out_of_range, twins):
+def explain_low_precision(failure: Failure, both: TwoPrecisions) -> tuple[Failure, Cause | None]:
+    if cause := attempt(_out_of_range, both):
         return failure, cause
-    cause, errors = attempt(_bad_sum, twins), twins.errors
+    cause, errors = attempt(_bad_sum, both), both.errors
     if cause and errors.count < errors.wrong.size <= FEW_RIGHT:
         # Each of a few long sums has this rounding, and chance decides which of them cross the limit.
         failure = replace(failure, extent=f"at least {errors.count} of {errors.wrong.size} elements")
     return failure, cause
 
 
-def _out_of_range(twins: Twins) -> Cause | None:
-    errors = twins.errors
-    seen = _overflow_seen(twins)
-    if errors.finite and not (seen or _overflow_likely(twins)):
+def _out_of_range(both: TwoPrecisions) -> Cause | None:
+    errors = both.errors
+    seen = _overflow_seen(both)
+    if errors.finite and not (seen or _overflow_likely(both)):
         return None
-    groups = [(name,) for name in twins.free] + [twins.free] * (len(twins.free) > 1)
+    groups = [(name,) for name in both.free] + [both.free] * (len(both.free) > 1)
     signs = (-1,) if errors.finite else (-1, 1)
     for sign, power, names in product(signs, POWERS, groups):
-        scaled = twins.changed({n: doubled(twins.arguments[n]) * 2.0 ** (sign * power) for n in names})
-        if attempt(twins.agree, scaled):
+        scaled = both.changed({n: doubled(both.arguments[n]) * 2.0 ** (sign * power) for n in names})
+        if attempt(both.agree, scaled):
             # exp(-x * x) underflows for a large x, and 1 / x overflows for a small one.
             unseen = "overflow, underflow or saturation" if sign < 0 else "underflow or overflow"
             trouble = f"{'overflow' if seen else unseen} at {'large' if sign < 0 else 'small'} values"
             size = 2**power if power <= LAST_IN_FULL else f"2**{power}"
             factor = f"{'divided' if sign < 0 else 'multiplied'} by {size}"
             return Cause(
-                f"{trouble} in {twins.dtype}: it is right in {twins.wide_dtype}, "
-                f"and in {twins.dtype} with {' and '.join(names)} {factor}",
+                f"{trouble} in {both.dtype}: it is right in {both.wide_dtype}, "
+                f"and in {both.dtype} with {' and '.join(names)} {factor}",
                 "Keep intermediates in a wider dtype, or rearrange the formula so that they stay in range.",
             )
     return None
 
 
-def _bad_sum(twins: Twins) -> Cause | None:
-    for name in reversed(twins.free) if twins.errors.finite else ():
-        left = _left_by_pieces(twins, name)
+def _bad_sum(both: TwoPrecisions) -> Cause | None:
+    for name in reversed(both.free) if both.errors.finite else ():
+        left = _left_by_pieces(both, name)
         if left * LEAST_GAIN <= 1:
-            wider = "float32" if precision_of(twins.dtype).width == "half" else "float64, or pairwise"
+            wider = "float32" if precision_of(both.dtype).width == "half" else "float64, or pairwise"
             return Cause(
-                f"a long sum accumulates rounding in {twins.dtype}: it is right in {twins.wide_dtype} "
+                f"a long sum accumulates rounding in {both.dtype}: it is right in {both.wide_dtype} "
                 f"and on a few terms, and summing {name} in {PIECES} pieces "
                 f"removes {np.floor(100 - 100 * left):.0f}% of the error",
                 f"Accumulate in {wider}, and round once at the end.",
@@ -110,24 +110,24 @@ def _bad_sum(twins: Twins) -> Cause | None:
     return None
 
 
-def _left_by_pieces(twins: Twins, name: str) -> float:
+def _left_by_pieces(both: TwoPrecisions, name: str) -> float:
     """The share of the error that stays when the kernel gets a few elements of ``name`` at a time.
 
     A wrong formula is as wrong in pieces as it is whole; only the rounding of a running sum goes away.
     """
-    errors, values = twins.errors, doubled(twins.arguments[name])
-    lots = np.random.default_rng(twins.stream.salt()).random(values.shape)
+    errors, values = both.errors, doubled(both.arguments[name])
+    lots = np.random.default_rng(both.stream.salt()).random(values.shape)
 
     def piece(low: float, high: float) -> Arrays:
-        return twins.changed({name: np.where((low <= lots) & (lots < high), values, 0)})
+        return both.changed({name: np.where((low <= lots) & (lots < high), values, 0)})
 
-    whole = twins.wide(piece(0, 0.5)) + twins.wide(piece(0.5, 1)) - twins.wide(piece(0, 0))
+    whole = both.wide(piece(0, 0.5)) + both.wide(piece(0.5, 1)) - both.wide(piece(0, 0))
     additive = (np.abs(whole - errors.expected) <= errors.allowed).all()
     few = max(min(FEW_TERMS * whole.size / values.size, 1 / PIECES), np.nextafter(lots.min(), 1))
-    if not additive or not twins.agree(piece(0, few)):
+    if not additive or not both.agree(piece(0, few)):
         return 1.0
-    start = twins.narrow(piece(0, 0))
-    total = start + sum(twins.narrow(piece(k / PIECES, (k + 1) / PIECES)) - start for k in range(PIECES))
+    start = both.narrow(piece(0, 0))
+    total = start + sum(both.narrow(piece(k / PIECES, (k + 1) / PIECES)) - start for k in range(PIECES))
     before, after = (np.linalg.norm((a - errors.expected)[errors.wrong]) for a in (errors.actual, total))
     return float(after / before)
 
@@ -141,23 +141,23 @@ def _close(actual: Array, truth: Array, dtype: DType) -> bool:
     return bool(usual > VANISHED * lost and (np.abs(actual - truth) <= limit).all())
 
 
-def _overflow_seen(twins: Twins) -> bool:
+def _overflow_seen(both: TwoPrecisions) -> bool:
     """Whether NumPy reports one. A compiled kernel, or one that silences NumPy, never does."""
     seen: list[str] = []
     with np.errstate(over="call", call=lambda kind, flag: seen.append(kind)):
-        twins.narrow(twins.arguments)
+        both.narrow(both.arguments)
     return bool(seen)
 
 
-def _overflow_likely(twins: Twins) -> bool:
+def _overflow_likely(both: TwoPrecisions) -> bool:
     """An overflow can end in a finite result, as in x / inf."""
-    if twins.errors.relative < LOST:
+    if both.errors.relative < LOST:
         return False
-    if twins.dtype != dtypes.FLOAT16:
-        squares = (np.square(doubled(twins.arguments[name])).sum().astype(twins.dtype) for name in twins.free)
+    if both.dtype != dtypes.FLOAT16:
+        squares = (np.square(doubled(both.arguments[name])).sum().astype(both.dtype) for name in both.free)
         return any(np.isinf(square) for square in squares)
     # bfloat16 is as coarse, but has the range.
     ranged = {
-        n: a.astype(dtypes.BFLOAT16) if a.dtype == dtypes.FLOAT16 else a for n, a in twins.arguments.items()
+        n: a.astype(dtypes.BFLOAT16) if a.dtype == dtypes.FLOAT16 else a for n, a in both.arguments.items()
     }
-    return _close(twins.narrow(ranged), twins.wide(ranged), dtypes.BFLOAT16)
+    return _close(both.narrow(ranged), both.wide(ranged), dtypes.BFLOAT16)

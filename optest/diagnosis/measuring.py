@@ -1,4 +1,4 @@
-"""The true gradient, element by element, from differences."""
+"""The true gradient, element by element, from central differences of one element in each lane at a time."""
 
 from __future__ import annotations
 
@@ -9,26 +9,23 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.diagnosis.errors import Errors
-from optest.diagnosis.experiment import Change, Experiment
+from optest.diagnosis.experiment import Experiment
 from optest.diagnosis.lanes import Lanes
-from optest.numerics.sizes import finite, typical
+from optest.numerics.allowed_error import allowed_error
+from optest.numerics.elements import CALLS_AN_ELEMENT
+from optest.numerics.sizes import finite
+from optest.numerics.step_sweep import Slopes
 
-# A gap of this many bars is not chance, even among a million elements.
-BARS = 6.0
-# An element whose bar is above this share of its slope, and is not rounding, is on a kink.
-KINK = 0.02
-# Backward's formula may take this many roundings.
-ROUNDINGS = 16
-# In float64: about the cube root of eps, as a share of the input, and the ratio to the other steps tried.
-STEP, STEP_RATIO = 2.0**-17, 2**7
-# Noise leaves a narrower range of useful steps, which ends at this share of the input.
-NOISY_STEP_RATIO, LARGEST_STEP = 8, 0.25
-# Another step is preferred only if it is this many times sharper.
-SHARPER = 8
-# A bar below this share of the error that a formula may have needs no other step.
-SHARP = 1 / 16
-# The calls of one central stencil.
-STENCIL_CALLS = 4
+# A gap of this many error estimates is not chance, even among a million elements.
+SIGNIFICANT = 6.0
+# An error estimate this many times the noise is not rounding. Above this share of the slope it shows a kink.
+ROUGH, KINK = 8, 0.02
+# The ratio to the other steps tried. Noise leaves a narrower range, which ends at this share of the input.
+STEP_RATIO, NOISY_STEP_RATIO, LARGEST_STEP = 2**7, 8, 0.25
+# Another step is worth its calls only if it may be this many times better.
+BETTER = 8
+# An error estimate below this share of the error that a formula may have needs no other step.
+RESOLVED = 1 / 16
 
 
 class Measurement:
@@ -42,16 +39,15 @@ class Measurement:
         self.size = np.zeros(size)  # of the terms that make up each element
         self.kink, self.flat = np.zeros((2, size), bool)
         self.steps = _steps(experiment)
-        self.calls = STENCIL_CALLS * (2 if experiment.x.dtype.kind == "c" else 1)  # for one column
+        self.calls = CALLS_AN_ELEMENT * (2 if experiment.x.dtype.kind == "c" else 1)  # for one column
 
     def add(self, columns: Sequence[int], calls: int) -> None:
-        """Measure each column once, and the blunt ones at other steps while ``calls`` last."""
-        stop = self.experiment.flat.runner.budget.spent + calls
+        """Measure each column once, and the unresolved ones at other steps while ``calls`` last."""
+        budget = self.experiment.flat.runner.budget
+        stop = budget.spent + calls
         for turn, step in enumerate(self.steps):
             for column in columns:
-                if not turn or (
-                    self.experiment.flat.runner.budget.spent + self.calls <= stop and self._blunt(column)
-                ):
+                if not turn or (budget.spent + self.calls <= stop and self._is_unresolved(column)):
                     self._measure(column, step)
 
     def start(self, element: int) -> int:
@@ -61,31 +57,25 @@ class Measurement:
         for turn, step in enumerate(self.steps):
             before = self.error[element]
             # A wrong element that shows no slope may only need a larger step.
-            if not turn or self._blunt(column) or self.flat[element]:
+            if not turn or self._is_unresolved(column) or self.flat[element]:
                 self._measure(column, step)
-                best = turn if self.error[element] < before / SHARPER else best
+                best = turn if self.error[element] < before / BETTER else best
         self.steps.insert(0, self.steps.pop(best))
         return column
 
     @cached_property
-    def overall(self) -> tuple[Array, Change]:
+    def overall(self) -> tuple[Array, Slopes]:
         """A random step of all elements, and the outputs' change over it."""
         step = self.steps[0].reshape(self.experiment.x.shape) * self.experiment.signs()
-        return step, self.experiment.change(step)
+        return step, self.experiment.slopes(step)
+
+    def rough(self, slopes: Slopes) -> Array:
+        """The error estimates that are not rounding, and zeros for the others."""
+        return np.where(slopes.changed & (slopes.error > ROUGH * self.experiment.noise.size), slopes.error, 0)
 
     def errors(self, witness: int | None) -> Errors:
-        experiment, tolerance = self.experiment, self.experiment.at.tolerance
-        analytic = experiment.analytic.reshape(-1)
-        usual = typical(np.abs(self.truth))
-        allowed = BARS * self.error + 2 * tolerance.precision.formula_error * self.size + tolerance.absolute
-        allowed += np.minimum(
-            tolerance.precision.formula_error * usual, tolerance.precision.tail_error * self.size
-        )
-        allowed += tolerance.relative * np.maximum(self.size, usual)
-        # A slope such as 1 - y * y loses the last bits of 1, however small it is.
-        allowed += (
-            ROUNDINGS * experiment.backward_eps * (self.size + min(float(np.abs(self.truth).max()), 1.0))
-        )
+        experiment, analytic = self.experiment, self.experiment.analytic.reshape(-1)
+        allowed = SIGNIFICANT * self.error + allowed_error(experiment.at, experiment.k, self.size, 1)
         judged = np.isfinite(self.error) & ~self.kink
         wrong = judged & ~(np.abs(analytic - self.truth) <= allowed)
         if (ties := self._ties(wrong)).any():
@@ -105,61 +95,52 @@ class Measurement:
         """In a three-way tie of a median no element has a slope of its own, yet one may take the gradient."""
         suspects: Array = wrong & self.flat & np.isfinite(self.experiment.analytic.reshape(-1))
         if suspects.any():
-            _, which, counts = np.unique(
-                self.experiment.x.reshape(-1), return_inverse=True, return_counts=True
-            )
+            _, which, counts = np.unique(self.experiment.x.ravel(), return_inverse=True, return_counts=True)
             suspects &= counts[which] > 1
         if suspects.any():
-            change = self.overall[1]
-            kinked = self.lanes.total(change.rough > KINK * np.abs(change.value)) > 0
+            slopes = self.overall[1]
+            kinked = self.lanes.total(self.rough(slopes) > KINK * np.abs(slopes.value)) > 0
             suspects[self.lanes.elements[~kinked]] = False
         return suspects
 
-    def _blunt(self, column: int) -> bool:
+    def _is_unresolved(self, column: int) -> bool:
         elements = self.lanes.elements[:, column]
-        goal = max(SHARP * self.experiment.formula_error, SHARPER * self.experiment.precision)
+        formula = self.experiment.at.tolerance.precision.formula_error
+        goal = max(RESOLVED * formula, BETTER * self.experiment.accuracy)
         idle = self.flat[elements] & (self.experiment.analytic.reshape(-1)[elements] == 0)
         return bool((~(self.error[elements] <= goal * self.size[elements]) & ~idle).any())
 
     def _measure(self, column: int, steps: Array) -> None:
         experiment, total, elements = self.experiment, self.lanes.total, self.lanes.elements[:, column]
-        step = steps[elements]
-        truth = np.zeros(step.size, self.truth.dtype)
-        variance, rough, size, moved = np.zeros((4, step.size))
+        truth, step = np.zeros(elements.size, self.truth.dtype), steps[elements]
+        error, rough, size, moved = np.zeros((4, step.size))
         for unit in (1, 1j) if truth.dtype.kind == "c" else (1,):
             direction = np.zeros_like(self.truth)
             direction[elements] = unit * step
-            change = experiment.change(direction)
-            terms = experiment.cotangent * change.value
-            truth += unit * total(terms)
-            size += total(terms**2)
-            moved += total(change.moved)
-            rough += total(np.where(experiment.cotangent == 0, 0, experiment.cotangent * change.rough) ** 2)
-            variance += total(
-                np.where(experiment.cotangent == 0, 0, experiment.cotangent * change.error) ** 2
+            slopes = experiment.slopes(direction)
+            # A slope may hide in the rounding of one of the outputs that did not change, not of all.
+            still = np.where(slopes.changed, 1, total(~slopes.changed)[self.lanes.owner])
+            found = slopes.project(experiment.cotangent / np.sqrt(still), total)
+            truth, error, size = truth + unit * found[0], np.hypot(error, found[1]), np.hypot(size, found[2])
+            rough += total(
+                np.where(experiment.cotangent == 0, 0, experiment.cotangent * self.rough(slopes)) ** 2
             )
-            # A slope may hide in the rounding of an output that did not move.
-            still = ~change.moved
-            variance += total(still * (experiment.cotangent * experiment.noise.quantum) ** 2) / np.maximum(
-                total(still), 1
-            )
-        truth, bar, size = truth / step, np.sqrt(variance) / step, np.sqrt(size) / step
-        kink = np.sqrt(rough) / step > KINK * size
-        old, was_kink = self.error[elements], self.kink[elements]
+            moved += total(slopes.changed)
+        truth, error, old = truth / step, error / step, self.error[elements]
         # A kink a little way off spoils only the larger steps.
-        agrees = was_kink | (np.abs(truth - self.truth[elements]) <= BARS * (bar + old))
-        better = agrees & (bar < old)
-        kept = elements[better]
-        self.truth[kept], self.error[kept] = truth[better], bar[better]
-        self.size[kept] = np.maximum(size, np.abs(truth))[better]
-        self.kink[kept], self.flat[kept] = kink[better], moved[better] == 0
+        agrees = self.kink[elements] | (np.abs(truth - self.truth[elements]) <= SIGNIFICANT * (error + old))
+        kept = elements[better := agrees & (error < old)]
+        self.truth[kept], self.error[kept], self.size[kept] = (
+            truth[better],
+            error[better],
+            (size / step)[better],
+        )
+        self.kink[kept], self.flat[kept] = (np.sqrt(rough) > KINK * size)[better], moved[better] == 0
 
 
 def _steps(experiment: Experiment) -> list[Array]:
     """Steps of one size, steps in proportion to each element, and then larger and smaller ones."""
-    share, ratio = (
-        (experiment.noise.level ** (1 / 3), NOISY_STEP_RATIO) if experiment.noisy else (STEP, STEP_RATIO)
-    )
+    share, ratio = experiment.noise.best_step, NOISY_STEP_RATIO if experiment.noise.is_rounded else STEP_RATIO
     own = np.abs(finite(experiment.x.reshape(-1)))
     even = np.broadcast_to(share * experiment.scale, own.shape)
     relative = np.where(own > 0, share * own, even)

@@ -14,12 +14,15 @@ from optest.core.kernel import Arrays
 from optest.diagnosis.cause import Cause
 from optest.diagnosis.errors import ENOUGH, number
 from optest.diagnosis.experiment import Arguments
-from optest.diagnosis.rearranging import Move, long_axes, rearrangements
-from optest.diagnosis.repair import Repair, Trial, first_repair, mends, passes
+from optest.diagnosis.rearranging import Move, long_axes, moves, rearrangements
+from optest.diagnosis.repair import Repair, Trial, first_repair, passes, repairs
 from optest.diagnosis.survey import Survey
 
 Repairs = Iterator[tuple[Cause, Repair]]
 
+# A wrong order leaves at most this many right elements for each wrong one. With more, another order merely
+# avoids the values that go wrong.
+WIDESPREAD = 4
 # Secant steps towards an offset; one that is real settles in three or four.
 SECANTS = 8
 # The first of them, as a share of the element, and the share to which the offset is reported.
@@ -48,7 +51,7 @@ def negated_input(survey: Survey) -> Cause | None:
 
     # It must hold for both signs: an even gradient would otherwise just step round a one-sided fault.
     if not (
-        mends(survey, repair)
+        repairs(survey, repair)
         and passes(experiment, Trial(repair, inputs=negated(experiment.arguments).inputs))
     ):
         return None
@@ -64,17 +67,11 @@ def conjugated(survey: Survey) -> Cause | None:
         return {name: np.asarray(a.conj()) if a.dtype.kind == "c" else a for name, a in arrays.items()}
 
     hint = "Complex gradients follow PyTorch: dout times the conjugate of the derivative."
-    repairs: list[tuple[Cause, Repair]] = [
-        (
-            Cause("a conjugate is missing: backward is right when its inputs and out are conjugated", hint),
-            lambda a: experiment.backward(Arguments(a.douts, conj(a.outs), conj(a.inputs))),
-        ),
-        (
-            Cause("the gradient is the conjugate of the true one", hint),
-            lambda a: experiment.backward(a).conj(),
-        ),
-    ]
-    return first_repair(survey, repairs)
+    text = "a conjugate is missing: backward is right when its inputs and out are conjugated"
+    repaired = repairs(
+        survey, lambda a: experiment.backward(Arguments(a.douts, conj(a.outs), conj(a.inputs)))
+    )
+    return Cause(text, hint) if repaired else None
 
 
 def exchanged(survey: Survey) -> Cause | None:
@@ -82,7 +79,7 @@ def exchanged(survey: Survey) -> Cause | None:
     for other in experiment.flat.x.names:
         if other == experiment.name or not _alike(inputs[other], inputs[experiment.name]):
             continue
-        if mends(survey, partial(experiment.backward, name=other)) and passes(
+        if repairs(survey, partial(experiment.backward, name=other)) and passes(
             experiment, Trial(experiment.backward, name=other)
         ):
             return Cause(f"the gradients of {experiment.name} and {other} are returned in each other's place")
@@ -112,7 +109,7 @@ def offset_input(survey: Survey) -> Cause | None:
         if abs(gap) < errors.allowed[at]:
             break
     offset = number(offset, OFFSET_DIGITS * abs(offset))
-    if not mends(survey, partial(shifted, offset)):
+    if not repairs(survey, partial(shifted, offset)):
         return None
     return Cause(
         f"backward is right when it is handed {name} {'-+'[offset > 0]} {abs(offset):g} in place of {name}",
@@ -137,11 +134,8 @@ def _placements(survey: Survey) -> Repairs:
         )
         return move(experiment.backward(Arguments(douts, outs, inputs)))
 
-    for words, move in rearrangements(x.shape):
-        yield (
-            Cause(f"the values are in the wrong places: the gradient is right once it is {words}"),
-            partial(moved, move),
-        )
+    for text, move in moves("the gradient", experiment.x):
+        yield Cause(text), partial(moved, move)
     if x.ndim > 1 and x.shape[-1] == x.shape[-2] > 1:
         text = "the gradient is right once it is averaged with its transpose"
         yield Cause(text), partial(moved, lambda g: (g + g.swapaxes(-1, -2)) / 2)
@@ -162,15 +156,11 @@ def _placements(survey: Survey) -> Repairs:
             )
             text = f"backward {trouble}: it is right with axes {a} and {b} of every array swapped"
             yield Cause(text), partial(turned, partial(np.swapaxes, axis1=a, axis2=b))
-        for axis in long_axes(x.shape):
-            text = f"backward runs the wrong way along axis {axis}: it is right with all arrays reversed"
-            yield Cause(text), partial(turned, partial(np.flip, axis=axis))
 
 
 def _substitutions(survey: Survey) -> Repairs:
     experiment = survey.experiment
-    # A wrong order touches most elements. If few are wrong, another order merely steps round their values.
-    widespread = survey.errors.right.sum() <= 4 * survey.errors.count
+    widespread = survey.errors.right.sum() <= WIDESPREAD * survey.errors.count
     inputs, outs = experiment.arguments.inputs, experiment.point.outs
 
     def input_as_out(x: str, y: str, a: Arguments) -> Array:
@@ -178,9 +168,6 @@ def _substitutions(survey: Survey) -> Repairs:
 
     def out_as_input(x: str, y: str, a: Arguments) -> Array:
         return experiment.backward(a.with_input(x, a.outs[y]))
-
-    def input_as_input(x: str, other: str, a: Arguments) -> Array:
-        return experiment.backward(a.with_input(x, a.inputs[other]))
 
     def changed(x: str, move: Move, a: Arguments) -> Array:
         return experiment.backward(a.with_input(x, move(a.inputs[x])))
@@ -193,9 +180,6 @@ def _substitutions(survey: Survey) -> Repairs:
             text = f"backward uses the input where it needs the output: it is right when handed {y} as {x}"
             yield Cause(text), partial(out_as_input, x, y)
     for x in floating:
-        for other in (name for name in floating if name != x and _alike(inputs[name], inputs[x])):
-            text = f"backward uses {x} where it needs {other}: it is right when handed {other} as {x}"
-            yield Cause(text), partial(input_as_input, x, other)
         for words, move in rearrangements(inputs[x].shape):
             if widespread and not words.startswith("rolled"):
                 yield (

@@ -12,28 +12,28 @@ from optest.core.kernel import Arrays
 from optest.core.result import Failure
 from optest.diagnosis.cause import Cause, attempt
 from optest.diagnosis.errors import Errors
-from optest.diagnosis.low_precision import Twins, explain_narrow, free_inputs
+from optest.diagnosis.low_precision import TwoPrecisions, explain_low_precision, free_inputs
 from optest.diagnosis.regions import guides_for
-from optest.diagnosis.values import described, first_pattern
+from optest.diagnosis.values import described
 from optest.numerics.streams import Stream
 
 
 def explain_output(failure: Failure, evidence: WrongOutput) -> tuple[Failure, Cause | None]:
     name, inputs, outs = evidence.mismatch.name, evidence.runner.sample.inputs, evidence.outs
     failure, tensor = described(failure, evidence.mismatch, name, outs[name].dtype, inputs, outs)
-    twins = _right_when_wide(evidence, tensor.errors)
-    if twins is None:
-        return failure, first_pattern(tensor) or attempt(_special_input, tensor.errors, inputs)
-    failure, cause = explain_narrow(failure, twins)
+    both = _right_when_wide(evidence, tensor.errors)
+    if both is None:
+        return failure, tensor.cause() or attempt(_special_input, tensor.errors, inputs)
+    failure, cause = explain_low_precision(failure, both)
     if cause is None:
         note = (
-            f"In {twins.wide_dtype} forward gives the expected values: look at what differs in {twins.dtype}."
+            f"In {both.wide_dtype} forward gives the expected values: look at what differs in {both.dtype}."
         )
         failure = replace(failure, notes=(*failure.notes, note))
-    return failure, cause or first_pattern(tensor)
+    return failure, cause or tensor.cause()
 
 
-def _right_when_wide(evidence: WrongOutput, errors: Errors) -> Twins | None:
+def _right_when_wide(evidence: WrongOutput, errors: Errors) -> TwoPrecisions | None:
     if evidence.wide is None:
         return None
     runner, name, (precision, outs) = evidence.runner, evidence.mismatch.name, evidence.wide
@@ -44,8 +44,10 @@ def _right_when_wide(evidence: WrongOutput, errors: Errors) -> Twins | None:
         return np.atleast_1d(doubled(runner.outputs(inputs)[name]))
 
     sample, wide = runner.sample, lambda inputs: run(runner.widened(inputs, precision))
-    stream = Stream(sample.seed + 1).of("diagnosis")
-    return Twins(sample.dtype, precision.dtype, sample.inputs, free_inputs(sample), run, wide, errors, stream)
+    stream = Stream(sample.seed).of("diagnosis")
+    return TwoPrecisions(
+        sample.dtype, precision.dtype, sample.inputs, free_inputs(sample), run, wide, errors, stream
+    )
 
 
 def _special_input(errors: Errors, inputs: Arrays) -> Cause | None:

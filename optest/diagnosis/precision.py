@@ -13,10 +13,9 @@ from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays, copies
 from optest.core.result import Failure
 from optest.diagnosis.cause import Cause
-from optest.diagnosis.errors import SHRINK
-from optest.diagnosis.low_precision import Twins, explain_narrow, free_inputs
-from optest.diagnosis.patterns import Pattern
-from optest.diagnosis.values import GRADIENT, described, first_pattern
+from optest.diagnosis.errors import REDUCTION
+from optest.diagnosis.low_precision import TwoPrecisions, explain_low_precision, free_inputs
+from optest.diagnosis.values import GRADIENT, Residual, described
 from optest.numerics.streams import COTANGENT, Stream
 
 
@@ -39,7 +38,7 @@ def explain_precision(failure: Failure, evidence: WrongPrecision) -> tuple[Failu
         }
         return np.atleast_1d(doubled(flat.runner.backward(douts, outs, inputs, (name,))[name]))
 
-    twins = Twins(
+    both = TwoPrecisions(
         dtype,
         wide.inputs[name].dtype,
         arguments(cotangent),
@@ -47,20 +46,20 @@ def explain_precision(failure: Failure, evidence: WrongPrecision) -> tuple[Failu
         partial(run, narrow),
         partial(run, wide),
         tensor.errors,
-        Stream(sample.seed + 1).of("diagnosis"),
+        Stream(sample.seed).of("diagnosis"),
     )
 
-    def lasts(pattern: Pattern) -> bool:
+    def lasts(residual: Residual) -> bool:
         """A sum that stalls looks like a factor, but only under the cotangent that stalled it."""
-        fresh = arguments(narrow.origin.defined_part(COTANGENT * twins.stream.signed(cotangent.size)))
-        actual, truth, wrong = twins.narrow(fresh), twins.wide(fresh), tensor.errors.wrong
-        left, error = (np.linalg.norm(v[wrong]) for v in (pattern.residual(actual, truth), actual - truth))
-        return bool(error and left * SHRINK <= error)
+        fresh = arguments(narrow.origin.defined_part(COTANGENT * both.stream.signed(cotangent.size)))
+        actual, truth, wrong = both.narrow(fresh), both.wide(fresh), tensor.errors.wrong
+        left, error = (np.linalg.norm(v[wrong]) for v in (residual(actual, truth), actual - truth))
+        return bool(error and left * REDUCTION <= error)
 
     if wide.runner is not narrow.runner:  # another kernel, which says nothing of this one in a wider dtype
-        return failure, first_pattern(tensor, lasts)
-    failure, cause = explain_narrow(failure, twins)
+        return failure, tensor.cause(lasts)
+    failure, cause = explain_low_precision(failure, both)
     if cause:
         return failure, cause
-    note = f"Look at what backward does differently in {dtype} and in {twins.wide_dtype}."
-    return replace(failure, notes=(*failure.notes, note)), first_pattern(tensor, lasts)
+    note = f"Look at what backward does differently in {dtype} and in {both.wide_dtype}."
+    return replace(failure, notes=(*failure.notes, note)), tensor.cause(lasts)

@@ -11,13 +11,13 @@ import numpy as np
 
 from optest.core import dtypes
 from optest.core.dtypes import Array
-from optest.diagnosis.errors import FAINT, Errors
+from optest.diagnosis.errors import ENOUGH, MARGINAL, Errors
 
 # A region may hold this many right elements for each wrong one: small errors fade out at its edge.
 IMPURITY = 0.25
 # A range of values is named only if chance would line the wrong elements up less often than this.
 CHANCE = 1e-3
-# With fewer right elements than this, faint errors point to no place.
+# With fewer right elements than this, marginal errors point to no place.
 FEW_RIGHT = 16
 # The most separate indices that are worth listing.
 LISTED = 5
@@ -25,8 +25,6 @@ LISTED = 5
 MOST_OF_IT = 0.75
 # A place that holds right elements too still says something, if it is at most this share of the tensor.
 SMALL_PART = 0.25
-# Padding of the usual 3, 5 and 7 wide windows, in up to three dimensions.
-BORDER_WIDTHS, BORDER_AXES = (1, 2, 3), 3
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ def find_region(name: str, errors: Errors, guides: Mapping[str, Array]) -> Regio
         return exact
     telling = _beyond_chance(count, int(right.sum()))
     # Among a few elements that are all near the limit, chance decides which ones cross it.
-    if errors.faintest < FAINT and right.sum() < max(FEW_RIGHT, errors.unclear.sum()) and not telling:
+    if errors.least < MARGINAL and right.sum() < max(FEW_RIGHT, errors.unclear.sum()) and not telling:
         return None
     if count == 1 or not right.any():
         return single(name, wrong) if count == 1 else None
@@ -74,6 +72,20 @@ def place_words(region: Region | None, count: int, exceptions: Array) -> str:
     if region is None:
         return "in that element" if count == 1 else f"in those {count:,} elements"
     return f"in some elements {region.text}" if (region.mask & exceptions).any() else region.text
+
+
+def suspects(errors: Errors, region: Region | None) -> Array:
+    """The wrong elements, and those of their region that show nothing either way."""
+    return errors.wrong | (region.mask & ~errors.right) if region else errors.wrong
+
+
+def affected(label: str, errors: Errors, region: Region | None, partial: bool) -> tuple[Array, str]:
+    """The elements that a pattern is tried on, and words for them."""
+    if not partial:
+        return np.ones_like(errors.wrong), label
+    return suspects(
+        errors, region
+    ), f"{place_words(region, errors.count, errors.right)}, and only there, {label}"
 
 
 def single(name: str, wrong: Array) -> Region:
@@ -110,18 +122,6 @@ def run(name: str, shape: tuple[int, ...], start: int, stop: int) -> Region:
     return Region(mask, f"in the {end} {stop - start:,} elements, {text}" if end else f"in {text}", True)
 
 
-def borders(name: str, shape: tuple[int, ...]) -> Iterator[Region]:
-    """The outermost elements along the last axes, which are an image's or a volume's."""
-    for axes in range(1, min(len(shape), BORDER_AXES) + 1):
-        for width in BORDER_WIDTHS:
-            if min(shape[-axes:]) > 2 * width:
-                mask = np.ones(shape, bool)
-                mask[(slice(None),) * (len(shape) - axes) + (slice(width, -width),) * axes] = False
-                of = name if axes == len(shape) else f"{name}'s last {f'{axes} axes' if axes > 1 else 'axis'}"
-                wide = f", {width} wide" * (width > 1)
-                yield Region(mask, f"{'on the border' if axes > 1 else 'at both ends'} of {of}{wide}")
-
-
 def _places(name: str, wrong: Array, right: Array) -> Iterator[Region]:
     shape, positions = wrong.shape, np.flatnonzero(wrong)
     start, stop = int(positions[0]), int(positions[-1]) + 1
@@ -136,7 +136,7 @@ def _places(name: str, wrong: Array, right: Array) -> Iterator[Region]:
                 ranges = wider
     hull, line = box(name, shape, ranges), right.reshape(-1)
     whole_rows = wrong.ndim > 1 and len(ranges[-1]) == shape[-1]
-    regular = any(r.step > 1 and len(r) > 3 for r in ranges)
+    regular = any(r.step > 1 and len(r) >= ENOUGH for r in ranges)
     if whole_rows or regular:
         yield hull
     short = stop - start <= MOST_OF_IT * wrong.size
@@ -147,8 +147,6 @@ def _places(name: str, wrong: Array, right: Array) -> Iterator[Region]:
     yield hull
     if short:
         yield run(name, shape, start, stop)
-    if positions.size > 2:
-        yield from (border for border in borders(name, shape) if not (wrong & ~border.mask).any())
     if positions.size > 2 and wrong.ndim > 1 and shape[-1] == shape[-2] > 2:
         offset = np.arange(shape[-1]) - np.arange(shape[-1])[:, None]
         parts = {"on": offset == 0, "above": offset > 0, "below": offset < 0, "off": offset != 0}

@@ -19,7 +19,7 @@ from optest.diagnosis.survey import Survey
 Repair = Callable[[Arguments], Array]
 
 # A check that would let an error of this size pass confirms nothing.
-BLUNT = 0.1
+UNRESOLVED = 0.1
 # The share of elements whose differences may be off by chance before a candidate is worth a check.
 OUTLIERS = 1e-3
 
@@ -37,11 +37,11 @@ class Trial:
     name: str | None = None  # the input whose gradient ``repair`` gives
 
 
-def first_repair(survey: Survey, repairs: Iterable[tuple[Cause, Repair]]) -> Cause | None:
-    return next((cause for cause, repair in repairs if attempt(mends, survey, repair)), None)
+def first_repair(survey: Survey, candidates: Iterable[tuple[Cause, Repair]]) -> Cause | None:
+    return next((cause for cause, repair in candidates if attempt(repairs, survey, repair)), None)
 
 
-def mends(survey: Survey, repair: Repair) -> bool:
+def repairs(survey: Survey, repair: Repair) -> bool:
     """First against the elements already measured, which is cheap, and then in full."""
     gradient = np.atleast_1d(repair(survey.experiment.arguments))
     return fits(survey, gradient - survey.errors.expected) and passes(survey.experiment, Trial(repair))
@@ -57,7 +57,7 @@ def passes(experiment: Experiment, trial: Trial) -> bool:
 
 def conclusive(result: Result) -> bool:
     resolution = np.inf if result.resolution is None else result.resolution
-    return not result.failure and not result.unverified and resolution <= BLUNT
+    return not result.failure and not result.unverified and resolution <= UNRESOLVED
 
 
 def check(experiment: Experiment, trial: Trial) -> Result:
@@ -72,7 +72,7 @@ def check(experiment: Experiment, trial: Trial) -> Result:
         return {**inputs, name: np.asarray(start[name] + trial.confine(step), start[name].dtype)}
 
     def forward(inputs: Arrays) -> Arrays:
-        outs = experiment.forward(confined(inputs))
+        outs = experiment.flat.runner.outputs(confined(inputs))
         return {**outs, **trial.observe(outs)} if trial.observe else outs
 
     def backward(douts: Arrays, outs: Arrays, inputs: Arrays) -> dict[str, Array | None]:

@@ -6,14 +6,13 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.diagnosis.cause import Cause
-from optest.diagnosis.errors import ENOUGH, SHRINK, varied
-from optest.diagnosis.experiment import Experiment
+from optest.diagnosis.errors import REDUCTION, varied
 from optest.diagnosis.factors import SAFETY, Factor, fit_factor
-from optest.diagnosis.measuring import BARS, Measurement
-from optest.diagnosis.rearranging import long_axes
-from optest.diagnosis.regions import place_words
-from optest.diagnosis.repair import Trial, fits, mends, passes
+from optest.diagnosis.measuring import SIGNIFICANT, Measurement
+from optest.diagnosis.regions import affected, place_words, suspects
+from optest.diagnosis.repair import Trial, fits, passes, repairs
 from optest.diagnosis.survey import Survey
+from optest.numerics.allowed_error import allowed_error
 from optest.numerics.linearization import LARGE
 from optest.numerics.sizes import finite, typical
 
@@ -34,7 +33,7 @@ def all_zero(survey: Survey) -> Cause | None:
 
 def truly_zero(survey: Survey) -> Cause | None:
     experiment = survey.experiment
-    if not survey.errors.finite or not mends(survey, lambda a: np.zeros_like(a.inputs[experiment.name])):
+    if not survey.errors.finite or not repairs(survey, lambda a: np.zeros_like(a.inputs[experiment.name])):
         return None
     text = f"the true gradient is zero throughout: the outputs do not change with {experiment.name} here"
     if any(
@@ -46,21 +45,16 @@ def truly_zero(survey: Survey) -> Cause | None:
 
 
 def whole_factor(survey: Survey) -> Cause | None:
-    return (
-        None if survey.partial else _factor(survey, np.ones(survey.experiment.x.shape, bool), "the gradient")
-    )
+    return None if survey.partial else _factor(survey)
 
 
 def local_factor(survey: Survey) -> Cause | None:
-    if not survey.partial:
-        return None
-    where = _where(survey, survey.errors.right)
-    return _factor(survey, survey.suspects, f"{where}, and only there, the gradient")
+    return _factor(survey) if survey.partial else None
 
 
 def local_zero(survey: Survey) -> Cause | None:
     experiment, errors = survey.experiment, survey.errors
-    mask = survey.suspects & (errors.actual == 0)
+    mask = suspects(errors, survey.region) & (errors.actual == 0)
     if (
         not survey.partial
         or errors.actual[errors.wrong].any()
@@ -76,11 +70,11 @@ def local_zero(survey: Survey) -> Cause | None:
 
 def local_excess(survey: Survey) -> Cause | None:
     experiment, errors = survey.experiment, survey.errors
-    mask = survey.suspects & (np.abs(errors.expected) <= errors.allowed)
+    mask = suspects(errors, survey.region) & (np.abs(errors.expected) <= errors.allowed)
     if (
         not survey.partial
         or not errors.finite
-        or not mends(survey, lambda a: np.where(mask, 0, experiment.backward(a)))
+        or not repairs(survey, lambda a: np.where(mask, 0, experiment.backward(a)))
     ):
         return None
     where = _where(survey, errors.judged & (np.abs(errors.expected) > errors.allowed))
@@ -90,55 +84,26 @@ def local_excess(survey: Survey) -> Cause | None:
     )
 
 
-def line_factors(survey: Survey) -> Cause | None:
-    """A statistic of each row, or a weight of each column, left out or applied twice."""
-    experiment, errors = survey.experiment, survey.errors
-    axes = long_axes(errors.wrong.shape)
-    for axis in reversed(axes) if survey.sample is None and len(axes) > 1 else ():
-        counts = errors.wrong.sum(axis)
-        inputs = 1 + np.count_nonzero(np.diff(np.sort(experiment.x, axis), axis=axis), axis)
-        if not errors.finite or np.median(np.minimum(counts, inputs)[counts > 0]) < ENOUGH:
-            continue
-        actual = np.where(errors.judged, errors.actual, 0)
-        ratio = finite(
-            (actual.conj() * errors.expected).sum(axis, keepdims=True).real
-            / (np.abs(actual) ** 2).sum(axis, keepdims=True)
-        )
-        if fits(survey, actual * ratio - errors.expected) and _scaled_passes(experiment, ratio):
-            return Cause(f"each line along axis {axis} of the gradient is right but for a factor of its own")
-    return None
-
-
-def _scaled_passes(experiment: Experiment, ratio: Array) -> bool:
-    return passes(experiment, Trial(lambda a: experiment.backward(a) * ratio))
-
-
-def _factor(survey: Survey, mask: Array, subject: str) -> Cause | None:
-    experiment, errors = survey.experiment, survey.errors
-    arrays = {
-        experiment.name: experiment.arguments.inputs[experiment.name],
-        **experiment.arguments.inputs,
-        **experiment.point.outs,
-    }
-    shares = survey.measurement.error.reshape(mask.shape)[errors.wrong] / np.abs(
-        errors.expected[errors.wrong]
-    )
-    factor = fit_factor(errors, arrays, max(experiment.precision, 2 * typical(shares)))
-    if factor is None:
+def _factor(survey: Survey) -> Cause | None:
+    """Everywhere, or only in the elements that are wrong."""
+    experiment, errors, inputs = survey.experiment, survey.errors, survey.experiment.arguments.inputs
+    arrays = {experiment.name: inputs[experiment.name], **inputs, **experiment.point.outs}
+    shares = survey.measurement.error[errors.wrong.ravel()] / np.abs(errors.expected[errors.wrong])
+    found = fit_factor(errors, arrays, max(experiment.accuracy, 2 * typical(shares)))
+    if found is None:
         return None
-    ratio = np.where(mask, 1 / factor.value, 1)
+    mask, what = affected("the gradient", errors, survey.region, survey.partial)
+    ratio = np.where(mask, 1 / found.value, 1)
     if not fits(survey, experiment.analytic * ratio - errors.expected):
         return None
     # Any wrong value is some multiple of the right one: it takes many inputs, or another, to show a factor.
-    constant = _stays(survey, factor)
-    if not (constant or varied(experiment.x[errors.wrong])) or not _scaled_passes(experiment, ratio):
+    constant, repaired = _stays(survey, found), Trial(lambda a: experiment.backward(a) * ratio)
+    if not (constant or varied(experiment.x[errors.wrong])) or not passes(experiment, repaired):
         return None
-    text = f"{subject} is {factor.times('the true one')}"
-    if constant is None:
-        return Cause(text)
-    return Cause(
-        f"a constant factor: {text}" if constant else f"{text}, but the factor changes with {experiment.name}"
-    )
+    text = f"{what} is {found.times('the true one')}"
+    if constant is False:
+        return Cause(f"{text}, but the factor changes with {experiment.name}")
+    return Cause(f"a constant factor: {text}" if constant else text)
 
 
 def _stays(survey: Survey, factor: Factor) -> bool | None:
@@ -158,14 +123,16 @@ def _stays(survey: Survey, factor: Factor) -> bool | None:
             measurement.steps = survey.measurement.steps[: 1 if experiment.x.size >= LARGE else None]
             measurement.start(element)
             truth, analytic = measurement.truth[element], moved.analytic.reshape(-1)[element]
-            doubt = BARS * abs(factor.value) * measurement.error[element] + SAFETY * factor.doubt * abs(truth)
-            if doubt < abs((factor.value - 1) * truth) / SHRINK:
-                doubt += 2 * experiment.formula_error * abs(analytic)
+            doubt = SIGNIFICANT * abs(factor.value) * measurement.error[
+                element
+            ] + SAFETY * factor.doubt * abs(truth)
+            if doubt < abs((factor.value - 1) * truth) / REDUCTION:
+                doubt += 2 * allowed_error(experiment.at, experiment.k, abs(analytic))
                 drifts.append(abs(analytic - factor.value * truth) / doubt)
                 if drifts[-1] <= 1:
                     return True
         if drifts:
-            return False if min(drifts) > SHRINK else None
+            return False if min(drifts) > REDUCTION else None
     return None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import combinations, islice, permutations
+from itertools import combinations, islice
 
 import numpy as np
 
@@ -22,35 +22,22 @@ from optest.diagnosis.repair import conclusive
 
 # Each one costs a whole gradient check.
 MOST_CANDIDATES = 4
-# Every order of the axes is listed: enough for NCDHW.
-MOST_AXES = 5
 
 
 def explain_shape(failure: Failure, evidence: WrongShape) -> tuple[Failure, Cause | None]:
     flat, name = evidence.flat, evidence.name
-    candidates = islice(_candidates(name, evidence.returned, flat.inputs[name]), MOST_CANDIDATES)
-    return failure, next((cause for cause, move in candidates if attempt(_passes, flat, name, move)), None)
+    candidates = islice(_candidates(evidence.returned, flat.inputs[name]), MOST_CANDIDATES)
+    return failure, next(
+        (Cause(text) for text, move in candidates if attempt(_passes, flat, name, move)), None
+    )
 
 
-def _candidates(name: str, returned: Array, x: Array) -> Iterator[tuple[Cause, Move]]:
+def _candidates(returned: Array, x: Array) -> Iterator[tuple[str, Move]]:
     if returned.shape == x.shape:
         if returned.dtype.kind != "c" or x.dtype.kind == "c":
-            yield (
-                Cause(f"only the dtype is wrong: the gradient is right once it is cast to {x.dtype}"),
-                np.asarray,
-            )
-        else:
-            yield Cause(f"the gradient of the real {name} is complex: its real part is right"), np.real
-        return
-    if returned.size == x.size:
-        yield (
-            Cause(f"only the shape is wrong: the gradient is right once it is reshaped to {x.shape}"),
-            np.asarray,
-        )
-        for order in permutations(range(returned.ndim)) if returned.ndim <= MOST_AXES else ():
-            if tuple(returned.shape[a] for a in order) == x.shape:
-                text = f"a transpose is missing: the gradient is right with its axes in the order {order}"
-                yield Cause(text), partial(np.transpose, axes=order)
+            yield f"only the dtype is wrong: the gradient is right once it is cast to {x.dtype}", np.asarray
+    elif returned.size == x.size:
+        yield f"only the shape is wrong: the gradient is right once it is reshaped to {x.shape}", np.asarray
     elif returned.size > x.size:
         lengths = [n for n in x.shape if n != 1]
         long = [axis for axis, n in enumerate(returned.shape) if n != 1]
@@ -60,10 +47,7 @@ def _candidates(name: str, returned: Array, x: Array) -> Iterator[tuple[Cause, M
                 axes = tuple(axis for axis in long if axis not in kept)
                 which = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
                 text = f"a broadcast is not summed: the gradient is right once it is summed over {which}"
-                yield Cause(text), partial(np.sum, axis=axes)
-    else:
-        text = f"the gradient is right once it is broadcast to {x.shape}"
-        yield Cause(text), partial(np.broadcast_to, shape=x.shape)
+                yield text, partial(np.sum, axis=axes)
 
 
 def _passes(flat: Flat, name: str, move: Move) -> bool:

@@ -109,7 +109,7 @@ def _zero_cause(survey: Survey, name: str) -> Cause:
 
 
 def _distance(experiment: Experiment) -> float:
-    return NOISY_BESIDE if experiment.noisy else BESIDE
+    return NOISY_BESIDE if experiment.noise.is_rounded else BESIDE
 
 
 def _passes_with(experiment: Experiment, name: str, value: Array) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.diagnosis.cause import attempt
-from optest.diagnosis.enclosing import Sieve, enclose, left_out
+from optest.diagnosis.enclosing import SubsetTest, enclose, left_out
 from optest.diagnosis.errors import Errors
 from optest.diagnosis.experiment import Experiment
 from optest.diagnosis.extent import counted_extent, sampled_extent
@@ -21,6 +21,10 @@ from optest.numerics.linearization import LARGE
 SAMPLE, FIRST_SAMPLE = 32, 12
 # A large tensor is measured whole at once only if that takes no more calls than this.
 FEW_CALLS = 16
+# Measuring gets one of this many parts of the budget, or half with its retries. The rest is for the causes.
+PARTS = 3
+# With fewer of the sample inside the region, more are drawn from it.
+FEW_INSIDE = 8
 
 
 @dataclass(frozen=True)
@@ -51,19 +55,13 @@ class Survey:
         """Whether some elements are known to be right."""
         return bool(self.errors.right.any()) or (self.sample is not None and self.region is not None)
 
-    @property
-    def suspects(self) -> Array:
-        """The wrong elements, and those of their region that show nothing either way."""
-        errors = self.errors
-        return errors.wrong | (self.region.mask & ~errors.right) if self.region else errors.wrong
-
 
 def take_survey(experiment: Experiment, witness: int | None) -> Survey:
     lanes = find_lanes(experiment)
     measurement, columns = Measurement(experiment, lanes), np.arange(lanes.elements.shape[1])
     others = columns[columns != measurement.start(witness or 0)]
     budget = experiment.flat.runner.budget
-    share = (budget.limit - budget.spent) // 3  # the rest is for the causes
+    share = (budget.limit - budget.spent) // PARTS
     inputs = experiment.arguments.inputs
     # Where backward is not linear in dout, dout decides which elements are wrong.
     groups = (
@@ -83,7 +81,7 @@ def take_survey(experiment: Experiment, witness: int | None) -> Survey:
     if not cheap and witness is not None and (alone := _alone(survey())):
         return alone
     if others.size * measurement.calls <= share:
-        measurement.add(others.tolist(), share * 3 // 2)
+        measurement.add(others.tolist(), share * PARTS // 2)
         return survey()
 
     sample = np.zeros(experiment.x.shape, bool)
@@ -101,17 +99,17 @@ def take_survey(experiment: Experiment, witness: int | None) -> Survey:
     errors = found.errors
     if not errors.count or not errors.right.any():
         return replace(found, region=None)
-    region = attempt(enclose, Sieve(measurement), errors, found.region)
+    region = attempt(enclose, SubsetTest(measurement), errors, found.region)
     if region is None or (region.mask.mean() > MOST_OF_IT and region is not found.region):
         return replace(found, region=None)
-    if (region.mask & sample).sum() < SAMPLE / 4:
+    if (region.mask & sample).sum() < FEW_INSIDE:
         unseen = (region.mask & ~errors.judged).reshape(-1)[lanes.elements].any(0)
-        found = attempt(draw, columns[unseen], share // 3) or found
+        found = attempt(draw, columns[unseen], share // PARTS) or found
     return replace(found, region=region)
 
 
 def _alone(survey: Survey) -> Survey | None:
     wrong = survey.errors.wrong
-    if survey.errors.count > 1 or not Sieve(survey.measurement).clean(~wrong, survey.errors):
+    if survey.errors.count > 1 or not SubsetTest(survey.measurement).clean(~wrong, survey.errors):
         return None
     return replace(survey, region=single(survey.experiment.name, wrong), sample=np.zeros_like(wrong))

@@ -1,8 +1,7 @@
-"""Formulas that lack a factor of the chain rule, or a whole term."""
+"""A formula that lacks the term which comes back through a mean, sum or norm."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -11,15 +10,10 @@ from optest.core import dtypes
 from optest.core.dtypes import Array, doubled
 from optest.diagnosis.cause import Cause
 from optest.diagnosis.errors import ENOUGH
-from optest.diagnosis.experiment import Arguments, Experiment
 from optest.diagnosis.rearranging import long_axes
-from optest.diagnosis.repair import Repair, Trial, first_repair, fits, passes
+from optest.diagnosis.repair import Trial, fits, passes
 from optest.diagnosis.survey import Survey
 from optest.numerics.sizes import finite
-
-
-def missing_link(survey: Survey) -> Cause | None:
-    return first_repair(survey, _links(survey.experiment)) if survey.errors.varied else None
 
 
 def shared_term(survey: Survey) -> Cause | None:
@@ -55,34 +49,3 @@ def _without(pattern: Array, axes: tuple[int, ...], values: Array) -> Array:
     share = finite((values * pattern).sum(axes, keepdims=True) / (pattern**2).sum(axes, keepdims=True))
     rest: Array = values - share * pattern
     return rest
-
-
-def _links(experiment: Experiment) -> Iterator[tuple[Cause, Repair]]:
-    own = experiment.arguments
-
-    def combined(operation: np.ufunc, group: str, name: str, a: Arguments) -> Array:
-        result: Array = operation(experiment.backward(a), doubled(getattr(a, group)[name]))
-        return result
-
-    def lines_up(array: Array) -> bool:
-        tail = experiment.x.shape[experiment.x.ndim - array.ndim :]
-        fitting = array.ndim <= experiment.x.ndim and all(
-            n in (1, m) for n, m in zip(array.shape, tail, strict=True)
-        )
-        return fitting and array.dtype in dtypes.FLOATS
-
-    for name in experiment.flat.y.names:
-        if own.douts[name].shape == experiment.x.shape:
-            text = "a term is missing: the gradient is right once dout is added to it"
-            yield Cause(text), partial(combined, np.add, "douts", name)
-            yield (
-                Cause("the gradient is right once dout is subtracted from it"),
-                partial(combined, np.subtract, "douts", name),
-            )
-    for group in ("inputs", "outs"):
-        for name in (name for name, array in getattr(own, group).items() if lines_up(array)):
-            for words, operation in (("multiplied", np.multiply), ("divided", np.divide)):
-                yield (
-                    Cause(f"the gradient is right once it is {words} by {name}"),
-                    partial(combined, operation, group, name),
-                )

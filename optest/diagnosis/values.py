@@ -1,35 +1,101 @@
-"""A tensor whose right values are all known: its extent, and the first pattern that holds."""
+"""A tensor whose right values are all known: its extent, and how it relates to those values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from optest.checks.evidence import Mismatch
-from optest.core.dtypes import DType
+from optest.core import dtypes
+from optest.core.dtypes import Array, DType
 from optest.core.kernel import Arrays
 from optest.core.precision import precision_of
 from optest.core.result import Failure
 from optest.diagnosis.cause import Cause, attempt
 from optest.diagnosis.error_map import coarse
-from optest.diagnosis.errors import Errors
+from optest.diagnosis.errors import ENOUGH, MOST_DIGITS, Errors, number
 from optest.diagnosis.extent import counted_extent
-from optest.diagnosis.patterns import Pattern, Tensor, find_patterns
-from optest.diagnosis.regions import find_region, guides_for
+from optest.diagnosis.factors import fit_factor
+from optest.diagnosis.rearranging import Move, moves
+from optest.diagnosis.regions import Region, affected, find_region, guides_for
 
 GRADIENT = "the gradient"
+# With too few values to show a pattern, a usual suspect counts only if it matches this closely.
+LONE_MATCH = 1e-3
+# Flags and small integers fall into place by chance, unless this many are wrong.
+MANY = 4 * ENOUGH
+# The strided call lies between the two that are compared, unless the op refuses it.
+LATER_CALLS = (2, 3)
+
+# What a pattern leaves of the error, for any actual and expected values.
+Residual = Callable[[Array, Array], Array]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    label: str  # "Out", or "the gradient"
+    dtype: DType
+    errors: Errors
+    region: Region | None
+    arrays: Arrays  # the op's, whose sizes may explain a factor
+
+    def cause(self, lasts: Callable[[Residual], bool] = bool) -> Cause | None:
+        """The first pattern that accounts for every element, and that ``lasts``."""
+        found = (Cause(text) for text, residual in self._patterns() if lasts(residual))
+        return attempt(next, found) if self.errors.finite else None
+
+    def _patterns(self) -> Iterator[tuple[str, Residual]]:
+        errors, floating = self.errors, dtypes.is_floating(self.dtype)
+        mask, what = affected(self.label, errors, self.region, bool(errors.right.any()))
+
+        def hold(*patterns: tuple[str, Residual]) -> list[tuple[str, Residual]]:
+            return [
+                (text, left)
+                for text, left in patterns
+                if errors.explained(left(errors.actual, errors.expected))
+            ]
+
+        # A wrong index or flag is 0 as easily as anything else.
+        if not errors.actual[errors.wrong].any() and (floating or errors.varied):
+            yield from hold(
+                (f"a factor of 0: {what} is zero", lambda a, e: np.where(mask & (a == 0), 0, a - e))
+            )
+        if errors.varied or errors.count >= MANY or (errors.count > 1 and floating):
+            yield from hold(
+                *((text, partial(_moved, move)) for text, move in moves(self.label, errors.actual))
+            )
+        linear, eps = [], precision_of(self.dtype).eps if floating else 0.0
+        factor = fit_factor(errors, self.arrays, eps)
+        if factor and (
+            errors.varied or (floating and factor.name is not None and factor.uncertainty < LONE_MATCH)
+        ):
+            ratio = np.where(mask, 1 / factor.value, 1)
+            linear += hold(
+                (
+                    f"a constant factor: {what} is {factor.times('what it should be')}",
+                    lambda a, e: a * ratio - e,
+                )
+            )
+        if errors.varied:
+            gaps = (errors.actual - errors.expected)[errors.wrong].real
+            middle = float(np.median(gaps))
+            offset = number(middle, float(np.median(np.abs(gaps - middle))) + abs(middle) / 10**MOST_DIGITS)
+            text = f"a constant offset: {what} is {abs(offset):.12g} too {'large' if offset > 0 else 'small'}"
+            linear += hold((text, lambda a, e: a - offset * mask - e))
+        if len(linear) == 1:  # values that are all alike cannot tell a factor from an offset
+            yield from linear
 
 
 def explain_values(failure: Failure, mismatch: Mismatch, dtype: DType) -> tuple[Failure, Cause | None]:
     """For a mismatch that comes with no kernel to call: a repeated call, or a gradient that the test gave."""
     failure, tensor = described(failure, mismatch, GRADIENT, dtype, {}, {})
     if failure.kind != "contract":
-        return failure, first_pattern(tensor)
+        return failure, tensor.cause()
     errors = tensor.errors
-    # The strided call lies between the two that are compared, unless the op refuses it.
-    for calls in (2, 3) if errors.varied and not failure.cause else ():
+    for calls in LATER_CALLS if errors.varied and not failure.cause else ():
         if errors.explained(errors.actual / calls - errors.expected):
             text = f"each call adds to the last one's result: call {calls} returns {calls} times the first"
             return failure, Cause(text)
@@ -39,23 +105,19 @@ def explain_values(failure: Failure, mismatch: Mismatch, dtype: DType) -> tuple[
 def described(
     failure: Failure, mismatch: Mismatch, label: str, dtype: DType, inputs: Arrays, outs: Arrays
 ) -> tuple[Failure, Tensor]:
-    actual, expected, limit, wrong = (
-        np.atleast_1d(array) for array in (mismatch.actual, mismatch.expected, mismatch.limit, mismatch.wrong)
+    actual, expected, limit, wrong = np.atleast_1d(
+        mismatch.actual, mismatch.expected, mismatch.limit, mismatch.wrong
     )
     errors = Errors(actual, expected, limit, wrong, wrong | (np.isfinite(expected) & np.isfinite(actual)))
     if failure.extent:  # a bias, which the check saw in the larger elements together, not in any one
         errors = replace(errors, allowed=2 * limit + np.abs(expected) * precision_of(dtype).eps, judged=wrong)
-    region = attempt(find_region, failure.tensor or label, errors, guides_for(wrong.shape, inputs))
-    failure = replace(
-        failure,
-        extent=failure.extent or counted_extent(replace(errors, judged=np.ones_like(wrong)), region),
-        error_map=np.errstate(all="ignore")(
-            lambda: coarse(np.asarray(np.abs(mismatch.actual - mismatch.expected)))
-        ),
+    region = attempt(find_region, mismatch.name, errors, guides_for(wrong.shape, inputs))
+    extent = failure.extent or counted_extent(replace(errors, judged=np.ones_like(wrong)), region)
+    error_map = partial(coarse, np.asarray(np.abs(mismatch.actual - mismatch.expected)))
+    return replace(failure, extent=extent, error_map=error_map), Tensor(
+        label, dtype, errors, region, inputs | outs
     )
-    return failure, Tensor(label, dtype, errors, region, inputs, outs)
 
 
-def first_pattern(tensor: Tensor, lasts: Callable[[Pattern], bool] = bool) -> Cause | None:
-    pattern = attempt(lambda: next(filter(lasts, find_patterns(tensor)), None))
-    return Cause(pattern.text) if pattern else None
+def _moved(move: Move, actual: Array, expected: Array) -> Array:
+    return np.asarray(move(actual) - expected)

@@ -21,7 +21,7 @@ CONFIRMED = 4.0
 POLE = 64
 
 
-def allowed_error(at: Linearization, k: int, size: Any, weight: Any, output: Any) -> Any:
+def allowed_error(at: Linearization, k: int, size: Any, weight: Any = 0, output: Any = 0) -> Any:
     """All of it, for elements of input ``k``. Backward's scatter is measured apart, for each cotangent."""
     terms = {**formula_terms(at, k, size, weight, output), **rounding_terms(at, k, size, weight)}
     return at.tolerance.precision.formula_error * size + at.tolerance.allowances.total(terms)

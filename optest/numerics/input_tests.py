@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from optest.core.dtypes import Array
+from optest.numerics.allowed_error import allowed_error
 from optest.numerics.backward_noise import backward_noise, backward_precision
 from optest.numerics.bisection import bisect
 from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, DotTest, dot_test, weighted_test
@@ -167,9 +168,7 @@ def _targeted_directions(at: Linearization, k: int) -> Iterator[Array]:
     if zero.any() and not zero.all():  # a block that backward never wrote
         yield np.where(at.gradient == 0, at.uniform(1.0, at.stream.of("input tests")), 0)
     if forward_noise(at, k).level > HALF_NOISE:  # a normalisation's forgotten term: a scaling, or a shift
-        at.uniform(1.0, at.stream)
         yield at.held(finite(at.point.x).copy())
-        at.uniform(1.0, at.stream)
         yield at.held(np.full_like(at.point.x, at.scales[k]))
 
 
@@ -196,20 +195,17 @@ def _at_one_step(at: Linearization, sweep: Sweep, slopes: Slopes, test: DotTest)
 
 def _allowed_gap(at: Linearization, k: int, slopes: Slopes, test: DotTest) -> float:
     """The largest gap that errors which ``examine`` allows could add up to."""
-    from optest.numerics.allowed_error import _usual_slope, rounding_terms
-
-    tolerance, precision = at.tolerance, backward_precision(at, k)
-    formula = tolerance.precision.formula_error
-    size, step = np.abs(slopes.value), typical(test.direction)
-    usual = max(typical(slopes.value), _usual_slope(at, k) * step)
-    rounding = precision.backward_roundings * precision.eps
-    output = np.abs(finite(at.point.y)) * step / min(at.scales[k], 1.0)
-    tail = np.minimum(formula * usual, tolerance.precision.tail_error * size + formula * output)
-    tail += max(rounding_terms(at, k, 0, step)["cancellation"], rounding * min(step, float(size.max())))
-    tail += tolerance.relative * usual
-    own = (formula + tolerance.relative + rounding) * np.abs(test.gradient) + tolerance.absolute
-    own *= np.abs(test.direction)
-    noise = finite(backward_noise(at, test.cotangent, test.gradient, precision)) * test.direction
-    if test.aligned:
-        return test.limit + float(np.dot(np.abs(test.cotangent), tail) + own.sum()) + 3 * norm(noise)
-    return test.limit + 3 * (norm(test.cotangent * tail) + norm(own) + norm(noise))
+    step, weights = typical(test.direction), np.abs(test.cotangent)
+    # Either each output's slope may be off, or each element of the gradient.
+    by_output = (
+        weights
+        * step
+        * allowed_error(at, k, np.abs(slopes.value) / (step or 1.0), 1, np.abs(finite(at.point.y)))
+    )
+    by_element = np.abs(test.direction) * allowed_error(at, k, np.abs(test.gradient))
+    total = max(
+        float(errors.sum()) if test.aligned else AGREEMENT * norm(errors)
+        for errors in (by_output, by_element)
+    )
+    scatter = finite(backward_noise(at, test.cotangent, test.gradient, backward_precision(at, k)))
+    return test.limit + total + AGREEMENT * norm(scatter * test.direction)

@@ -15,9 +15,8 @@ from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, Do
 from optest.numerics.linearization import Linearization
 from optest.numerics.sizes import BLOCK, all_finite, subsample, typical
 from optest.numerics.stencil import CENTRAL, changes, fit, is_curved
+from optest.numerics.step_sweep import STEP
 
-# Near the cube root of float64's eps, where rounding and curvature make equal errors.
-STEP = 2.0**-17
 # While an input is unresolved the step changes by these factors: up for long sums, down for quick bends.
 RESCALINGS = (2.0**6, 2.0**3)
 # An output is resolved when its error estimate is below this share of its change (empirical).

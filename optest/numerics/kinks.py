@@ -29,13 +29,7 @@ def check_kinks(at: Linearization, offset: Array, distance: float) -> Coverage:
     share = CURVATURE * distance + ROUNDINGS * at.function.backward_precision.eps + tolerance.relative
     slack = scale * min(share, MOST_SLACK) + tolerance.absolute
     interval = Interval(at.point.x, analytic, slack, partial(at.function.vjp_at, cotangent=cotangent))
-    interval.sample(
-        offset,
-        lambda: np.abs(at.jitter(distance, stream)) * 1.5,
-        stream,
-        tolerance.allowances,
-        4 * distance * max(at.scales),
-    )
+    interval.sample(offset, stream, tolerance.allowances)
     width, outside = interval.width, interval.outside
     on_kink = width > 2 * slack
     if on_kink.sum() > on_kink[outside].sum() and not at.allows("subgradient"):

@@ -6,19 +6,22 @@ the step with the least error estimate, among those that agree with the smaller 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from optest.core.dtypes import Array
 from optest.numerics.function import Function, Point
-from optest.numerics.sizes import BLOCK, norm, typical
+from optest.numerics.sizes import BLOCK, finite, typical
 from optest.numerics.stencil import CENTRAL, Stencil, changes, fit
 
 # From below float32's last bit to where bfloat16 shows a slope; closer where noise needs large steps.
 STEPS = tuple(2.0**power for power in (-26, -21, -16, -12, -9, -6, -3))
-# Added where even the smallest of those is not small to the function.
+# For one step in float64: near the cube root of its eps, where rounding and truncation errors are equal.
+STEP = 2.0**-17
+# Added where even the smallest of STEPS is not small to the function.
 FINER_STEPS = tuple(2.0**power for power in (-41, -36, -31))
 # A step below this share of eps leaves an input of that precision as it is.
 LEAST_SHARE_OF_EPS = 1 / 16
@@ -81,6 +84,11 @@ class Noise:
         """Whether forward is less exact than float64."""
         return self.level > DOUBLE_NOISE
 
+    @property
+    def best_step(self) -> float:
+        """In units of the input's scale."""
+        return self.level ** (1 / 3) if self.is_rounded else STEP
+
     def of(self, outputs: Array | slice) -> Noise:
         return Noise(self.size[outputs], self.quantum[outputs], self.level)
 
@@ -106,11 +114,15 @@ class Slopes:
         known: Array = ~self.changed | (self.error <= RESOLVED * (np.abs(self.value) + usual))
         return known & ~self.kinked
 
-    def project(self, weights: Array) -> tuple[float, float, float]:
-        """The weighted sum of the slopes, its error estimate, and the size of its terms."""
-        value = float(np.dot(weights, self.value))
-        error = norm(np.where(weights == 0, 0, weights * self.error))
-        return value, error, max(abs(value), norm(weights * self.value))
+    def project(self, weights: Array, total: Callable[[Array], Any] = np.sum) -> tuple[Any, Any, Any]:
+        """The weighted sum of the slopes, its error estimate, and the size of its terms.
+
+        With a ``total`` that sums each of several groups of outputs, these are arrays.
+        """
+        terms, errors = weights * self.value, np.where(weights == 0, 0, weights * self.error)
+        peak = np.abs(finite(np.r_[terms, errors])).max(initial=0) or 1.0  # so that no square overflows
+        error, spread = (peak * np.sqrt(total((values / peak) ** 2)) for values in (errors, terms))
+        return (value := total(terms)), error, np.maximum(np.abs(value), spread)
 
 
 def usable_steps(function: Function) -> list[float]:

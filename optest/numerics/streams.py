@@ -34,7 +34,9 @@ class Stream:
 
     def of(self, stage: str) -> Stream:
         """A stage's own stream: one more draw from it changes nothing that another stage draws."""
-        return self
+        if stage not in self._stages:
+            self._stages[stage] = Stream(f"{self._seed}/{stage}")
+        return self._stages[stage]
 
     def signed(self, count: int) -> Array:
         """Values of either sign and of size 0.5 to 1. The array may be read-only."""

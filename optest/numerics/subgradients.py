@@ -16,6 +16,8 @@ from optest.numerics.streams import Stream
 
 # Further points that may be visited: enough for overlapping 3x3 windows that are all tied.
 POINTS = 16
+# In units of the first offset: how far the search pushes an element, and how near a swapped one lies.
+SEARCH_REACH, SWAP_REACH = 1.5, 4
 # The search ends after this many points in a row that bring no element in (empirical).
 STALLED = 4
 # It turns round if more than this share of the elements stay outside (empirical).
@@ -46,24 +48,14 @@ class Interval:
         np.fmax(self.high, gradient, out=self.high)
         self.outside = self.outside[self.excess(self.outside) > 0]
 
-    def sample(
-        self,
-        offset: Array,
-        size: Callable[[], Array],
-        stream: Stream,
-        allowances: Allowances,
-        swap: float = 0,
-        points: int = POINTS,
-    ) -> None:
+    def sample(self, offset: Array, stream: Stream, allowances: Allowances) -> None:
         """Visit ``x + offset`` and ``x - offset``, and then more points while elements lie outside."""
         for sign in (1, -1):
             self.add(beside := self.gradient_at(self.x + sign * offset))
-        if not self.outside.size:
-            return
-        if swap:
-            self._clear_swapped(beside, swap, allowances)
-        self._share_ties(allowances)
-        self._search(size(), stream, points)
+        if self.outside.size:
+            self._clear_swapped(beside, SWAP_REACH * float(np.abs(offset).max()), allowances)
+            self._share_ties(allowances)
+            self._search(SEARCH_REACH * np.abs(offset), stream)
 
     def _clear_swapped(self, gradient: Array, distance: float, allowances: Allowances) -> None:
         """An element may have the very gradient that a nearby point gives to another of about its value."""
@@ -73,6 +65,8 @@ class Interval:
         first, last = (np.searchsorted(pairs, own + 1j * shift) for shift in (-distance, distance))
         swapped = (first != last) & (own.real != 0)
         if swapped.any() and allowances.use("swapped tie"):
+            self.low[self.outside[swapped]] = np.fmin(self.low, self.analytic)[self.outside[swapped]]
+            self.high[self.outside[swapped]] = np.fmax(self.high, self.analytic)[self.outside[swapped]]
             self.outside = self.outside[~swapped]
 
     def _share_ties(self, allowances: Allowances) -> None:
@@ -90,10 +84,10 @@ class Interval:
         if inside.any() and allowances.use("shared tie"):
             self.outside = self.outside[~inside]
 
-    def _search(self, size: Array, stream: Stream, points: int) -> None:
+    def _search(self, size: Array, stream: Stream) -> None:
         """Push the elements outside past their neighbours, so that they win their ties."""
         sign, stalled = 1.0, 0
-        for _ in range(points):
+        for _ in range(POINTS):
             before = self.outside
             if not before.size or stalled == STALLED:
                 return

@@ -12,7 +12,6 @@ from typing import Literal
 
 import numpy as np
 
-from optest.core.allowances import Terms
 from optest.core.dtypes import Array
 from optest.numerics.allowed_error import CONFIRMED, formula_terms, rounding_terms
 from optest.numerics.backward_noise import backward_noise, backward_precision
@@ -76,35 +75,23 @@ def examine(at: Linearization, element: int, hint: Array | None = None) -> Findi
     return next((finding for finding in findings if finding.status == "kink"), findings[0])
 
 
-def first_look(column: Column, cotangent: Array, analytic: float) -> tuple[Finding, float, Terms]:
-    """The element as if it were wrong, the differences' error estimate, and the allowances that cost no call."""
-    at, k = column.at, column.at.input_of(column.element)
-    numeric, error, size = column.slopes.project(cotangent[column.outputs])
-    reached = column.outputs if column.outputs.size else slice(None)
-    output = float(np.abs(cotangent[reached] * finite(at.point.y[reached])).max())
-    terms = {
-        **formula_terms(at, k, size, _weight(column, cotangent), output),
-        "unchanged output": column.unseen(cotangent),
-    }
-    allowed = at.tolerance.precision.formula_error * size + CONFIRMED * error
-    return (
-        Finding("wrong", column.element, analytic, numeric, allowed, size, cotangent=cotangent),
-        error,
-        terms,
-    )
-
-
 def _judge(column: Column, cotangent: Array, gradient: Array) -> Finding:
     at, k, analytic = column.at, column.at.input_of(column.element), float(gradient[column.element])
     allowances, smooth = at.tolerance.allowances, not column.slopes.kinked.any()
-    finding, error, terms = first_look(column, cotangent, analytic)
-    excess = abs(analytic - finding.numeric) - finding.allowed
+    numeric, error, size = map(float, column.slopes.project(cotangent[column.outputs]))
+    reached = column.outputs if column.outputs.size else slice(None)
+    weight, output = (np.abs(values[reached]).max() for values in (cotangent, cotangent * finite(at.point.y)))
+    terms = formula_terms(at, k, size, weight, output)
+    terms["unchanged output"] = column.unseen(cotangent)
+    plain = at.tolerance.precision.formula_error * size + CONFIRMED * error
+    finding = Finding("wrong", column.element, analytic, numeric, plain, size, cotangent=cotangent)
+    excess = abs(analytic - numeric) - plain
     if not np.isfinite(analytic):
         return replace(finding, allowed=finding.allowed + allowances.total(terms))
     if smooth and allowances.cover(excess, terms):
         return replace(finding, status="agrees")
 
-    terms = {**terms, **rounding_terms(at, k, finding.size, _weight(column, cotangent))}
+    terms |= rounding_terms(at, k, size, weight)
     scatter = backward_noise(at, cotangent, finite(gradient), backward_precision(at, k))
     terms["backward scatter"] = float(scatter[column.element])
     finding = replace(finding, allowed=finding.allowed + allowances.total(terms))
@@ -130,10 +117,6 @@ def _judge(column: Column, cotangent: Array, gradient: Array) -> Finding:
         return replace(finding, status="unknown")
     low, high = seen.low - seen.beyond, seen.high + seen.beyond
     return replace(finding, numeric=min(max(analytic, low), high), allowed=rounding, kink=(low, high))
-
-
-def _weight(column: Column, cotangent: Array) -> float:
-    return float(np.abs(cotangent[column.outputs] if column.outputs.size else cotangent).max())
 
 
 def _cotangents(column: Column, hint: Array | None) -> Iterator[Array]:
