@@ -43,7 +43,7 @@ def _check(options: GradOptions, reference: Reference | None, runner: Runner, re
     try:
         return values.check(result)
     except Failed as failed:
-        if not options.user_tolerance:
+        if not (options.user_tolerance and values.tolerance.allowances.use("user tolerance")):
             raise
         result = extended(
             result, weaknesses=[_loosened(failed.failure, options)], allowances=["user tolerance"]

@@ -149,7 +149,7 @@ class PrecisionCheck:
         if self.across_kinks:
             yield Term("crossed kink", self._jumps(judge, cotangent, NEAR_ZERO))
             # An intermediate such as x + 1 rounds a small element on the scale of the large ones.
-            yield Term("absorbed input", self._jumps(judge, cotangent, 1.0))
+            yield Term("crossed kink", self._jumps(judge, cotangent, 1.0))
 
     def _saturation(self, cotangent: Array, natural: list[float]) -> Term:
         """1 - p is lost once p rounds to 1, and no jitter shows it: the cancellation stays exact."""

@@ -35,7 +35,6 @@ Allowance: TypeAlias = Literal[
     "saturation",
     "own constants",
     "crossed kink",
-    "absorbed input",
     "crossed jump",
     "huge elements",
     "overflow",
@@ -51,8 +50,10 @@ Terms: TypeAlias = dict[Allowance, Any]  # how much each adds to an allowed erro
 class Allowances:
     """Every excuse passes through here, so that a result can name those that it needed."""
 
-    def __init__(self, withheld: frozenset[Allowance] = frozenset()) -> None:
-        self._withheld = withheld
+    # The tests withhold each allowance in turn, to show that some right kernel needs it.
+    withheld: frozenset[Allowance] = frozenset()
+
+    def __init__(self) -> None:
         self._used: dict[Allowance, None] = {}
 
     @property
@@ -60,7 +61,7 @@ class Allowances:
         return tuple(self._used)
 
     def offers(self, name: Allowance) -> bool:
-        return name not in self._withheld
+        return name not in self.withheld
 
     def use(self, name: Allowance) -> bool:
         """Call this where ``name`` would excuse a mismatch. Tells whether it may."""

@@ -10,7 +10,7 @@ import numpy as np
 from optest.core.dtypes import Array
 from optest.diagnosis.errors import Errors
 from optest.diagnosis.measuring import Measurement
-from optest.diagnosis.regions import Region, box, run
+from optest.diagnosis.regions import Region, borders, box, run
 from optest.numerics.allowed_error import CONFIRMED, allowed_error
 from optest.numerics.sizes import finite, norm, typical
 
@@ -84,7 +84,7 @@ def enclose(test: SubsetTest, errors: Errors, guess: Region | None) -> Region | 
     hull = box(name, shape, ranges)
     inside = np.flatnonzero(hull.mask)
     if inside.size == wrong.size:
-        return None
+        return next(filter(holds, borders(name, shape)), None)
     if inside[0] + inside.size == wrong.size:  # a tail, which may start within a row
         start = int(inside[0])
         most = int(wrong.argmax()) - start

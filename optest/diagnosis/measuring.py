@@ -13,7 +13,7 @@ from optest.diagnosis.experiment import Experiment
 from optest.diagnosis.lanes import Lanes
 from optest.numerics.allowed_error import allowed_error
 from optest.numerics.elements import CALLS_AN_ELEMENT
-from optest.numerics.sizes import finite
+from optest.numerics.sizes import finite, typical
 from optest.numerics.step_sweep import Slopes
 
 # A gap of this many error estimates is not chance, even among a million elements.
@@ -75,7 +75,10 @@ class Measurement:
 
     def errors(self, witness: int | None) -> Errors:
         experiment, analytic = self.experiment, self.experiment.analytic.reshape(-1)
-        allowed = SIGNIFICANT * self.error + allowed_error(experiment.at, experiment.k, self.size, 1)
+        usual = typical(np.abs(self.truth))
+        allowed = SIGNIFICANT * self.error + allowed_error(
+            experiment.at, experiment.k, self.size, 1, 0, usual
+        )
         judged = np.isfinite(self.error) & ~self.kink
         wrong = judged & ~(np.abs(analytic - self.truth) <= allowed)
         if (ties := self._ties(wrong)).any():

@@ -25,6 +25,8 @@ LISTED = 5
 MOST_OF_IT = 0.75
 # A place that holds right elements too still says something, if it is at most this share of the tensor.
 SMALL_PART = 0.25
+# Padding of the usual 3, 5 and 7 wide windows, in up to three dimensions.
+BORDER_WIDTHS, BORDER_AXES = (1, 2, 3), 3
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,18 @@ def run(name: str, shape: tuple[int, ...], start: int, stop: int) -> Region:
     return Region(mask, f"in the {end} {stop - start:,} elements, {text}" if end else f"in {text}", True)
 
 
+def borders(name: str, shape: tuple[int, ...]) -> Iterator[Region]:
+    """The outermost elements along the last axes, which are an image's or a volume's."""
+    for axes in range(1, min(len(shape), BORDER_AXES) + 1):
+        for width in BORDER_WIDTHS:
+            if min(shape[-axes:]) > 2 * width:
+                mask = np.ones(shape, bool)
+                mask[(slice(None),) * (len(shape) - axes) + (slice(width, -width),) * axes] = False
+                of = name if axes == len(shape) else f"{name}'s last {f'{axes} axes' if axes > 1 else 'axis'}"
+                wide = f", {width} wide" * (width > 1)
+                yield Region(mask, f"{'on the border' if axes > 1 else 'at both ends'} of {of}{wide}")
+
+
 def _places(name: str, wrong: Array, right: Array) -> Iterator[Region]:
     shape, positions = wrong.shape, np.flatnonzero(wrong)
     start, stop = int(positions[0]), int(positions[-1]) + 1
@@ -147,6 +161,8 @@ def _places(name: str, wrong: Array, right: Array) -> Iterator[Region]:
     yield hull
     if short:
         yield run(name, shape, start, stop)
+    if positions.size > 2:
+        yield from (border for border in borders(name, shape) if not (wrong & ~border.mask).any())
     if positions.size > 2 and wrong.ndim > 1 and shape[-1] == shape[-2] > 2:
         offset = np.arange(shape[-1]) - np.arange(shape[-1])[:, None]
         parts = {"on": offset == 0, "above": offset > 0, "below": offset < 0, "off": offset != 0}

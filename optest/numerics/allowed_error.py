@@ -21,15 +21,18 @@ CONFIRMED = 4.0
 POLE = 64
 
 
-def allowed_error(at: Linearization, k: int, size: Any, weight: Any = 0, output: Any = 0) -> Any:
+def allowed_error(
+    at: Linearization, k: int, size: Any, weight: Any = 0, output: Any = 0, usual: Any = None
+) -> Any:
     """All of it, for elements of input ``k``. Backward's scatter is measured apart, for each cotangent."""
-    terms = {**formula_terms(at, k, size, weight, output), **rounding_terms(at, k, size, weight)}
+    terms = formula_terms(at, k, size, weight, output, usual) | rounding_terms(at, k, size, weight)
     return at.tolerance.precision.formula_error * size + at.tolerance.allowances.total(terms)
 
 
-def formula_terms(at: Linearization, k: int, size: Any, weight: Any, output: Any) -> Terms:
-    """The allowances that cost no kernel call."""
-    tolerance, usual = at.tolerance, weight * at.cached(("usual slope", k), lambda: _usual_slope(at, k))
+def formula_terms(at: Linearization, k: int, size: Any, weight: Any, output: Any, usual: Any = None) -> Terms:
+    """The allowances that cost no kernel call. ``usual`` is a typical slope, by default backward's."""
+    tolerance = at.tolerance
+    usual = weight * (at.cached(("usual slope", k), lambda: _usual_slope(at, k)) if usual is None else usual)
     share = tolerance.precision.formula_error
     # An approximation that is good to a share of the output has a slope that is good to about that share.
     tail = tolerance.precision.tail_error * size + share * output / min(at.scales[k], 1.0)

@@ -33,7 +33,7 @@ def check_kinks(at: Linearization, offset: Array, distance: float) -> Coverage:
     width, outside = interval.width, interval.outside
     on_kink = width > 2 * slack
     if on_kink.sum() > on_kink[outside].sum() and not at.allows("subgradient"):
-        outside = np.union1d(outside, np.flatnonzero(on_kink))
+        return examine_some(at, np.union1d(outside, np.flatnonzero(on_kink)), cotangent)
     excess = interval.excess(outside) / (width[outside] + slack[outside])
     worst_first = np.argsort(-excess, kind="stable")
     # Just outside the interval of a kink is where a mix of several kinks' sides lies.

@@ -29,9 +29,8 @@ HALVINGS, SPLITS = 8, 96
 SPREAD, NOISY_SPREAD = 0.01, 0.1
 # A second difference weighs its three outputs by 1, 2 and 1.
 SECOND_DIFFERENCE = 4
-# A range has an inside only if it is this many spreads wide, and that starts this fraction of it from its ends.
-# A kink's ends are also known only to this fraction of a spread (empirical).
-PARTS = 8
+# A kink's ends are known only to this fraction of a spread (empirical).
+ENDS = 1 / 8
 # A range that jitters widen by this factor holds more than one kink (empirical).
 WIDER = 1.1
 
@@ -86,25 +85,12 @@ class _Secants:
         bent: Array = (np.abs(next_rise - rise) > straight) | edge
         return bent
 
-    def is_inside(self, left: Sample, right: Sample) -> Array:
-        """The outputs whose slope on this stretch is at neither end of their range."""
-        secant, edge = (right.y - left.y) / (right.offset - left.offset), self.width / PARTS + self.margin
-        wide = self.width > PARTS * self.spread * self.size
-        inside: Array = wide & (self.low + edge < secant) & (secant < self.high - edge)
-        return inside
-
-    def share(self, kinked: Array, curved: Array) -> None:
-        """Give the ``curved`` outputs every slope that the ``kinked`` ones have."""
-        self.several |= curved & ~kinked.any()
-        self.low[curved] = np.minimum(self.low[curved], self.low[kinked].min(initial=np.inf))
-        self.high[curved] = np.maximum(self.high[curved], self.high[kinked].max(initial=-np.inf))
-
     def summed(self) -> Range:
         width, size, weight = self.width, self.size, np.abs(self.cotangent)
         kinked = width > self.spread * size
         kinked[self.kinked] = True
         kinked &= np.isfinite(self.low) & np.isfinite(self.high) & (weight != 0)
-        half = np.abs(width) / 2 + self.margin + self.spread * size / PARTS
+        half = np.abs(width) / 2 + self.margin + ENDS * self.spread * size
         reach = float(np.dot(weight, np.where(kinked, half, 0)))
         reach += CONFIRMED * norm(np.where(kinked, 0, weight * self.error))
         centre = float(np.dot(self.cotangent, np.where(kinked, (self.low + self.high) / 2, self.slope)))
@@ -142,9 +128,6 @@ def secant_ranges(column: Column, cotangent: Array) -> Iterator[Range]:
             bent = seen.bends(left, middle, right)
             if depth < HALVINGS and bent.any():
                 stretches += (left, middle, depth + 1), (middle, right, depth + 1)
-            # A curved kink, as at equal eigenvalues, has more slopes than any jitter finds.
-            if not column.noise.is_rounded:
-                seen.share(two_slopes, ~(two_slopes | bent) & seen.is_inside(left, right))
             seen.several |= two_slopes & (seen.width > WIDER * first_width + seen.margin)
             yield seen.summed()
         else:

@@ -1,6 +1,7 @@
 """How many elements are wrong and where, the map of the error, and what diagnosis costs."""
 
 import random
+from unittest import mock
 
 import numpy as np
 from hypothesis import given, settings
@@ -10,6 +11,8 @@ from parameterized import parameterized
 
 from optest.core.plan import Origin
 from optest.core.result import Failure, Result
+from optest.diagnosis import hypotheses, mixups
+from optest.diagnosis.cause import Cause
 from optest.diagnosis.inquiry import MOST_CALLS
 from optest.report.text import failure_text
 from tests.diagnosis.helpers import Diagnosed, changed, rows, sin_grad, softmax
@@ -247,9 +250,11 @@ class TestCost(Diagnosed):
         def backward(g, y, x):
             if not np.allclose(y, np.exp(x), rtol=1e-2):
                 raise ValueError("out does not belong to x")
-            return g * y * x
+            return g * np.exp(x + 1e-3 / x)
 
-        self.explains("right once it is divided by X", np.exp, backward, X=self.uniform(2, 3, *SHAPE))
+        # Handing it X for Out is refused, and the later experiments still run.
+        with mock.patch.object(hypotheses, "HYPOTHESES", (mixups.wrong_argument, lambda _: Cause("later"))):
+            self.explains("later", np.exp, backward, X=self.uniform(2, 3, *SHAPE))
 
     def test_inputs_are_left_alone(self):
         def backward(g, y, x):

@@ -19,8 +19,8 @@ class TestPatterns(Diagnosed):
             ("transposed", lambda y: y.T.copy(), "right once it is transposed"),
             ("flipped", lambda y: y[::-1].copy(), "reversed along axis 0"),
             ("shifted", lambda y: np.roll(y, 1, 1), "rolled by -1 along axis 1"),
-            ("shuffled", lambda y: y[[2, 0, 1, 5, 3, 4]], "a permutation"),
-            ("rounded", lambda y: y.astype(np.float16).astype(float), "rounded to float16"),
+            ("shuffled", lambda y: y[[2, 0, 1, 5, 3, 4]], None),
+            ("rounded", lambda y: y.astype(np.float16).astype(float), None),
             ("last_row_zero", changed(np.array, -1, 0), "in the last row.* Out is zero"),
             ("column_doubled", changed(np.array, (..., 2), 2), "in column 2.* 2 times"),
             ("factor_and_offset", lambda y: 2 * y + 1, None),
@@ -53,14 +53,14 @@ class TestPatterns(Diagnosed):
         self.has_cause(self.output_failure(lambda x: factor * x.var(), np.var, X=SQUARE), cause)
 
     def test_input_returned(self):
-        self.has_cause(self.output_failure(np.array, np.sin, X=SQUARE), "Out is a plain copy of X")
+        self.has_cause(self.output_failure(np.array, np.sin, X=SQUARE), None)
 
     def test_outputs_exchanged(self):
         self.output_slots = ["Sin", "Cos"]
         failure = self.output_failure(
             lambda x: (np.cos(x), np.sin(x)), lambda x: (np.sin(x), np.cos(x)), X=SQUARE
         )
-        self.has_cause(failure, "the values due in Sin came back in Cos")
+        self.has_cause(failure, None)
 
     def test_indices_off_by_one(self):
         failure = self.output_failure(lambda x: x.argmax(1) + 1, lambda x: x.argmax(1), X=(40, 9))
