@@ -26,7 +26,7 @@ def floating(arrays):
     return [k for k, array in enumerate(arrays) if is_floating(array.dtype)]
 
 
-def pullback(backward, douts, outs, arrays):
+def vjp_of(backward, douts, outs, arrays):
     pack = lambda values: tuple(values) if len(values) > 1 else values[0]
     return as_tuple(backward(pack(douts), pack(outs), *arrays))
 
@@ -45,7 +45,7 @@ def with_classic_rule(forward, backward, arrays):
     """Central differences of the outputs' sum, one element at a time."""
     arrays = [array.copy() for array in arrays]
     outs = as_tuple(forward(*arrays))
-    claimed = pullback(backward, [np.ones_like(out) for out in outs], outs, arrays)
+    analytic = vjp_of(backward, [np.ones_like(out) for out in outs], outs, arrays)
 
     def total(array, index, value):
         kept, array[index] = array[index], value
@@ -60,7 +60,10 @@ def with_classic_rule(forward, backward, arrays):
             slopes[index] = rise / (2 * CLASSIC_STEP)
         size = np.abs(slopes)
         limit = CLASSIC_LIMIT * np.where(size < CLASSIC_SMALL, 1, size)
-        if np.shape(claimed[k]) != x.shape or not (np.abs(claimed[k].astype(float) - slopes) <= limit).all():
+        if (
+            np.shape(analytic[k]) != x.shape
+            or not (np.abs(analytic[k].astype(float) - slopes) <= limit).all()
+        ):
             raise AssertionError(f"the gradient of input {k} differs")
 
 
@@ -90,7 +93,7 @@ def with_torch(forward, backward, arrays, fast_mode):
 
         @staticmethod
         def backward(ctx, *douts):
-            grads = pullback(backward, list(map(array, douts)), ctx.outs, ctx.inputs)
+            grads = vjp_of(backward, list(map(array, douts)), ctx.outs, ctx.inputs)
             return tuple(None if grad is None else tensor(grad) for grad in grads)
 
     inputs = [tensor(a).requires_grad_(is_floating(a.dtype)) for a in arrays]
@@ -117,7 +120,7 @@ def with_jax(forward, backward, arrays):
         outs = value(*values)
 
         def gradients(douts):
-            grads = pullback(backward, list(map(np.array, douts)), outs, filled(values))
+            grads = vjp_of(backward, list(map(np.array, douts)), outs, filled(values))
             return tuple(grads[k] for k in moving)
 
         return outs, gradients

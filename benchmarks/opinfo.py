@@ -201,7 +201,7 @@ def sweep(name, dtype, count):
             row.outcome, row.message = outcome, f"sample {number}: {message}"
         if size and not row.caught:
             row.caught = outcome in ("passed", "weak") and verdict(scaled(fn), args)[0] == "false alarm"
-    # An op's empty samples are weak by right, so only one with no sharp sample counts as weak.
+    # An op's empty samples are weak by right, so only one with no passed sample counts as weak.
     if row.outcome == "weak" and row.weak_samples < row.samples:
         row.outcome, row.message = "passed", ""
     row.seconds = time.perf_counter() - start

@@ -21,7 +21,6 @@ from optest.report.signals import without_own_frames
 from optest.run import run
 
 __unittest = True
-__tracebackhide__ = True
 
 # By slot: an array, or for a list slot its (name, array) pairs.
 Slots: TypeAlias = Mapping[str, ArrayLike | Sequence[tuple[str, ArrayLike]] | None]
@@ -76,7 +75,7 @@ class OpTest(SeededCase):
 
         The tolerance follows the dtype and the output's scale; ``atol`` and ``rtol`` each replace one term.
         """
-        declared = _declaration(self, OpTest.check_output, modes, flags)
+        declared = _declaration(self, "check_output", modes, flags)
         options = declared.output_options(atol, rtol, no_check_set, equal_nan)
         return run(declared.plan("output", options, implementations, "cpu" if only_cpu else None))
 
@@ -110,7 +109,7 @@ class OpTest(SeededCase):
             exhaustive: also difference each element by itself.
             ties: with "strict", the gradients of tied elements must add up to their common slope.
         """
-        declared = _declaration(self, OpTest.check_grad, modes, flags)
+        declared = _declaration(self, "check_grad", modes, flags)
         options = declared.grad_options(
             *(inputs_to_check, output_names, no_grad_set, user_defined_grads, user_defined_grad_outputs),
             delta=numeric_grad_delta,
@@ -137,7 +136,7 @@ class OpTest(SeededCase):
         **flags: object,
     ) -> Result:
         """Check the gradient of the backward, in each composite rule and framework kernel of the op."""
-        declared = _declaration(self, OpTest.check_double_grad, (), flags)
+        declared = _declaration(self, "check_double_grad", (), flags)
         options = declared.grad_options(
             *(inputs_to_check, output_names, no_grad_set),
             max_relative_error=max_relative_error,
@@ -164,7 +163,7 @@ class OpTest(SeededCase):
         It judges only points where the float64 forward is finite and the dtype can hold the result.
         The result's ``compared`` names the variations that were judged.
         """
-        declared = _declaration(self, OpTest.check_edges, (), flags)
+        declared = _declaration(self, "check_edges", (), flags)
         options = declared.grad_options(
             inputs_to_check, output_names, no_grad_set, max_relative_error=max_relative_error, atol=atol
         )
@@ -181,7 +180,7 @@ class OpTest(SeededCase):
         **flags: object,
     ) -> Result:
         """Compare the implementations' gradients pairwise: by default of all floating inputs and outputs."""
-        declared = _declaration(self, OpTest.compare_grad, (), flags)
+        declared = _declaration(self, "compare_grad", (), flags)
         if inputs_to_check is None:
             inputs_to_check = differentiable_inputs(declared.call, no_grad_set)
         options = declared.grad_options(inputs_to_check, output_names, no_grad_set)
@@ -201,13 +200,17 @@ class OpTest(SeededCase):
     _assert_is_close = paddle._assert_is_close
 
 
+# As they are defined here, whatever a user's wrapper puts in their place.
+_METHODS = dict(vars(OpTest))
+
+
 def _declaration(
-    test: OpTest, check: Function, modes: Sequence[object], flags: Mapping[str, object]
+    test: OpTest, check: str, modes: Sequence[object], flags: Mapping[str, object]
 ) -> Declaration:
     """Only a test that uses something of Paddle's goes through ``compat``."""
     declared = Declaration.of(test)
     has_api = hasattr(test, "python_api") or hasattr(test, "public_python_api")
     has_hints = isinstance(declared.attrs, Mapping) and declared.attrs.keys() - declared.op.parameters.attrs
     if modes or flags or has_api or has_hints:
-        return adapted(declared, test, read_flags(check, modes, flags))
+        return adapted(declared, test, read_flags(_METHODS[check], modes, flags))
     return declared

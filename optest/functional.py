@@ -23,7 +23,6 @@ from optest.report.signals import without_own_frames
 from optest.run import run
 
 __unittest = True
-__tracebackhide__ = True
 
 
 @without_own_frames
@@ -87,10 +86,9 @@ def gradcheck(
     # With mixed precision, the narrowest gradient sets what can be asked of the others.
     dtype = max((bound.inputs[name].dtype for name in bound.checked), key=precision_of)
     sample = Sample(name, bound.inputs, dtype, seed)
+    plan = Plan("gradient" if order == 1 else "double gradient", sample, (kernel,), options, _origin())
     with seeded(seed):
-        return run(
-            Plan("gradient" if order == 1 else "double gradient", sample, (kernel,), options, _origin())
-        )
+        return run(plan)
 
 
 def _bind(

@@ -22,7 +22,6 @@ from optest.diagnosis import diagnose
 from optest.report.signals import conclude
 
 __unittest = True
-__tracebackhide__ = True
 
 
 def run(plan: Plan) -> Result:
@@ -40,7 +39,7 @@ def verdict(plan: Plan, results: Sequence[Result]) -> Result:
 
 
 def _for_outputs(plan: Plan) -> Plan:
-    """The op's own kernel is a reference for the others. Its forward rule is one for it, if nothing else is."""
+    """The op's own kernel is a reference for the others. Its forward rule is its own last resort."""
     has_truth = bool(plan.options.expected or plan.reference)
     assert plan.own
     kernels = tuple(kernel for kernel in plan.kernels if not kernel.borrows_forward) or (plan.own,)
@@ -66,8 +65,7 @@ def _for_gradients(plan: Plan) -> Plan:
     reason = "its backward cannot be differentiated" if second else "it has no backward"
     not_run = plan.not_run + tuple((k.name, reason) for k in plan.kernels if k not in able)
     # A rule that is checked alone must still be the op's function, but owes nothing to the op's backward.
-    alone = all(kernel.name == RULE for kernel in plan.kernels)
-    own = replace(plan.own, backward=None) if plan.own and alone else plan.own
+    own = replace(plan.own, backward=None) if plan.own and plan.rule_alone else plan.own
     return replace(plan, kernels=able, own=own, not_run=not_run)
 
 
@@ -100,9 +98,8 @@ def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
         return check_edges(sample, kernel, options, check_at, definitions)
     # The test's reference stands in only where the kernel cannot run in float64.
     fallback = Reference(plan.reference, always=False) if plan.reference else None
-    result = check_gradient(
-        sample, kernel, options, Reference(standard, always=True) if standard else fallback
-    )
+    reference = Reference(standard, always=True) if standard else fallback
+    result = check_gradient(sample, kernel, options, reference)
     # Differencing a backward says little until the backward itself is right.
     if plan.check == "double gradient" and not result.failure:
         return check_second_order(sample, kernel, options, result)

@@ -48,6 +48,13 @@ class TestImplementations(Case):
         with self.fails(r"others: right \(passed\)"):
             self.check_grad("X", "Out")
 
+    def test_a_rule_is_compared_with_the_op_though_another_kernel_cannot_run(self):
+        op = self.use(np.rint, lambda dout, out, x: dout, numerically_differentiable=False)
+        op.composite_backward(lambda dout, out, x: dout * 3)
+        attach(op, "narrow", np.rint, dtypes=["float32"])
+        with self.fails("the composite rule is wrong"):
+            self.check_grad("X", "Out", implementations=["rule", "narrow"])
+
     def test_narrowing(self):
         attach(self.op, "wrong", np.sqrt)
         attach(self.op, "right")

@@ -14,7 +14,6 @@ from optest.core.kernel import Arrays, Kernel
 from optest.core.op import Function
 
 __unittest = True
-__tracebackhide__ = True
 
 
 @dataclass(frozen=True)

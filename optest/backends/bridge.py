@@ -17,7 +17,6 @@ from optest.core.errors import ContractError
 from optest.core.kernel import Arrays, Kernel, grad_name
 
 __unittest = True
-__tracebackhide__ = True
 
 # How the frameworks say that a function takes some argument as a constant, like a loss's class weights.
 _CONSTANT_ARGUMENT = re.compile(
@@ -110,9 +109,8 @@ class Bridge:
     def _call(self, step: Callable[[Arrays, Arrays], Arrays], inputs: Arrays, douts: Arrays) -> Arrays:
         """Run ``step`` on arrays as strided as the function can take."""
         adapter = self.adapter
-        if adapter.keeps_strides and not all(
-            a.flags.c_contiguous for a in (*inputs.values(), *douts.values())
-        ):
+        is_dense = all(array.flags.c_contiguous for array in (*inputs.values(), *douts.values()))
+        if adapter.keeps_strides and not is_dense:
             dense_inputs, dense_douts = _contiguous(inputs), _contiguous(douts)
             # One that refuses strided inputs may still be handed a strided cotangent, and misread it.
             for arrays in (inputs, dense_inputs) if douts else (inputs,):

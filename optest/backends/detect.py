@@ -70,9 +70,8 @@ def framework_of(function: Any) -> str | None:
     frameworks = used - {"numpy"} or used
     if not frameworks:
         namespace = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
-        frameworks = {home for v in namespace.values() if inspect.ismodule(v) and (home := home_of(v))} - {
-            "numpy"
-        }
+        homes = {home_of(value) for value in namespace.values() if inspect.ismodule(value)}
+        frameworks = {home for home in homes if home and home != "numpy"}
     return frameworks.pop() if len(frameworks) == 1 else None
 
 

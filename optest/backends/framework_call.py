@@ -20,7 +20,6 @@ from optest.core.dtypes import is_floating
 from optest.core.kernel import Arrays
 
 __unittest = True
-__tracebackhide__ = True
 
 
 def adapter_of(arguments: Arguments) -> Adapter | None:
@@ -43,14 +42,8 @@ def bind_framework(arguments: Arguments, adapter: Adapter, wanted: Sequence[str]
     found = _Tensors(adapter)
     names = {path: name for path, value in arguments.leaves.items() if (name := found.add(path, value))}
     in_arguments = list(found.tensors)
-    modules = {
-        prefix: value
-        for prefix, value in [
-            ("", _owner(arguments.fn)),
-            *((f"{p}.", v) for p, v in arguments.leaves.items()),
-        ]
-        if isinstance(value, adapter.module_types)
-    }
+    owners = {"": _owner(arguments.fn)} | {f"{path}.": value for path, value in arguments.leaves.items()}
+    modules = {prefix: value for prefix, value in owners.items() if isinstance(value, adapter.module_types)}
     loans: list[tuple[Any, Any, str]] = [
         (table, key, name)
         for prefix, module in modules.items()

@@ -12,7 +12,6 @@ from optest.core.kernel import Kernel
 from optest.core.op import Implementation
 
 __unittest = True
-__tracebackhide__ = True
 
 
 def implementation_kernel(call: Call, impl: Implementation) -> Kernel:
@@ -46,6 +45,5 @@ def unavailable(impl: Implementation) -> str | None:
         return f"there is no {device} device" if kind == "cuda" and index >= cuda_device_count() else None
     if find_spec(impl.framework) is None:
         return f"{impl.framework} is not installed"
-    return (
-        None if adapter_for(impl.framework).has_device(device) else f"{impl.framework} has no {device} device"
-    )
+    present = adapter_for(impl.framework).has_device(device)
+    return None if present else f"{impl.framework} has no {device} device"

@@ -16,7 +16,6 @@ from optest.core.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, KNOWN, A
 from optest.core.kernel import Arrays
 
 __unittest = True
-__tracebackhide__ = True
 
 _WIDE = {FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}
 _enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64

@@ -15,7 +15,6 @@ from optest.core.kernel import Arrays, Kernel
 from optest.core.op import OWN_KERNEL, REQUIRED, Function, Parameters
 
 __unittest = True
-__tracebackhide__ = True
 
 
 def bind_numpy(arguments: Arguments, backward: Function, wanted: Sequence[str] | None) -> Bound:
@@ -72,17 +71,11 @@ def _gradients(returned: Any, arguments: Arguments, slots: list[dict[str, Array]
             return bare
     for names in (every, holders):
         if isinstance(returned, tuple | list) and len(returned) == len(names):
-            pairs = zip(returned, names, strict=True)
-            found = dict(leaf for entry, name in pairs for leaf in trees.leaves(entry, name))
+            entries = {name: dict(trees.leaves(e, name)) for e, name in zip(returned, names, strict=True)}
             # An entry for an argument that holds no array is ignored.
-            stray = [
-                path
-                for entry, name in zip(returned, names, strict=True)
-                for path, value in trees.leaves(entry, name)
-                if name in holders and value is not None and path not in arguments.leaves
-            ]
-            if not stray:
-                return found
+            given = (path for name in holders for path, value in entries[name].items() if value is not None)
+            if all(path in arguments.leaves for path in given):
+                return {path: value for entry in entries.values() for path, value in entry.items()}
     raise ContractError(
         f"backward must return a tuple with one entry for each of {', '.join(every)}, "
         "nested as that argument is, and None where there is no gradient"

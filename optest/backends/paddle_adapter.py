@@ -14,7 +14,6 @@ from optest.backends.devices import device_of, parse_device
 from optest.core.dtypes import BFLOAT16, KNOWN, Array, DType
 
 __unittest = True
-__tracebackhide__ = True
 
 _DTYPES = {f"paddle.{dtype.name}": dtype for dtype in KNOWN}
 

@@ -15,7 +15,6 @@ from optest.backends.devices import parse_device
 from optest.core.dtypes import BFLOAT16, KNOWN, Array, DType
 
 __unittest = True
-__tracebackhide__ = True
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in KNOWN if hasattr(torch, dtype.name)}
 
@@ -191,9 +190,8 @@ def _generators(device: str) -> list[Any]:
     if kind == "cuda":
         torch.cuda.init()
     generators = [torch.default_generator, *torch.cuda.default_generators]
-    return (
-        generators if kind in ("cpu", "cuda") else [*generators, _DeviceGenerator(torch.device(kind, index))]
-    )
+    others = [] if kind in ("cpu", "cuda") else [_DeviceGenerator(torch.device(kind, index))]
+    return generators + others
 
 
 def _signature(schema: Any) -> inspect.Signature:

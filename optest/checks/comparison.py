@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from optest.checks.flat import Flat, floating_outputs
+from optest.checks.flat import Flat
 from optest.checks.precision import PrecisionCheck
 from optest.checks.running import run_check
 from optest.core.errors import ContractError
@@ -27,40 +27,30 @@ def compare_gradients(sample: Sample, first: Kernel, second: Kernel, options: Gr
 
 def _compare(other: Kernel, options: GradOptions, runner: Runner, result: Result) -> Result:
     sample, stream = runner.sample, Stream(runner.sample.seed)
-    runners = Runner(other, sample, beside=runner), runner
-    outs = [each.outputs(sample.inputs) for each in runners]
-    outputs = tuple(
-        name for name in floating_outputs(outs[0], options.outputs, runners[0]) if name in outs[1]
-    )
-    first, second = (
-        Flat(r, sample.inputs, o, options.checked, outputs) for r, o in zip(runners, outs, strict=True)
-    )
-    if first.y.shapes != second.y.shapes:
-        raise ContractError(
-            f"the outputs have shapes {second.y.shapes}, but {first.y.shapes} in {other.name}"
-        )
+    first = Flat.of(Runner(other, sample, beside=runner), sample.inputs, options.checked, options.outputs)
+    outs = runner.outputs(sample.inputs)
+    outputs = tuple(name for name in first.y.names if name in outs)
+    first = Flat(first.runner, sample.inputs, first.origin.outs, options.checked, outputs)
+    second = Flat(runner, sample.inputs, outs, options.checked, outputs)
+    result = replace(result, outputs=outputs)
+    if (shapes := second.y.shapes) != first.y.shapes:
+        raise ContractError(f"the outputs have shapes {shapes}, but {first.y.shapes} in {other.name}")
     if not (first.x.size and first.y.size):
         empty = "the arrays are empty, so nothing was compared"
-        return replace(result, outputs=outputs, calls=runners[0].calls, weaknesses=(empty,))
+        return replace(result, calls=first.runner.calls, weaknesses=(empty,))
     # Each of the two has its own rounding.
     tolerance = Tolerance(first.precision, relative=2 * first.precision.eps)
     check = PrecisionCheck(second, first, tolerance, stream.of("precision"), f"backward of {other.name}")
-    cotangent = second.origin.defined_part(
-        first.origin.defined_part(second.drawn_cotangent(stream.of("cotangent")))
-    )
+    cotangent = check.defined_part(second.drawn_cotangent(stream.of("cotangent")))
     ours, theirs = second.origin.vjp(cotangent), first.origin.vjp(cotangent)
     weaknesses = [check.check(cotangent, ours, theirs)]
-    for entry in np.flatnonzero(np.isfinite(ours) & ~np.isfinite(theirs)):
-        name, index, _ = first.x.locate(int(entry))
+    for i in np.flatnonzero(np.isfinite(ours) & ~np.isfinite(theirs)):
+        name, index, _ = first.x.locate(int(i))
         summary = f"the gradient of {name} is finite, but not in {other.name}"
-        raise Failed(
-            Failure("precision", summary, name, index, ours[entry], theirs[entry], source=check.source)
-        )
+        raise Failed(Failure("precision", summary, name, index, ours[i], theirs[i], source=check.source))
     if unverified := int(np.count_nonzero(~np.isfinite(theirs) & (ours != theirs))):
         weaknesses.append(f"{unverified:,} elements are not finite in either gradient, and were not compared")
     if not cotangent.any():
         weaknesses.append("no output is finite, so nothing was compared")
-    result = replace(
-        result, outputs=outputs, resolution=check.resolution, unverified=unverified, calls=runners[0].calls
-    )
+    result = replace(result, resolution=check.resolution, unverified=unverified, calls=first.runner.calls)
     return extended(result, weaknesses=weaknesses, allowances=tolerance.allowances.used)

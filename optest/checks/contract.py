@@ -67,35 +67,24 @@ class Contract:
                 raise
             except Exception as error:
                 reason = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
-                text = (
-                    f"{self.direction} refused strided arrays ({reason}); if it must, declare contiguous=True"
-                )
+                advice = "if it must, declare contiguous=True"
+                text = f"{self.direction} refused strided arrays ({reason}); {advice}"
                 result = result if kernel.autograd else extended(result, weaknesses=[text])
         # One strided call that agrees has shown both things.
         if other is not None and not self._difference(first, other, "", Allowances()):
             return result
-        return extended(result, allowances=self._tell_apart(first, other and copies(other), stream).used)
-
-    def _tell_apart(self, first: Arrays, on_strided: Arrays | None, stream: Stream) -> Allowances:
-        again, allowances = (
-            self.call([copies(group) for group in self.arguments], "a second time"),
-            Allowances(),
-        )
+        other, allowances = other and copies(other), Allowances()
+        again = self.call([copies(group) for group in self.arguments], "a second time")
         text = "changed between two calls with the same arguments"
         if failure := self._difference(first, again, text, allowances):
             raise Failed(replace(failure, notes=(_UNSTEADY[self.direction],)))
-        steady = all(same_bits(first[name], again[name]) for name in first)
-        text, jitters = (
-            "changed when the same values came as strided arrays",
-            stream.of("contract") if steady else None,
-        )
-        if on_strided is not None and (
-            failure := self._difference(first, on_strided, text, allowances, jitters)
-        ):
+        jitters = stream.of("contract") if all(same_bits(first[n], again[n]) for n in first) else None
+        text = "changed when the same values came as strided arrays"
+        if other is not None and (failure := self._difference(first, other, text, allowances, jitters)):
             cause = f"{self.direction} agrees on contiguous arrays twice, and differs only on strided ones"
             hint = "Honour the strides, or register the op with contiguous=True."
             raise Failed(replace(failure, cause=cause, notes=(hint,)))
-        return allowances
+        return extended(result, allowances=allowances.used)
 
     def _overwritten(self, what: str, name: str, before: Array, after: Array) -> Failure:
         failure = Failure(
@@ -126,27 +115,18 @@ class Contract:
         packing = Packing(first, [name for name in first if not _agree(first[name], second[name])])
         if not packing.names:
             return None
-        truth, precision, natural = (
-            packing.pack(first),
-            narrowest(first, *self.arguments),
-            self._natural(packing),
-        )
-        judge, reordering = (
-            Judge(packing.pack(second), truth, packing, precision, allowances),
-            REORDERING * min(precision, FP32).eps,
-        )
-        judge.tolerate(
-            precision.repeat_error, precision.repeat_error, [reordering * size for size in natural]
-        )
+        truth, natural = packing.pack(first), self._natural(packing)
+        precision = narrowest(first, *self.arguments)
+        judge = Judge(packing.pack(second), truth, packing, precision, allowances)
+        reordering = [REORDERING * min(precision, FP32).eps * size for size in natural]
+        judge.tolerate(precision.repeat_error, precision.repeat_error, reordering)
         for part, dtype in zip(packing.parts, packing.dtypes, strict=True):
             judge.plain[part] *= dtypes.is_floating(dtype)
         measure = partial(judge.conditioning, partial(self._jittered, packing), truth, precision, natural)
         entries = judge.settle(measure(stream.salt()) for _ in range(JITTERS) if stream)
-        return (
-            Mismatch.of(judge, entries).failure("contract", f"{what} {text}", "first call")
-            if entries.size
-            else None
-        )
+        if not entries.size:
+            return None
+        return Mismatch.of(judge, entries).failure("contract", f"{what} {text}", "first call")
 
     def _natural(self, packing: Packing) -> list[float]:
         """How large the terms of each result may be, judging by the first group of arguments."""
@@ -155,11 +135,9 @@ class Contract:
         return [total / max(part.stop - part.start, 1) ** 0.5 for part in packing.parts]
 
     def _jittered(self, packing: Packing, level: float, salt: int) -> Array:
-        exact = self.runner.sample.exact
+        arguments = [jittered_inputs(g, self.runner.sample.exact, (), level, salt) for g in self.arguments]
         try:
-            return packing.pack(
-                self.call([jittered_inputs(g, exact, (), level, salt) for g in self.arguments], "")
-            )
+            return packing.pack(self.call(arguments, ""))
         except Exception:  # outside the kernel's domain, which shows nothing
             return np.full(packing.size, np.nan)
 
@@ -198,6 +176,5 @@ def backward_contract(
                 raise ContractError(text, name, gradient)
         return gradients
 
-    return Contract(
-        runner, "backward", call, [douts, outs, inputs], ["dout ({})", "out ({})", "{}"], in_place
-    )
+    labels = ["dout ({})", "out ({})", "{}"]
+    return Contract(runner, "backward", call, [douts, outs, inputs], labels, in_place)

@@ -45,11 +45,8 @@ def check_edges(
         for strict, loose in pairs:
             try:
                 found = check(varied_sample, strict)
-                if (
-                    found.failure
-                    and options.user_tolerance
-                    and not (again := check(varied_sample, loose)).failure
-                ):
+                again = check(varied_sample, loose) if found.failure and options.user_tolerance else found
+                if found.failure and not again.failure:
                     weakness = f"with {name}, it passes only thanks to {options.user_tolerance}"
                     found, result = again, replace(result, weaknesses=result.weaknesses or (weakness,))
             except Exception as error:

@@ -32,14 +32,11 @@ class Mismatch(Evidence):
     def of(cls, judge: Judge, entries: Array, limit: Array | None = None) -> Mismatch:
         limit = judge.limit if limit is None else limit
         ratio = np.abs(judge.actual[entries] - judge.truth[entries]) / limit[entries]
-        name, index, _ = judge.packing.locate(
-            int(entries[np.argmax(np.where(np.isnan(ratio), np.inf, ratio))])
-        )
-        flags = np.zeros(limit.size)
+        worst = int(entries[np.argmax(np.where(np.isnan(ratio), np.inf, ratio))])
+        (name, index, _), flags = judge.packing.locate(worst), np.zeros(limit.size)
         flags[entries] = 1
-        got, due, limits, wrong = (
-            judge.packing.views(v)[name] for v in (judge.actual, judge.truth, limit, flags)
-        )
+        vectors = judge.actual, judge.truth, limit, flags
+        got, due, limits, wrong = (judge.packing.views(vector)[name] for vector in vectors)
         return cls(name, index, got, due, np.abs(limits), wrong != 0)
 
     def failure(
@@ -47,10 +44,8 @@ class Mismatch(Evidence):
     ) -> Failure:
         """``summary`` may name the tensor as ``{name}``."""
         got, due, allowed = (array[self.index].item() for array in (self.actual, self.expected, self.limit))
-        summary = summary.replace("{name}", self.name)
-        return Failure(
-            kind, summary, self.name, self.index, got, due, allowed, source, evidence=evidence or self
-        )
+        summary, evidence = summary.replace("{name}", self.name), evidence or self
+        return Failure(kind, summary, self.name, self.index, got, due, allowed, source, evidence=evidence)
 
 
 @dataclass(frozen=True)

@@ -52,15 +52,11 @@ def check_expected(check: PrecisionCheck, options: GradOptions) -> str | None:
         cotangent, scale = cotangent / scale, 1.0
         actual = narrow.origin.vjp(cotangent)
     # The test may have computed its gradients in a narrow dtype, and lost the smallest of them.
-    lost = max(
-        (precision_of(a.dtype).underflow for a in given.values() if dtypes.is_floating(a.dtype)), default=0
-    )
+    floating = [precision_of(a.dtype) for a in given.values() if dtypes.is_floating(a.dtype)]
+    lost = max((precision.underflow for precision in floating), default=0)
     tolerance, theirs = check.tolerance, narrowest(given)
-    tolerance = replace(
-        tolerance,
-        absolute=(tolerance.absolute + lost) * scale,
-        relative=tolerance.relative + (TEST_ROUNDINGS * theirs.eps if theirs > check.precision else 0),
-    )
+    relative = tolerance.relative + (TEST_ROUNDINGS * theirs.eps if theirs > check.precision else 0)
+    tolerance = replace(tolerance, relative=relative, absolute=(tolerance.absolute + lost) * scale)
     # The test's gradients choose a side of each kink, and backward must choose the same.
     strict = replace(check, tolerance=tolerance, source="user_defined_grads", across_kinks=False)
     try:

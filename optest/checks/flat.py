@@ -59,6 +59,7 @@ class Flat:
     ) -> None:
         self.runner, self.inputs = runner, inputs
         self.x, self.y = Packing(inputs, checked), Packing(outs, outputs)
+        self.size = self.x.size + self.y.size  # how many elements a call touches
         self.origin = FlatPoint(self, self.x.pack(inputs, copy=False), self.y.pack(outs, copy=False), outs)
         self.precision = narrowest({n: inputs[n] for n in checked}, {n: outs[n] for n in outputs})
 
@@ -73,10 +74,8 @@ class Flat:
     @cached_property
     def working_precision(self) -> Precision:
         """The narrowest of any array that takes part, checked or not: the kernel may work in that."""
-        exact = self.runner.sample.exact
-        return max(
-            self.precision, narrowest({name: a for name, a in self.inputs.items() if name not in exact})
-        )
+        data = {name: a for name, a in self.inputs.items() if name not in self.runner.sample.exact}
+        return max(self.precision, narrowest(data))
 
     @cached_property
     def function(self) -> Function:
@@ -128,13 +127,11 @@ class FlatPoint:
     def jittered_vjp(self, cotangent: Array, level: float, salt: int) -> Array:
         flat = self.flat
         inputs = jittered_inputs(flat.arrays(self.x), flat.runner.sample.exact, flat.x.names, level, salt)
-        douts, outs = (
-            {
-                n: jittered(a, level, salt) if dtypes.is_floating(a.dtype) else a.copy()
-                for n, a in group.items()
-            }
-            for group in (self.douts(cotangent), self.outs)
-        )
+
+        def move(array: Array) -> Array:
+            return jittered(array, level, salt) if dtypes.is_floating(array.dtype) else array.copy()
+
+        douts, outs = ({n: move(a) for n, a in group.items()} for group in (self.douts(cotangent), self.outs))
         return self.backward(douts, outs, inputs)
 
     def with_rounded_outputs(self, cotangent: Array, narrow: Arrays, level: float, salt: int) -> Array:

@@ -73,7 +73,7 @@ def _failure(flat: Flat, refuted: Refuted, name: str, source: str) -> Failure:
         expected=witness.numeric,
         allowed=witness.limit,
         source="differences",
-        extent="spread too thinly for one element to show; the values are slopes along a whole direction",
+        extent="too diffuse for one element to show; the values are slopes along a whole direction",
         notes=_solver_note(error),
         evidence=WrongFormula(flat, at, None, error),
     )
@@ -83,9 +83,8 @@ def _element_failure(flat: Flat, at: Linearization, finding: Finding, source: st
     name, index, half = flat.x.locate(finding.element)
     notes = [f"The values are the {half} parts."] if half else []
     if finding.kink:
-        notes.append(
-            "This element is on a kink; the slopes nearby span {:.6g} to {:.6g}.".format(*finding.kink)
-        )
+        low, high = finding.kink
+        notes.append(f"This element is on a kink; the slopes nearby span {low:.6g} to {high:.6g}.")
     problem = "is wrong" if np.isfinite(finding.analytic) else "is not finite where forward's slope is"
     return Failure(
         "formula",
@@ -106,6 +105,5 @@ def _solver_note(error: float) -> tuple[str, ...]:
     if not 0 < error < SOLVER_ERROR:
         return ()
     enough = 10.0 ** ceil(log10(SOLVER_ROOM * error))
-    return (
-        f"An iterative solver is only as right as its stopping rule, and needs max_relative_error={enough:.0e}.",
-    )
+    advice = f"and needs max_relative_error={enough:.0e}"
+    return (f"An iterative solver is only as right as its stopping rule, {advice}.",)

@@ -35,20 +35,17 @@ def _check(options: GradOptions, reference: Reference | None, runner: Runner, re
     narrow, result = _contract(runner, options, stream, result)
     if not (narrow.flat.x.size and narrow.flat.y.size):
         return _empty(narrow, result)
-    empty = (name for name in options.checked if not runner.sample.inputs[name].size)
-    result = extended(
-        result, weaknesses=(f"{name} is empty, so its gradient was not compared" for name in empty)
-    )
+    for name in (name for name in options.checked if not runner.sample.inputs[name].size):
+        result = extended(result, weaknesses=[f"{name} is empty, so its gradient was not compared"])
     values = Values(narrow, options, reference, Tolerance(narrow.flat.working_precision), stream)
     try:
         return values.check(result)
     except Failed as failed:
         if not (options.user_tolerance and values.tolerance.allowances.use("user tolerance")):
             raise
-        result = extended(
-            result, weaknesses=[_loosened(failed.failure, options)], allowances=["user tolerance"]
-        )
+        weakness = _loosened(failed.failure, options)
     loose = Tolerance(values.tolerance.precision, options.max_relative_error or 0.0, options.atol or 0.0)
+    result = extended(result, weaknesses=[weakness], allowances=["user tolerance"])
     return replace(values, tolerance=loose).check(result)
 
 
@@ -56,19 +53,17 @@ def _contract(runner: Runner, options: GradOptions, stream: Stream, result: Resu
     forward, start = forward_contract(runner, options.in_place), time.perf_counter()
     outs = forward.first_call()
     seconds = time.perf_counter() - start
-    flat = Flat(
-        runner, runner.sample.inputs, outs, options.checked, floating_outputs(outs, options.outputs, runner)
-    )
+    outputs = floating_outputs(outs, options.outputs, runner)
+    flat = Flat(runner, runner.sample.inputs, outs, options.checked, outputs)
     if options.exhaustive:
         advice = "The default check covers every element in dozens of calls; use that, or smaller inputs"
         require_affordable("exhaustive=True", CALLS_AN_ELEMENT * flat.x.size, seconds, advice)
     drawn = flat.drawn_cotangent(stream.of("cotangent"))
     cotangent = flat.origin.defined_part(drawn)
-    backward = backward_contract(
-        runner, flat.origin.douts(cotangent), outs, options.checked, options.in_place
-    )
+    douts = flat.origin.douts(cotangent)
+    backward = backward_contract(runner, douts, outs, options.checked, options.in_place)
     try:
-        result = forward.second_call(outs, stream, replace(result, outputs=flat.y.names))
+        result = forward.second_call(outs, stream, replace(result, outputs=outputs))
         gradients = backward.first_call()
         result = backward.second_call(gradients, stream, result)
     except ContractError as error:

@@ -18,12 +18,13 @@ from optest.core.options import GradOptions
 from optest.core.precision import FP64
 from optest.core.result import Failed, Result, extended
 from optest.core.runner import Runner
-from optest.numerics.linearization import Linearization, Tolerance
+from optest.numerics.linearization import Linearization, Tolerance, linearize
 from optest.numerics.sizes import finite, norm
 from optest.numerics.streams import Stream
 
 # A widened forward that is further than this from the narrow one is computing something else.
 OTHER_FUNCTION = 0.25
+NOT_WIDENED = "forward gives other values in a wider dtype, so the formula was checked without it"
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,12 @@ class Values:
         except Failed:
             ours, theirs = finite(narrow.flat.origin.y), finite(widest.flat.origin.y)
             differs = not norm(ours - theirs) <= OTHER_FUNCTION * min(norm(ours), norm(theirs))
-            for run in runs if differs and narrow.gradient_for(narrow.cotangent).any() else ():
-                with suppress(Failed):
-                    fresh = replace(self, tolerance=replace(self.tolerance, allowances=Allowances()))
-                    other = fresh._against(run, result)
-                    if other.weaknesses == result.weaknesses and self.tolerance.allowances.use(
-                        "other function"
-                    ):
-                        note = "forward gives other values in a wider dtype, so the formula was checked without it"
-                        return extended(other, weaknesses=[note], allowances=["other function"])
+            if differs and narrow.gradient_for(narrow.cotangent).any():
+                fresh = replace(self, tolerance=replace(self.tolerance, allowances=Allowances()))
+                for run in runs if self.tolerance.allowances.use("other function") else ():
+                    with suppress(Failed):
+                        if (other := fresh._against(run, result)).weaknesses == result.weaknesses:
+                            return extended(other, weaknesses=[NOT_WIDENED], allowances=["other function"])
             raise
 
     def _runs(self) -> Iterator[Run]:
@@ -112,9 +110,8 @@ class Values:
         elif truth is wide and not options.expected:
             unchecked = "the op is not numerically differentiable, so only user_defined_grads can check it"
             result = extended(result, weaknesses=[unchecked])
-        check = PrecisionCheck(
-            self.narrow.flat, truth.flat, self.tolerance, self.stream.of("precision"), source
-        )
+        stream = self.stream.of("precision")
+        check = PrecisionCheck(self.narrow.flat, truth.flat, self.tolerance, stream, source)
         if truth is not self.narrow:
             cotangent = self.narrow.flat.origin.defined_part(truth.cotangent)
             gradients = self.narrow.gradient_for(cotangent), truth.gradient_for(cotangent)
@@ -122,9 +119,8 @@ class Values:
             result = extended(result, compared=[source], weaknesses=[check.check(cotangent, *gradients)])
             result = replace(result, resolution=check.resolution) if truth is other else result
         if options.expected is not None:
-            result = extended(
-                result, compared=["user_defined_grads"], weaknesses=[check_expected(check, options)]
-            )
+            weakness = check_expected(check, options)
+            result = extended(result, compared=["user_defined_grads"], weaknesses=[weakness])
         return extended(result, allowances=self.tolerance.allowances.used)
 
     def _formula(self, run: Run, other: Run | None, result: Result) -> Result:
@@ -138,21 +134,15 @@ class Values:
             source = f"differences of the {other.flat.runner.kernel.name.removeprefix('the ')}"
 
         def linearized(cotangent: Array) -> Linearization:
-            return Linearization.of(
-                function, point, cotangent, run.gradient_for(cotangent), self.tolerance, self.stream
-            )
+            gradient = run.gradient_for(cotangent)
+            return linearize(function, point, cotangent, gradient, self.tolerance, self.stream)
 
         cotangent = point.defined_part(run.cotangent) if other else run.cotangent
         result = check_formula(flat, linearized(cotangent), options, source, result)
         # The user's cotangent may hold what no random one does, such as zeros.
         if (given := user_cotangent(flat, options)) is not None:
-            check_formula(
-                flat,
-                linearized(point.defined_part(given)),
-                replace(options, exhaustive=False, ties="any"),
-                source,
-                result,
-            )
+            options = replace(options, exhaustive=False, ties="any")
+            check_formula(flat, linearized(point.defined_part(given)), options, source, result)
         return result
 
 

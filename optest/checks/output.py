@@ -30,12 +30,7 @@ RESIDUE = 1e-12
 
 
 def check_output(
-    sample: Sample,
-    kernel: Kernel,
-    options: OutputOptions,
-    references: Sequence[Kernel] = (),
-    *,
-    has_peers: bool = False,
+    sample: Sample, kernel: Kernel, options: OutputOptions, references: Sequence[Kernel], has_peers: bool
 ) -> Result:
     """``has_peers`` says that other kernels are compared with this one, which checks its formula."""
     return run_check("output", sample, kernel, partial(_check, options, references, has_peers))
@@ -126,10 +121,8 @@ class _Forward:
             return result
         if expected.dtype.kind == "c" != out.dtype.kind:
             out = out.astype(dtypes.COMPLEX128)
-        packing, inputs = (
-            Packing({name: out}, [name]),
-            {n: a for n, a in sample.inputs.items() if n not in sample.exact},
-        )
+        packing = Packing({name: out}, [name])
+        inputs = {n: a for n, a in sample.inputs.items() if n not in sample.exact}
         actual, truth = packing.pack({name: out}), packing.pack({name: expected})
         # The test's values are only as good as the dtypes that it computed them from and in.
         precision = narrowest(inputs, {name: out}, *([{name: expected}, sample.originals] if given else []))
@@ -141,9 +134,8 @@ class _Forward:
         odd = ~np.isfinite(truth) & (actual != truth)
         odd &= ~(np.isnan(truth) & np.isnan(actual) & (options.equal_nan or own))
         if given and dtypes.is_floating(expected.dtype):  # unless the test's own dtype overflowed
-            overflowed = (
-                odd & np.isinf(truth) & (actual * np.sign(truth) >= precision_of(expected.dtype).largest)
-            )
+            largest = precision_of(expected.dtype).largest
+            overflowed = odd & np.isinf(truth) & (actual * np.sign(truth) >= largest)
             odd &= ~overflowed if overflowed.any() and judge.allowances.use("overflow") else True
         entries, notes = np.flatnonzero(odd), []
         if judge.wrong().size:
@@ -151,11 +143,8 @@ class _Forward:
             moved = self.runner.widened(sample.inputs, wide) if wide else sample.inputs
             rounding = OutputRounding(judge, sample, self.again, moved, outs[name], self.stream)
             wrong, note, weakness = rounding.settle(expected.dtype if given else None)
-            entries, notes, result = (
-                np.union1d(entries, wrong),
-                [note],
-                extended(result, weaknesses=[weakness]),
-            )
+            entries, notes = np.union1d(entries, wrong), [note]
+            result = extended(result, weaknesses=[weakness])
         if whole and not entries.size and not judge.limit.any():  # integers beyond float64's reach
             entries = np.flatnonzero(out != expected)
             notes += [f"Exactly: got {out.flat[i]}, expected {expected.flat[i]}." for i in entries[:1]]

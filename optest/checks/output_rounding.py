@@ -49,11 +49,8 @@ class OutputRounding:
         wrong, limit = judge.settle(self._terms(given is not None)), judge.limit
         is_half = given is not None and dtypes.is_floating(given) and precision_of(given).width == "half"
         # If forward matches its own wide run, what is left may be the test's 16-bit arithmetic.
-        if not (
-            wrong.size
-            and is_half
-            and (np.abs(judge.actual - self._base) <= limit)[np.isfinite(self._base)].all()
-        ):
+        matches = (np.abs(judge.actual - self._base) <= limit)[np.isfinite(self._base)].all()
+        if not (wrong.size and is_half and matches):
             return wrong, None, None
         advice = f"the expected values are in {given}; compute them in float32 or float64"
         note = f"Forward agrees with its wider run, and {advice} to rule out their rounding."
@@ -76,14 +73,11 @@ class OutputRounding:
         data = {name: array for name, array in self.inputs.items() if name not in self.sample.exact}
         wide = narrowest(data, {self._name: self.out})
         # Forward may compute in float32 whatever it is given, where the finest jitter is lost.
-        hidden = wide is FP64 < judge.precision and same_bits(
-            self._base, self._base.astype(FLOAT32).astype(FLOAT64)
-        )
+        base, natural = self._base, [self._natural]
+        hidden = wide is FP64 < judge.precision and same_bits(base, base.astype(FLOAT32).astype(FLOAT64))
         for precision in (wide, FP32)[: 1 + hidden] if dtypes.is_floating(judge.packing.dtypes[0]) else ():
             for _ in range(JITTERS):
-                yield judge.conditioning(
-                    self._smooth_part, self._base, precision, [self._natural], self.stream.salt()
-                )
+                yield judge.conditioning(self._smooth_part, base, precision, natural, self.stream.salt())
         for _ in range(JITTERS if wide < judge.precision else 0):
             yield self._across_jumps()
 
@@ -140,8 +134,7 @@ class OutputRounding:
     def _across_jumps(self) -> Term:
         """Where the wide run is right, the dtype's rounding may take forward across a jump nearby."""
         eps, salt = self.judge.precision.eps, self.stream.salt()
-        change = np.maximum(
-            *(finite(np.abs(self._jittered(level, salt) - self._base)) for level in (2 * eps, -2 * eps))
-        )
+        up, down = (self._jittered(level, salt) - self._base for level in (2 * eps, -2 * eps))
+        change = np.maximum(finite(np.abs(up)), finite(np.abs(down)))
         jumps = self._wide_is_right & (change > JUMP_RATIO * eps * self.judge.sensitivity)
         return Term("crossed jump", np.where(jumps, change, 0))

@@ -19,8 +19,8 @@ from optest.numerics.sizes import all_finite, finite, rms
 from optest.numerics.streams import Stream
 from optest.numerics.subgradients import Interval
 
-# A one-signed cotangent lies between these, so that a 16-bit sum of it stalls after a few hundred terms.
-ONE_SIGNED = (0.5, 0.6)
+# A one-signed cotangent lies between 0.5 and 0.6, so that a 16-bit sum stalls after a few hundred terms.
+ONE_SIGNED, ONE_SIGNED_SPREAD = 0.4, 0.2
 # It is scaled down, by at most this factor, until the true gradient is below this share of the largest value.
 MOST_SCALING, HEADROOM = 2**8, 2 / 3
 # Samples of each measured allowance: one may happen to leave an element where it was.
@@ -40,7 +40,7 @@ COMMON = 0.1
 
 @dataclass(frozen=True)
 class PrecisionCheck:
-    """Compares ``narrow``'s gradients with ``wide``'s. The methods raise ``Failed``, or may give a weakness."""
+    """``narrow``'s gradients against ``wide``'s. The methods raise ``Failed``, or may give a weakness."""
 
     narrow: Flat
     wide: Flat
@@ -55,18 +55,17 @@ class PrecisionCheck:
 
     @property
     def resolution(self) -> float:
-        return 2 * (
-            BIAS * self.precision.eps if self.precision.width == "half" else self.precision.gradient_error
-        )
+        precision = self.precision
+        return 2 * (BIAS * precision.eps if precision.width == "half" else precision.gradient_error)
+
+    def defined_part(self, cotangent: Array) -> Array:
+        return self.narrow.origin.defined_part(self.wide.origin.defined_part(cotangent))
 
     def check(self, cotangent: Array, actual: Array, truth: Array) -> str | None:
-        """For ``cotangent``, whose gradients are given, and for a one-signed one, where 16-bit sums give out."""
+        """Compare the gradients for ``cotangent``, and then for a one-signed one."""
         weakness = self.compare(cotangent, actual, truth)
-        low, high = ONE_SIGNED
-        drawn = 2 * low - high + 2 * (high - low) * self.stream.positive(self.narrow.y.size)
-        cotangent = self.narrow.origin.defined_part(
-            self.wide.origin.defined_part(self.narrow.y.rounded(drawn))
-        )
+        drawn = ONE_SIGNED + ONE_SIGNED_SPREAD * self.stream.positive(self.narrow.y.size)
+        cotangent = self.defined_part(self.narrow.y.rounded(drawn))
         truth = self.wide.origin.vjp(cotangent)
         room = HEADROOM * min(precision_of(dtype).largest for dtype in self.narrow.x.dtypes)
         if room < (peak := float(np.abs(finite(truth)).max())) < room * MOST_SCALING:
@@ -83,9 +82,8 @@ class PrecisionCheck:
         judge.tolerate(share, share)
         if (entries := np.intersect1d(judge.wrong(), np.flatnonzero(~np.isfinite(ours)))).size:
             summary = "forward's {name} is not finite, though its dtype can hold the result"
-            raise Failed(
-                Mismatch.of(judge, entries).failure("output", summary, f"{self.wide.x.dtypes[0]} forward")
-            )
+            source = f"{self.wide.x.dtypes[0]} forward"
+            raise Failed(Mismatch.of(judge, entries).failure("output", summary, source))
 
     def compare(self, cotangent: Array, actual: Array, truth: Array, base: Array | None = None) -> str | None:
         """``base`` is the wide backward's gradient, where ``truth`` is something else."""
@@ -99,17 +97,14 @@ class PrecisionCheck:
         judge.tolerate(share, share, tolerance.absolute)
         terms = self._terms(judge, cotangent, truth if base is None else base)
         entries = judge.settle(terms)
-        if entries.size and not (
-            _within_huge_elements(judge, entries) and tolerance.allowances.use("huge elements")
-        ):
+        if entries.size and not _within_huge_elements(judge, entries):
             summary = "the gradient of {name} is too far from the " + self.source
             raise Failed(self._failure(Mismatch.of(judge, entries), summary, cotangent))
         if precision.width == "half":
             self._require_no_bias(judge, terms, cotangent)
         for name, part in zip(judge.packing.names, judge.packing.parts, strict=True):
-            if (count := np.count_nonzero((part.start <= entries) & (entries < part.stop))) > COMMON * (
-                part.stop - part.start
-            ):
+            count = np.count_nonzero((part.start <= entries) & (entries < part.stop))
+            if count > COMMON * (part.stop - part.start):
                 return (
                     f"{count:,} elements of {name}'s gradient are far from the {self.source}, "
                     "but within the rounding of its few huge elements"
@@ -125,12 +120,9 @@ class PrecisionCheck:
             part, bias = judge.packing.parts[k], biases()[k]
             larger = part.start + np.flatnonzero(judge.size[part] >= judge.rms[k] / 2)
             mismatch = Mismatch.of(judge, larger, judge.size * BIAS * self.precision.eps + FP64.underflow)
-            summary = (
-                f"the gradient of {{name}} is {abs(bias):.1%} too {'large' if bias > 0 else 'small'} overall"
-            )
-            raise Failed(
-                replace(self._failure(mismatch, summary, cotangent), extent="spread over all elements")
-            )
+            size = f"{abs(bias):.1%} too {'large' if bias > 0 else 'small'}"
+            failure = self._failure(mismatch, f"the gradient of {{name}} is {size} overall", cotangent)
+            raise Failed(replace(failure, extent="spread over all elements"))
 
     def _failure(self, mismatch: Mismatch, summary: str, cotangent: Array) -> Failure:
         evidence = WrongPrecision(mismatch, self.narrow, self.wide, cotangent)
@@ -205,4 +197,5 @@ def _within_huge_elements(judge: Judge, entries: Array) -> bool:
     """Whether these errors are within the rounding of their arrays' rms, which a few huge elements set."""
     whole = np.repeat(judge.rms, [part.stop - part.start for part in judge.packing.parts])
     allowed = judge.limit + judge.precision.gradient_error * whole
-    return bool((np.abs(judge.actual - judge.truth) <= allowed)[entries].all())
+    within = (np.abs(judge.actual - judge.truth) <= allowed)[entries].all()
+    return bool(within) and judge.allowances.use("huge elements")

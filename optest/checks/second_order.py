@@ -33,8 +33,6 @@ def check_second_order(sample: Sample, kernel: Kernel, options: GradOptions, fir
         ),
     )
     second = replace(second, check="double gradient", calls=first.calls + runner.calls + second.calls)
-    return (
-        second
-        if second.failure
-        else extended(second, weaknesses=first.weaknesses, allowances=first.allowances)
-    )
+    if second.failure:
+        return second
+    return extended(second, weaknesses=first.weaknesses, allowances=first.allowances)

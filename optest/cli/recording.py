@@ -6,7 +6,7 @@ import io
 import re
 import sys
 import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -109,9 +109,8 @@ class Recorder(unittest.TextTestResult):
     def _problem(
         self, test: unittest.TestCase, part: unittest.TestCase, error: BaseException, traceback: str
     ) -> None:
-        chain = list(_chain(error))
-        ours = any(signal in chain for _, signal in self._checks)
-        maps = tuple(drawn for signal, drawn in self._maps if signal in chain)
+        ours = any(_reports(error, signal) for _, signal in self._checks)
+        maps = tuple(drawn for signal, drawn in self._maps if _reports(error, signal))
         message = str(error) if ours else f"{type(error).__name__}: {error}"
         problem = Problem(part.id(), message, traceback, maps)
         self.report.problems.setdefault(problem.test, problem)
@@ -130,9 +129,8 @@ class Recorder(unittest.TextTestResult):
             dtype = adapted(Declaration.of(test), test, {}).call.sample.dtype.name
         except Exception:  # declared wrongly, or not yet in full
             dtype = "unknown"
-        self._checks.append(
-            (Check(str(getattr(op, "name", op)), dtype, OUTSIDE_CHECKS, status, reason), None)
-        )
+        check = Check(str(getattr(op, "name", op)), dtype, OUTSIDE_CHECKS, status, reason)
+        self._checks.append((check, None))
 
     def _settle(self, test: unittest.TestCase | None) -> None:
         test_failed = test is not None and test.id() in self.wrong
@@ -143,11 +141,9 @@ class Recorder(unittest.TextTestResult):
         self._checks, self._maps = [], []
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An exception, and those that were being handled when it was raised."""
-    while error:
-        yield error
-        error = error.__context__
+def _reports(error: BaseException, signal: Exception | None) -> bool:
+    """Whether a test ended with a check's signal, or caught it and passed it on."""
+    return signal is not None and (signal in (error, error.__cause__) or str(signal) in str(error))
 
 
 def record(

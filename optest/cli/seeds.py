@@ -42,9 +42,8 @@ def hunt(
         except KeyboardInterrupt:
             codes.append(INTERRUPTED)
     if crashes := histories.get(WHOLE_RUN):
-        histories[WHOLE_RUN] = replace(
-            crashes, right=tuple(s for s in report.seeds if s not in crashes.wrong)
-        )
+        survived = tuple(seed for seed in report.seeds if seed not in crashes.wrong)
+        histories[WHOLE_RUN] = replace(crashes, right=survived)
     report.tests, report.histories = len(histories) - bool(crashes), list(histories.values())
     return next((code for code in (INTERRUPTED, FAILURE, SUCCESS) if code in codes), NO_TESTS)
 

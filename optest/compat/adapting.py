@@ -14,7 +14,6 @@ from optest.core.kernel import Kernel
 from optest.declare.declaration import Declaration, function_of
 
 __unittest = True
-__tracebackhide__ = True
 
 
 def adapted(declared: Declaration, test: unittest.TestCase, flags: Mapping[str, Any]) -> Declaration:

@@ -21,7 +21,7 @@ from optest.core.progress import counted, require_affordable
 from optest.core.result import Result
 from optest.core.runner import Runner
 from optest.numerics.elements import CALLS_AN_ELEMENT, numeric_slope
-from optest.numerics.linearization import Linearization, Tolerance
+from optest.numerics.linearization import Tolerance, linearize
 from optest.numerics.streams import Stream
 
 
@@ -54,14 +54,13 @@ def numeric_gradient(sample: Sample, kernel: Kernel, options: GradOptions) -> Ar
             "get_numeric_gradient", CALLS_AN_ELEMENT * flat.x.size, time.perf_counter() - start, advice
         )
         runner, checked = flat.runner, options.checked
-        _, flat = next(
-            runner.wider(lambda inputs: Flat.of(runner, inputs, checked, options.outputs), checked), (0, flat)
-        )
+        wider = runner.wider(lambda inputs: Flat.of(runner, inputs, checked, options.outputs), checked)
+        _, flat = next(wider, (None, flat))
         # The sum of a complex output counts by its real part.
         ones = flat.y.pack({name: np.array(1.0) for name in flat.y.names})
         tolerance, unknown = Tolerance(flat.precision), np.zeros(flat.x.size)
         cotangent = flat.origin.defined_part(ones)
-        at = Linearization.of(flat.function, flat.origin, cotangent, unknown, tolerance, Stream(sample.seed))
+        at = linearize(flat.function, flat.origin, cotangent, unknown, tolerance, Stream(sample.seed))
         slopes = [
             numeric_slope(at, i, options.delta) for i in counted(f"differencing {sample.op}", flat.x.size)
         ]

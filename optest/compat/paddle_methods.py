@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from unittest import TestCase
 
@@ -24,7 +25,6 @@ from optest.report.signals import without_own_frames
 from optest.run import run, verdict
 
 __unittest = True
-__tracebackhide__ = True
 
 # Paddle's own: below this share of a gradient's largest element, errors are no longer relative.
 SMALL_SHARE = 1e-3
@@ -91,7 +91,7 @@ def check_output_customized(
     read_flags(check_output_customized, modes, flags)
     if not callable(checker):
         raise TypeError(f"checker must be a function of the list of outputs, not {checker!r}")
-    declared = adapted(Declaration.of(self), self, {"check_eager": False})
+    declared = _kernels_only(self)
     device = None if custom_place is None else device_of(custom_place)
     plan = declared.plan("output", OutputOptions(), device=device)
     results, outputs = zip(*(run_forward(plan.sample, kernel) for kernel in plan.kernels), strict=True)
@@ -151,7 +151,7 @@ def _get_gradient(
 ) -> list[Array]:
     """Backward's gradients of the outputs' mean, or for the given cotangents."""
     read_flags(_get_gradient, (), flags)
-    declared = adapted(Declaration.of(self), self, {"check_eager": False})
+    declared = _kernels_only(self)
     options = declared.grad_options(
         input_to_check, output_names, no_grad_set, None, user_defined_grad_outputs
     )
@@ -196,6 +196,11 @@ def _declaration(
     test: TestCase, check: Function, modes: Sequence[object], flags: Mapping[str, object]
 ) -> Declaration:
     return adapted(Declaration.of(test), test, read_flags(check, modes, flags))
+
+
+def _kernels_only(test: TestCase) -> Declaration:
+    """For a test that judges the results by itself."""
+    return replace(adapted(Declaration.of(test), test, {"check_eager": False}), reference=None)
 
 
 def _dtype_specs(test: TestCase) -> list[Any]:

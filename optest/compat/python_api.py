@@ -20,7 +20,6 @@ from optest.core.kernel import Kernel
 from optest.core.op import FRAMEWORKS, PYTHON_API, REQUIRED
 
 __unittest = True
-__tracebackhide__ = True
 
 # What a compiled function with no signature is taken to accept: the inputs, and no attr.
 _INPUTS_ONLY = inspect.Signature([inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)])

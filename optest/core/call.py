@@ -43,14 +43,8 @@ class Call:
             values = returned if isinstance(returned, tuple | list) else (returned,)
         if len(values) > len(slots) or (len(values) < len(slots) and not partial):
             due = ", ".join(slot.name for slot in slots)
-            raise TypeError(
-                f"forward returned {_describe(returned)}, but "
-                + (
-                    f"a tuple of {len(slots)} ({due}) is due"
-                    if len(slots) > 1
-                    else f"one array ({due}) is due"
-                )
-            )
+            kind = f"a tuple of {len(slots)}" if len(slots) > 1 else "one array"
+            raise TypeError(f"forward returned {_describe(returned)}, but {kind} ({due}) is due")
         named: dict[str, Any] = {}
         for slot, value in zip(slots, values, strict=False):
             if isinstance(value, list | tuple):

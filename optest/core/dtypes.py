@@ -33,14 +33,16 @@ _INEXACT = frozenset((*FLOATS, *COMPLEXES))
 def as_dtype(spec: Any) -> DType:
     """Read anything that ``np.dtype`` takes, or ``"bfloat16"``, as a native dtype."""
     try:
-        dtype: DType | None = None if spec is None else np.dtype(spec)
+        dtype: DType | None = None if spec is None else native(np.dtype(spec))
     except (TypeError, ValueError, SyntaxError):
         dtype = None
-    if dtype is not None and not dtype.isnative:
-        dtype = dtype.newbyteorder("=")
     if dtype is None or dtype not in KNOWN:
         raise ValueError(unknown("dtype", spec, (d.name for d in KNOWN)))
     return dtype
+
+
+def native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def is_floating(dtype: DType) -> bool:

@@ -108,33 +108,34 @@ class Op:
         self,
         name: str,
         forward: Function,
-        inputs: Sequence[Slot],
-        outputs: Sequence[Slot],
+        inputs: Sequence[str | Slot],
+        outputs: Sequence[str | Slot] = ("Out",),
         *,
-        dtypes: tuple[DType, ...] | None,
-        exact: frozenset[str],
-        contiguous: bool,
-        in_place: bool,
-        numerically_differentiable: bool,
-        ignored_attrs: tuple[str, ...],
-        aliases: dict[str, str],
+        dtypes: Iterable[Any] | None = None,
+        exact: Iterable[str] = (),
+        contiguous: bool = False,
+        in_place: bool = False,
+        numerically_differentiable: bool = True,
+        ignored_attrs: Iterable[str] = (),
+        aliases: Mapping[str, str] | None = None,
     ) -> None:
-        self.name = name
-        self.forward = forward
-        self._inputs = inputs
-        self.outputs = tuple(outputs)
-        self.dtypes = dtypes
-        self.exact = exact
+        """The arguments are ``register_op``'s. No registry knows the op."""
+        self.name, self.forward = name, _forward(forward, "forward")
+        self._inputs, self.outputs = _slots(inputs, "inputs"), _slots(outputs, "outputs")
+        self.dtypes = _dtypes(dtypes)
+        self.exact = frozenset(name_list(exact, "exact"))
         self.contiguous = contiguous
         self.in_place = in_place
         self.numerically_differentiable = numerically_differentiable
-        self.ignored_attrs = ignored_attrs
-        self.aliases = aliases
+        self.ignored_attrs = tuple(name_list(ignored_attrs, "ignored_attrs"))
+        self.aliases = dict(aliases or {})
+        _require_slots(self.exact, self._inputs, "input", "in exact")
+        _require_slots(self.aliases.values(), self._inputs + self.outputs, "slot", "in aliases")
         self.backward_kernel: Function | None = None
         self.forward_rule: Function | None = None
         self.backward_rule: Function | None = None
         self.implementations: dict[str, Implementation] = {}
-        self.__name__, self.__doc__ = name, forward.__doc__
+        self.__name__, self.__doc__ = name, self.forward.__doc__
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -234,56 +235,22 @@ class Op:
         return attach
 
 
-def define_op(
-    name: str,
-    inputs: Sequence[str],
-    outputs: Sequence[str] = ("Out",),
-    *,
-    dtypes: Iterable[Any] | None = None,
-    exact: Iterable[str] = (),
-    contiguous: bool = False,
-    in_place: bool = False,
-    numerically_differentiable: bool = True,
-    ignored_attrs: Iterable[str] = (),
-    aliases: Mapping[str, str] | None = None,
-) -> Callable[[Function], Op]:
-    """Decorator: make a forward kernel an ``Op``. The arguments are ``register_op``'s."""
-    if not isinstance(name, str) or not name:
-        raise TypeError(
-            f"an op's name must be a string, not {name!r}: write @register_op('name', inputs=[...])"
-        )
-    in_slots, out_slots = _slots(inputs, "inputs"), _slots(outputs, "outputs")
-    input_names = [slot.name for slot in in_slots]
-    exact_names = name_list(exact, "exact")
-    for slot in exact_names:
-        if slot not in input_names:
-            raise ValueError(unknown("input", slot, input_names, "in exact"))
-    slot_names = input_names + [slot.name for slot in out_slots]
-    for slot in (aliases or {}).values():
-        if slot not in slot_names:
-            raise ValueError(unknown("slot", slot, slot_names, "in aliases"))
-    supported = _dtypes(dtypes)
-
-    return lambda forward: Op(
-        name,
-        _forward(forward, "forward"),
-        in_slots,
-        out_slots,
-        dtypes=supported,
-        exact=frozenset(exact_names),
-        contiguous=contiguous,
-        in_place=in_place,
-        numerically_differentiable=numerically_differentiable,
-        ignored_attrs=tuple(name_list(ignored_attrs, "ignored_attrs")),
-        aliases=dict(aliases or {}),
-    )
+def define_op(name: str, *slots: Sequence[str], **traits: Any) -> Callable[[Function], Op]:
+    """Decorator: make a forward kernel an ``Op``."""
+    return lambda forward: Op(name, forward, *slots, **traits)
 
 
-def _slots(names: Sequence[str], what: str) -> list[Slot]:
+def _require_slots(names: Iterable[str], slots: Sequence[Slot], kind: str, where: str) -> None:
+    valid = [slot.name for slot in slots]
+    for name in sorted(set(names).difference(valid)):
+        raise ValueError(unknown(kind, name, valid, where))
+
+
+def _slots(names: Sequence[str | Slot], what: str) -> tuple[Slot, ...]:
     listed = [names] if isinstance(names, str) else names
-    if not isinstance(listed, Sequence) or not all(isinstance(name, str) for name in listed):
+    if not isinstance(listed, Sequence) or not all(isinstance(name, str | Slot) for name in listed):
         raise TypeError(f"{what} must be a list of slot names in order, not {names!r}")
-    slots = [Slot.parse(name) for name in listed]
+    slots = tuple(Slot.parse(str(name)) for name in listed)
     if not slots or len({slot.name for slot in slots}) < len(slots):
         raise ValueError(f"{what} must name at least one slot, and each only once, not {names!r}")
     return slots

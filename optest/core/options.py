@@ -67,7 +67,6 @@ class GradOptions:
         require_number("max_relative_error", self.max_relative_error)
         require_number("atol", self.atol)
         require_number("numeric_grad_delta", self.delta, positive=True)
-        switch("in_place", self.in_place)
         switch("exhaustive", self.exhaustive)
         if self.ties not in get_args(Ties):
             raise ValueError(unknown("value of ties", self.ties, get_args(Ties)))

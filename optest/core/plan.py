@@ -29,5 +29,6 @@ class Plan:
     reference: Kernel | None = None  # the test's
     own: Kernel | None = None  # the op's registered kernel, whether it is among ``kernels`` or not
     forward_rule: Callable[[], Kernel | None] | None = None
+    rule_alone: bool = False  # whether the test asked for nothing but the composite rule
     not_run: tuple[tuple[str, str], ...] = ()  # each implementation's name, and the reason
     weaknesses: tuple[str, ...] = ()  # of the declaration itself

@@ -117,6 +117,10 @@ def _half(dtype: DType, eps: float, underflow: float) -> Precision:
 FP16 = _half(dtypes.FLOAT16, 2.0**-10, underflow=2.0**-24)  # hardware keeps its subnormals
 BF16 = _half(dtypes.BFLOAT16, 2.0**-7, FP32.underflow)
 
+# Measured relative noise. Above the first it is not float64's, even in an ill-conditioned kernel. A few
+# float32 roundings make at most the second. Above the third it is 16-bit rounding, or a real staircase.
+DOUBLE_NOISE, SINGLE_NOISE, HALF_NOISE = 2.0**-32, 2.0**-18, 2.0**-14
+
 _BY_DTYPE = {row.dtype: row for row in (FP64, FP32, FP16, BF16)}
 _BY_DTYPE |= {dtypes.COMPLEX128: FP64, dtypes.COMPLEX64: FP32}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from optest.core.allowances import Allowance
 from optest.core.dtypes import Array
@@ -80,5 +80,6 @@ class Result:
 
 def extended(result: Result, **items: Iterable[str | None]) -> Result:
     """``result`` with more items in some of its tuples. Repeats and ``None`` are left out."""
-    joined = {name: dict.fromkeys((*getattr(result, name), *more)) for name, more in items.items()}
-    return replace(result, **{name: tuple(filter(None, keys)) for name, keys in joined.items()})  # type: ignore[arg-type]
+    joined = {name: (*getattr(result, name), *filter(None, new)) for name, new in items.items()}
+    distinct: dict[str, Any] = {name: tuple(dict.fromkeys(values)) for name, values in joined.items()}
+    return replace(result, **distinct)

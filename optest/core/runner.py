@@ -93,11 +93,8 @@ class Runner:
             value = returned.get(name)
             if value is None and not self.kernel.autograd:
                 raise ContractError(f"backward returned None for {name}, whose gradient is checked", name)
-            gradient = (
-                np.zeros(shape, inputs[name].dtype)
-                if value is None
-                else _as_array(value, f"{name}'s gradient")
-            )
+            value = np.zeros(shape, inputs[name].dtype) if value is None else value
+            gradient = _as_array(value, f"{name}'s gradient")
             if gradient.shape != shape:
                 text = f"the gradient of {name} has shape {gradient.shape}, but {name} has shape {shape}"
                 raise ContractError(text, name, gradient)
@@ -166,10 +163,10 @@ def _annotate(error: Exception, note: str) -> None:
 
 
 def _as_array(value: Any, what: str) -> Array:
-    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic | int | float | complex) else None
-    if array is not None and not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    if array is None or array.dtype not in dtypes.KNOWN:
-        found = type(value).__name__ if array is None else f"array of dtype {array.dtype}"
-        raise ContractError(f"{what} is a {found}, but a numeric NumPy array is due")
-    return array
+    found = type(value).__name__
+    if isinstance(value, np.ndarray | np.generic | int | float | complex):
+        array = np.asarray(value)
+        if (dtype := dtypes.native(array.dtype)) in dtypes.KNOWN:
+            return array.astype(dtype, copy=False)
+        found = f"array of dtype {dtype}"
+    raise ContractError(f"{what} is a {found}, but a numeric NumPy array is due")

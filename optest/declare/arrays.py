@@ -68,7 +68,7 @@ def as_array(value: Any, what: str) -> Array:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{what} is not an array, a number or a regular list of numbers: {error}") from None
-    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    native = dtypes.native(array.dtype)
     if native not in dtypes.KNOWN:
         raise TypeError(
             f"{what} must hold numbers of a supported dtype, not {array.dtype} ({type(value).__name__})"
@@ -157,11 +157,8 @@ def _cast(arrays: Arrays, exact: set[str], untyped: set[str], dtype: DType | Non
     cast = {}
     for name, array in floating.items():
         follows = array.dtype == leader and name not in untyped and array.dtype.kind != "c"
-        wanted = (
-            target
-            if follows or (not typed and target.kind == "c")
-            else dtypes.with_precision(array.dtype, target)
-        )
+        follows |= not typed and target.kind == "c"
+        wanted = target if follows else dtypes.with_precision(array.dtype, target)
         if (array.dtype == leader or name in untyped) and array.dtype != wanted:
             with np.errstate(all="ignore"):
                 cast[name] = array.astype(wanted)

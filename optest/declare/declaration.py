@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import unittest
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, get_args
@@ -25,7 +26,6 @@ from optest.declare.registry import get_op
 from optest.declare.seeded_case import origin_of, seed_of
 
 __unittest = True
-__tracebackhide__ = True
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Declaration:
     origin: Origin
     dtype: DType | None = None
     outputs: Any = None
-    reference: Function | None = None
+    reference: Callable[[], Function | None] | None = None  # read only by a check that uses it
     decode: Decode = as_is
     selection: Selection = field(default_factory=Selection)
     atol: float | None = None  # a gradient check's, where it came by position among Paddle's flags
@@ -62,7 +62,7 @@ class Declaration:
             origin_of(test),
             dtype,
             getattr(test, "outputs", None),
-            function_of(test, "reference"),
+            partial(function_of, test, "reference"),
             decoder(op, dtype, declared_dtype(getattr(test, "output_dtype", None))),
             Selection(stand_in=bool(place), rule_kind=kind),
             weaknesses=_split_dtype(type(test)),
@@ -92,6 +92,8 @@ class Declaration:
         **options: Any,
     ) -> GradOptions:
         """``options`` are the other fields of ``GradOptions``."""
+        if atol is not None and self.atol is not None:
+            raise TypeError("check_grad() got two values for 'atol'")
         call, read = self.call, partial(arrays.user_arrays, decode=self.decode)
         checked = names.checked_inputs(call, inputs_to_check, no_grad_set)
         outputs = None if output_names is None else names.output_names(call, output_names, "output_names")
@@ -118,13 +120,14 @@ class Declaration:
         selection = replace(self.selection, names=chosen, device=device)
         if check == "double gradient" and selection.rule == "off":
             selection = replace(selection, rule="if any")
+        reference = self.reference() if self.reference and check != "comparison" else None
         plan = Plan(
             check,
             call.sample,
             (),
             options,
             self.origin,
-            reference=None if self.reference is None else call.reference(self.reference),
+            reference=None if reference is None else call.reference(reference),
             forward_rule=partial(rule_kernel, call, "comp") if self.op.forward_rule else None,
             weaknesses=self.weaknesses,
         )

@@ -78,8 +78,8 @@ def with_kernels(plan: Plan, call: Call, selection: Selection) -> Plan:
         weaknesses.append(f"no kernel ran on {selection.device}: the NumPy kernel stood in for it")
     if not kernels:
         raise ValueError(_nothing_ran(op.name, selection.device, not_run))
-    noted = (*plan.weaknesses, *weaknesses)
-    return replace(plan, kernels=tuple(kernels), own=own, not_run=tuple(not_run), weaknesses=noted)
+    plan = replace(plan, own=own, rule_alone=only_rule, weaknesses=(*plan.weaknesses, *weaknesses))
+    return replace(plan, kernels=tuple(kernels), not_run=tuple(not_run))
 
 
 _Candidate = tuple[str, str, tuple[DType, ...] | None, Callable[[], str | None], Callable[[], Kernel]]
@@ -91,13 +91,8 @@ def _candidates(call: Call, own: Kernel, rule: Kernel | None, selection: Selecti
     if rule:
         yield RULE, "cpu", rule.dtypes, present, lambda: rule
     for impl in call.op.implementations.values():
-        yield (
-            impl.name,
-            impl.device,
-            impl.dtypes,
-            partial(unavailable, impl),
-            partial(implementation_kernel, call, impl),
-        )
+        make = partial(implementation_kernel, call, impl)
+        yield impl.name, impl.device, impl.dtypes, partial(unavailable, impl), make
     if selection.python_api:
         yield PYTHON_API, "cpu", None, present, partial(selection.python_api, call)
 

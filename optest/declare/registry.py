@@ -7,7 +7,7 @@ from typing import Any
 
 from optest.composite import BUILTINS
 from optest.core.errors import suggests_keywords, unknown
-from optest.core.op import Function, Op, define_op
+from optest.core.op import Function, Op
 
 _user_ops: dict[str, Op] = {}
 
@@ -40,23 +40,23 @@ def register_op(
         aliases: other names for slots, as ``{other name: slot}``.
         replace: allow ``name`` to be one that you registered before.
     """
-    define = define_op(
-        name,
-        inputs,
-        outputs,
-        dtypes=dtypes,
-        exact=exact,
-        contiguous=contiguous,
-        in_place=in_place,
-        numerically_differentiable=numerically_differentiable,
-        ignored_attrs=ignored_attrs,
-        aliases=aliases,
-    )
+    if not isinstance(name, str) or not name:
+        usage = "write @register_op('name', inputs=[...])"
+        raise TypeError(f"an op's name must be a string, not {name!r}: {usage}")
 
     def register(forward: Function) -> Op:
         if name in _user_ops and not replace:
             raise ValueError(f"op {name!r} is already registered; pass replace=True to replace it")
-        _user_ops[name] = define(forward)
+        _user_ops[name] = Op(
+            *(name, forward, inputs, outputs),
+            dtypes=dtypes,
+            exact=exact,
+            contiguous=contiguous,
+            in_place=in_place,
+            numerically_differentiable=numerically_differentiable,
+            ignored_attrs=ignored_attrs,
+            aliases=aliases,
+        )
         return _user_ops[name]
 
     return register

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ParamSpec, TypeVar
 
+from optest.core.result import Failure
 from optest.core.runner import OutOfCalls
 
 P = ParamSpec("P")
@@ -16,6 +17,12 @@ T = TypeVar("T")
 class Cause:
     text: str  # exactly what a test has shown
     hint: str | None = None  # what to do about it
+
+
+def explained(failure: Failure, cause: Cause | None) -> Failure:
+    if cause is None:
+        return failure
+    return replace(failure, cause=cause.text, notes=(*filter(None, [cause.hint]), *failure.notes))
 
 
 def attempt(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:

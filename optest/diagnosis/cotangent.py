@@ -70,9 +70,8 @@ def first_slice(survey: Survey) -> Cause | None:
         return experiment.backward(a.with_douts({name: np.broadcast_to(a.douts[TOTAL], shape)}))
 
     for axis in long_axes(shape):
-        if _as_if(experiment, partial(repeated, axis)) and passes(
-            experiment, Trial(spread, partial(total, axis))
-        ):
+        summed = Trial(spread, partial(total, axis))
+        if _as_if(experiment, partial(repeated, axis)) and passes(experiment, summed):
             return Cause(
                 f"backward uses only the first slice of dout along axis {axis}, "
                 "and is right when all slices are the same"
@@ -105,10 +104,7 @@ def _as_if(experiment: Experiment, change: Callable[[Array], Array]) -> bool:
     if not experiment.same(experiment.analytic, experiment.vjp(change(experiment.cotangent))):
         return False
     fresh = experiment.fresh()
-    return all(
-        experiment.same(experiment.vjp(cotangent), experiment.vjp(change(cotangent)))
-        for cotangent in (fresh, -fresh)
-    )
+    return all(experiment.same(experiment.vjp(v), experiment.vjp(change(v))) for v in (fresh, -fresh))
 
 
 def _right_for_sum(experiment: Experiment) -> bool:

@@ -1,4 +1,4 @@
-"""Parts of dout that never reach the gradient."""
+"""What never reaches the gradient: parts of dout, or a term of the formula."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays
 from optest.diagnosis.cause import Cause
 from optest.diagnosis.enclosing import largest
-from optest.diagnosis.errors import REDUCTION
+from optest.diagnosis.errors import ENOUGH, REDUCTION
 from optest.diagnosis.experiment import Arguments, Experiment
 from optest.diagnosis.rearranging import long_axes
 from optest.diagnosis.regions import Region, box, run
-from optest.diagnosis.repair import Trial, passes
+from optest.diagnosis.repair import Trial, fits, passes
 from optest.diagnosis.survey import Survey
 from optest.numerics.allowed_error import CONFIRMED
-from optest.numerics.sizes import norm
+from optest.numerics.sizes import finite, norm
 
 # Marks a trial's own outputs; no slot is named so.
 KEPT = "@kept"
@@ -35,9 +35,8 @@ def dropped_output(survey: Survey) -> Cause | None:
     for name in experiment.flat.y.names if len(experiment.flat.y.names) > 1 else ():
         lost = {name: np.ones(experiment.point.outs[name].shape, bool)}
         if _dead(experiment, lost) and _right_without(survey, lost):
-            return Cause(
-                f"backward drops the dout of {name}: the gradient is right for the other outputs alone"
-            )
+            shown = "the gradient is right for the other outputs alone"
+            return Cause(f"backward drops the dout of {name}: {shown}")
     return None
 
 
@@ -58,16 +57,14 @@ def overwritten(survey: Survey) -> Cause | None:
     experiment = survey.experiment
     if survey.pointwise or len(experiment.flat.y.names) > 1 or experiment.x.dtype.kind == "c":
         return None
-    (out,), inputs = experiment.flat.y.names, experiment.arguments.inputs
+    (out,), name, inputs = experiment.flat.y.names, experiment.name, experiment.arguments.inputs
     sources = _sources(experiment, inputs)
     for which in ("last", "first") if sources is not None else ():
         assert sources is not None
         lost = _losers(sources, which)
         if not (lost.any() and _dead(experiment, {out: lost}) and _right_without(survey, {out: lost})):
             continue
-        shown = (
-            f"of the outputs that read one element of {experiment.name}, only the {which} one's dout arrives"
-        )
+        shown = f"of the outputs that read one element of {name}, only the {which} one's dout arrives"
         if _is_broadcast(sources, experiment.x.size) and not _indices(inputs):
             return Cause(f"a broadcast is not summed: {shown}", "Sum dout over the broadcast axes.")
         # A loop that stops one short looks the same if the repeat happens to be at its end.
@@ -118,10 +115,7 @@ def _right_without(survey: Survey, lost: Arrays) -> bool:
         return False
 
     def kept(outs: Arrays) -> Arrays:
-        return {
-            name + KEPT: np.where(lost.get(name, False), 0, outs[name]).astype(outs[name].dtype)
-            for name in names
-        }
+        return {n + KEPT: np.where(lost.get(n, False), 0, outs[n]).astype(outs[n].dtype) for n in names}
 
     def unchanged(a: Arguments) -> Array:
         return experiment.backward(a.with_douts({name: a.douts[name + KEPT] for name in names}))
@@ -134,18 +128,12 @@ def _sources(experiment: Experiment, inputs: Arrays) -> Array | None:
 
     A step that grows with the position, over a step that does not, gives the position away.
     """
-    (out,), x = experiment.flat.y.names, inputs[experiment.name]
+    (out,), x, runner = experiment.flat.y.names, inputs[experiment.name], experiment.flat.runner
     step = experiment.scale * (NOISY_STEP if experiment.noise.is_rounded else STEP)
 
     def change(weights: Array | float) -> Array:
-        up, down = (
-            doubled(
-                experiment.flat.runner.outputs(
-                    {**inputs, experiment.name: np.asarray(x + sign * step * weights, x.dtype)}
-                )[out]
-            )
-            for sign in (1, -1)
-        )
+        moved = (np.asarray(x + sign * step * weights, x.dtype) for sign in (1, -1))
+        up, down = (doubled(runner.outputs({**inputs, experiment.name: value})[out]) for value in moved)
         return (up - down).real
 
     even = change(1.0)
@@ -198,3 +186,38 @@ def _follows_indices(experiment: Experiment, which: str) -> bool:
         if experiment.backward(rolled.with_douts({out: own.douts[out] * _losers(sources, which)})).any():
             return False
     return True
+
+
+def shared_term(survey: Survey) -> Cause | None:
+    """What comes back through a statistic of a row is one number times a known pattern."""
+    experiment, errors, own = survey.experiment, survey.errors, survey.experiment.arguments
+    if not errors.finite or experiment.x.dtype.kind == "c":
+        return None
+    patterns = {"one value": np.ones(experiment.x.shape)}
+    for name, array in {experiment.name: own.inputs[experiment.name], **own.outs}.items():
+        if array.shape == experiment.x.shape and array.dtype in dtypes.FLOATS:
+            patterns[f"a multiple of {name}"] = finite(doubled(array))
+            if name in own.outs and (array <= 0).all():  # log-probabilities
+                patterns[f"a multiple of exp({name})"] = np.exp(doubled(array))
+    long = long_axes(experiment.x.shape)
+    error = np.where(errors.judged, errors.actual - errors.expected, 0)
+    for axes in [tuple(long)] * (len(long) > 1) + [(axis,) for axis in reversed(long)]:
+        counts = errors.wrong.sum(axes, keepdims=True)
+        if np.median(counts[counts > 0]) < ENOUGH:
+            continue
+        for words, pattern in patterns.items():
+            if fits(survey, _without(pattern * errors.judged, axes, error)) and passes(
+                experiment, Trial(confine=partial(_without, pattern, axes))
+            ):
+                where = f"along each line of axis {axes[0]}" if len(axes) < len(long) else "throughout"
+                return Cause(
+                    f"one term is missing or wrong: {where}, the error is {words}, and the rest is right",
+                    "Check the term that comes back through a mean, sum or norm.",
+                )
+    return None
+
+
+def _without(pattern: Array, axes: tuple[int, ...], values: Array) -> Array:
+    share = finite((values * pattern).sum(axes, keepdims=True) / (pattern**2).sum(axes, keepdims=True))
+    rest: Array = values - share * pattern
+    return rest

@@ -61,9 +61,8 @@ class Errors:
     @cached_property
     def least(self) -> float:
         """The smallest error of a wrong element, in limits."""
-        return float(
-            np.fmin.reduce((self.gaps / self.allowed[self.wrong])[self.judged[self.wrong]], initial=np.inf)
-        )
+        ratios = self.gaps / self.allowed[self.wrong]
+        return float(np.fmin.reduce(ratios[self.judged[self.wrong]], initial=np.inf))
 
     @cached_property
     def abrupt(self) -> bool:

@@ -105,15 +105,13 @@ class Experiment:
 
     def signs(self) -> Array:
         """Random values of size 0.5 to 1, like the input."""
-        return (
-            self.stream.signed(self.x.view(np.float64).size).copy().view(self.x.dtype).reshape(self.x.shape)
-        )
+        drawn = self.stream.signed(self.x.view(np.float64).size)
+        return drawn.copy().view(self.x.dtype).reshape(self.x.shape)
 
     def same(self, a: Array, b: Array) -> bool:
         """Whether two of backward's results differ by no more than the order of a sum."""
-        return bool(
-            np.abs(a - b).max() <= REORDERING * backward_precision(self.at, self.k).eps * np.abs(a).max()
-        )
+        eps = backward_precision(self.at, self.k).eps
+        return bool(np.abs(a - b).max() <= REORDERING * eps * np.abs(a).max())
 
     def packed(self, step: Array) -> Array:
         vector = np.zeros(self.flat.x.size)
@@ -130,10 +128,10 @@ class Experiment:
         return change
 
     def slopes(self, step: Array) -> Slopes:
-        """The same from a central stencil, with error estimates. Outputs that are not finite count as exact."""
-        sweep = sweep_steps(self.at.function, self.point, self.packed(step), [1.0])
+        """The same from a central stencil, with error estimates. Undefined outputs count as exact."""
+        sweep = sweep_steps(replace(self.at, point=self.point), self.packed(step), [1.0])
         sweep.error[:, ~np.isfinite(self.point.y)] = 0
-        return best_slopes(sweep, self.noise, self.at.tolerance.floor)
+        return best_slopes(sweep, self.noise)
 
     def moved(self, offset: Array) -> Experiment | None:
         """The experiment at another point. ``offset`` is packed."""

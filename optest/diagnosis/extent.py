@@ -26,9 +26,8 @@ def counted_extent(errors: Errors, region: Region | None, kinks: int = 0, *, enc
     if unclear > errors.right.sum() and not enclosed:
         text += f"; in {unclear:,} such an error would be too small to show"
     if unjudged := int((~errors.judged & ~errors.wrong & scope).sum()):
-        text += (
-            f"; {unjudged:,} {'on kinks or sharp bends' if kinks >= unjudged else 'more'} could not be judged"
-        )
+        which = "on kinks or sharp bends" if kinks >= unjudged else "more"
+        text += f"; {unjudged:,} {which} could not be judged"
     return text
 
 

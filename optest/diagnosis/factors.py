@@ -94,10 +94,8 @@ def _suspects(errors: Errors, arrays: Mapping[str, Array]) -> Iterator[tuple[flo
             kept, total = int(flags.sum()), flags.size
             if 0 < kept < total:
                 why = f"{kept:,} of {total:,} {unit} get a gradient"
-                yield from (
-                    (kept / total, f"{kept}/{total}; {why}"),
-                    (total / kept, f"{total}/{kept}; {why}"),
-                )
+                yield kept / total, f"{kept}/{total}; {why}"
+                yield total / kept, f"{total}/{kept}; {why}"
     forms: dict[str, Callable[[int], float]] = {
         "1/N": lambda n: 1 / n,
         "N": float,

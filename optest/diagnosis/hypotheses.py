@@ -11,8 +11,8 @@ import numpy as np
 from optest.checks.evidence import WrongFormula
 from optest.checks.flat import FlatPoint
 from optest.core.result import Failure
-from optest.diagnosis import cotangent, dropped, mixups, scaling, special_values, terms
-from optest.diagnosis.cause import Cause, attempt
+from optest.diagnosis import cotangent, dropped, mixups, scaling, special_values
+from optest.diagnosis.cause import Cause, attempt, explained
 from optest.diagnosis.error_map import error_map
 from optest.diagnosis.experiment import REORDERING, Experiment
 from optest.diagnosis.repair import Trial, passes
@@ -33,9 +33,8 @@ def other_forward(survey: Survey) -> Cause | None:
     if experiment.at.function is experiment.flat.function:
         return None
     own, theirs = finite(experiment.flat.y.pack(experiment.point.outs)), finite(experiment.point.y)
-    if norm(own - theirs) <= REORDERING * experiment.flat.precision.eps * norm(theirs) or not passes(
-        experiment, Trial()
-    ):
+    same = norm(own - theirs) <= REORDERING * experiment.flat.precision.eps * norm(theirs)
+    if same or not passes(experiment, Trial()):
         return None
     return Cause("forward differs from what it is compared with; backward is right for this forward")
 
@@ -61,7 +60,7 @@ HYPOTHESES = (
     mixups.negated_input,
     dropped.dropped_part,
     cotangent.first_slice,
-    terms.shared_term,
+    dropped.shared_term,
     mixups.offset_input,
     special_values.at_zero,
     cotangent.rounded,
@@ -69,14 +68,14 @@ HYPOTHESES = (
 ON_KINKS = (special_values.at_zero, special_values.at_infinity, special_values.on_kinks_only)
 
 
-def explain_formula(failure: Failure, evidence: WrongFormula) -> tuple[Failure, Cause | None]:
+def explain_formula(failure: Failure, evidence: WrongFormula) -> Failure:
     flat, finding = evidence.flat, evidence.finding
     experiment = _experiment(failure, evidence)
     element = int(np.ravel_multi_index(failure.index or (0,), experiment.x.shape)) if finding else None
     survey = take_survey(experiment, element)
     failure = replace(failure, error_map=partial(error_map, survey))
     if not survey.errors.count:
-        return failure, None
+        return failure
     failure = replace(failure, extent=survey.extent)
     if survey.errors.count == 1 and survey.region and experiment.x.size >= LARGE:
         flat.runner.budget.limit = ONE_ELEMENT_CALLS
@@ -85,16 +84,16 @@ def explain_formula(failure: Failure, evidence: WrongFormula) -> tuple[Failure, 
     if smooth and survey.measurement.kink.mean() <= MOSTLY_SMOOTH:
         cause = _first_cause(HYPOTHESES, survey)
         if cause or not survey.measurement.kink.any():
-            return failure, cause
+            return explained(failure, cause)
         # A repair of fixed elements fails if others lie on the edge of the fault, as on a clamp's bound.
-        nearby, cause = _beside_kinks(failure, survey)
-        return (nearby if cause else failure), cause
+        nearby = _beside_kinks(failure, survey)
+        return nearby if nearby.cause else failure
     if not smooth and (cause := _first_cause(ON_KINKS, survey)):
         kinks = int(survey.measurement.kink.sum())
         if kinks and survey.errors.finite:
             counted = f" ({kinks:,} of {experiment.x.size:,} elements are on one)" * (survey.sample is None)
             failure = replace(failure, extent=f"only on kinks{counted}")
-        return failure, cause
+        return explained(failure, cause)
     return _beside_kinks(failure, survey)
 
 
@@ -102,14 +101,14 @@ def _first_cause(hypotheses: Iterable[Callable[[Survey], Cause | None]], survey:
     return next(filter(None, (attempt(hypothesis, survey) for hypothesis in hypotheses)), None)
 
 
-def _beside_kinks(failure: Failure, survey: Survey) -> tuple[Failure, Cause | None]:
+def _beside_kinks(failure: Failure, survey: Survey) -> Failure:
     moved = attempt(survey.experiment.moved, special_values.beside(survey.experiment))
     nearby = attempt(take_survey, moved, None) if moved else None
     if not nearby or not nearby.errors.count:
-        return failure, None
+        return failure
     extent = f"just beside the test's point, {nearby.extent}"
     failure = replace(failure, extent=extent, error_map=partial(error_map, nearby))
-    return failure, _first_cause(HYPOTHESES, nearby)
+    return explained(failure, _first_cause(HYPOTHESES, nearby))
 
 
 def _experiment(failure: Failure, evidence: WrongFormula) -> Experiment:

@@ -13,7 +13,7 @@ from optest.core.dtypes import Array, DType, doubled
 from optest.core.kernel import Arrays, Sample
 from optest.core.precision import precision_of
 from optest.core.result import Failure
-from optest.diagnosis.cause import Cause, attempt
+from optest.diagnosis.cause import Cause, attempt, explained
 from optest.diagnosis.errors import Errors
 from optest.diagnosis.regions import FEW_RIGHT
 from optest.numerics.streams import Stream
@@ -48,10 +48,8 @@ class TwoPrecisions:
     stream: Stream
 
     def changed(self, values: Arrays) -> Arrays:
-        return {
-            **self.arguments,
-            **{n: np.asarray(v).astype(self.arguments[n].dtype) for n, v in values.items()},
-        }
+        cast = {name: np.asarray(v).astype(self.arguments[name].dtype) for name, v in values.items()}
+        return self.arguments | cast
 
     def agree(self, arguments: Arrays) -> bool:
         actual, truth = self.narrow(arguments), self.wide(arguments)
@@ -63,14 +61,14 @@ def free_inputs(sample: Sample) -> tuple[str, ...]:
     return tuple(n for n, a in arrays if dtypes.is_floating(a.dtype) and a.size and n not in sample.exact)
 
 
-def explain_low_precision(failure: Failure, both: TwoPrecisions) -> tuple[Failure, Cause | None]:
+def explain_low_precision(failure: Failure, both: TwoPrecisions) -> Failure:
     if cause := attempt(_out_of_range, both):
-        return failure, cause
+        return explained(failure, cause)
     cause, errors = attempt(_bad_sum, both), both.errors
     if cause and errors.count < errors.wrong.size <= FEW_RIGHT:
         # Each of a few long sums has this rounding, and chance decides which of them cross the limit.
         failure = replace(failure, extent=f"at least {errors.count} of {errors.wrong.size} elements")
-    return failure, cause
+    return explained(failure, cause)
 
 
 def _out_of_range(both: TwoPrecisions) -> Cause | None:

@@ -76,9 +76,8 @@ class Measurement:
     def errors(self, witness: int | None) -> Errors:
         experiment, analytic = self.experiment, self.experiment.analytic.reshape(-1)
         usual = typical(np.abs(self.truth))
-        allowed = SIGNIFICANT * self.error + allowed_error(
-            experiment.at, experiment.k, self.size, 1, 0, usual
-        )
+        allowed = allowed_error(experiment.at, experiment.k, self.size, 1, 0, usual)
+        allowed = SIGNIFICANT * self.error + allowed
         judged = np.isfinite(self.error) & ~self.kink
         wrong = judged & ~(np.abs(analytic - self.truth) <= allowed)
         if (ties := self._ties(wrong)).any():
@@ -125,19 +124,15 @@ class Measurement:
             still = np.where(slopes.changed, 1, total(~slopes.changed)[self.lanes.owner])
             found = slopes.project(experiment.cotangent / np.sqrt(still), total)
             truth, error, size = truth + unit * found[0], np.hypot(error, found[1]), np.hypot(size, found[2])
-            rough += total(
-                np.where(experiment.cotangent == 0, 0, experiment.cotangent * self.rough(slopes)) ** 2
-            )
+            weighted = np.where(experiment.cotangent == 0, 0, experiment.cotangent * self.rough(slopes))
+            rough += total(weighted**2)
             moved += total(slopes.changed)
         truth, error, old = truth / step, error / step, self.error[elements]
         # A kink a little way off spoils only the larger steps.
         agrees = self.kink[elements] | (np.abs(truth - self.truth[elements]) <= SIGNIFICANT * (error + old))
         kept = elements[better := agrees & (error < old)]
-        self.truth[kept], self.error[kept], self.size[kept] = (
-            truth[better],
-            error[better],
-            (size / step)[better],
-        )
+        self.truth[kept], self.error[kept] = truth[better], error[better]
+        self.size[kept] = (size / step)[better]
         self.kink[kept], self.flat[kept] = (np.sqrt(rough) > KINK * size)[better], moved[better] == 0
 
 

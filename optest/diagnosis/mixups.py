@@ -50,10 +50,8 @@ def negated_input(survey: Survey) -> Cause | None:
         return experiment.backward(negated(a))
 
     # It must hold for both signs: an even gradient would otherwise just step round a one-sided fault.
-    if not (
-        repairs(survey, repair)
-        and passes(experiment, Trial(repair, inputs=negated(experiment.arguments).inputs))
-    ):
+    mirrored = Trial(repair, inputs=negated(experiment.arguments).inputs)
+    if not (repairs(survey, repair) and passes(experiment, mirrored)):
         return None
     return Cause(f"backward is right when it is handed -{name} in place of {name}")
 
@@ -68,10 +66,8 @@ def conjugated(survey: Survey) -> Cause | None:
 
     hint = "Complex gradients follow PyTorch: dout times the conjugate of the derivative."
     text = "a conjugate is missing: backward is right when its inputs and out are conjugated"
-    repaired = repairs(
-        survey, lambda a: experiment.backward(Arguments(a.douts, conj(a.outs), conj(a.inputs)))
-    )
-    return Cause(text, hint) if repaired else None
+    repair: Repair = lambda a: experiment.backward(Arguments(a.douts, conj(a.outs), conj(a.inputs)))
+    return Cause(text, hint) if repairs(survey, repair) else None
 
 
 def exchanged(survey: Survey) -> Cause | None:
@@ -79,9 +75,8 @@ def exchanged(survey: Survey) -> Cause | None:
     for other in experiment.flat.x.names:
         if other == experiment.name or not _alike(inputs[other], inputs[experiment.name]):
             continue
-        if repairs(survey, partial(experiment.backward, name=other)) and passes(
-            experiment, Trial(experiment.backward, name=other)
-        ):
+        theirs, ours = partial(experiment.backward, name=other), Trial(experiment.backward, name=other)
+        if repairs(survey, theirs) and passes(experiment, ours):
             return Cause(f"the gradients of {experiment.name} and {other} are returned in each other's place")
     return None
 
@@ -91,10 +86,8 @@ def offset_input(survey: Survey) -> Cause | None:
     experiment, errors, name = survey.experiment, survey.errors, survey.experiment.name
     if errors.count < ENOUGH or not errors.finite or experiment.x.dtype.kind == "c":
         return None
-    clarity = np.where(
-        errors.wrong & errors.judged, np.abs(errors.actual - errors.expected) / errors.allowed, 0
-    )
-    at = np.unravel_index(clarity.argmax(), clarity.shape)
+    ratios = np.abs(errors.actual - errors.expected) / errors.allowed
+    at = np.unravel_index(np.where(errors.wrong & errors.judged, ratios, 0).argmax(), ratios.shape)
 
     def shifted(offset: float, a: Arguments) -> Array:
         return experiment.backward(a.with_input(name, a.inputs[name] + offset))
@@ -142,18 +135,15 @@ def _placements(survey: Survey) -> Repairs:
     for name, shape in zip(experiment.flat.y.names, experiment.flat.y.shapes, strict=True):
         label = "dout" if len(experiment.point.outs) == 1 else f"the dout of {name}"
         for words, move in rearrangements(shape):
-            yield (
-                Cause(f"backward reads {label} in the wrong order: it is right once that is {words}"),
-                partial(fed, name, move),
-            )
+            text = f"backward reads {label} in the wrong order: it is right once that is {words}"
+            yield Cause(text), partial(fed, name, move)
     # Only if all arrays keep their size together can a kernel with fixed bounds stay inside them.
     arrays = (*experiment.arguments.inputs.values(), *experiment.point.outs.values())
     # A pointwise op has no axis to get wrong: another shape would merely step round its fault.
     if not survey.pointwise and all(array.shape == x.shape or array.size == 1 for array in arrays):
         for a, b in combinations(long_axes(x.shape), 2):
-            trouble = (
-                "works along the wrong axis" if len(experiment.arguments.inputs) == 1 else "mixes up two axes"
-            )
+            lone = len(experiment.arguments.inputs) == 1
+            trouble = "works along the wrong axis" if lone else "mixes up two axes"
             text = f"backward {trouble}: it is right with axes {a} and {b} of every array swapped"
             yield Cause(text), partial(turned, partial(np.swapaxes, axis1=a, axis2=b))
 
@@ -182,10 +172,8 @@ def _substitutions(survey: Survey) -> Repairs:
     for x in floating:
         for words, move in rearrangements(inputs[x].shape):
             if widespread and not words.startswith("rolled"):
-                yield (
-                    Cause(f"backward reads {x} in the wrong order: it is right once that is {words}"),
-                    partial(changed, x, move),
-                )
+                text = f"backward reads {x} in the wrong order: it is right once that is {words}"
+                yield Cause(text), partial(changed, x, move)
 
 
 def _alike(a: Array, b: Array) -> bool:

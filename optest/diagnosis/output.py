@@ -10,7 +10,7 @@ from optest.checks.evidence import WrongOutput
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays
 from optest.core.result import Failure
-from optest.diagnosis.cause import Cause, attempt
+from optest.diagnosis.cause import Cause, attempt, explained
 from optest.diagnosis.errors import Errors
 from optest.diagnosis.low_precision import TwoPrecisions, explain_low_precision, free_inputs
 from optest.diagnosis.regions import guides_for
@@ -18,19 +18,16 @@ from optest.diagnosis.values import described
 from optest.numerics.streams import Stream
 
 
-def explain_output(failure: Failure, evidence: WrongOutput) -> tuple[Failure, Cause | None]:
+def explain_output(failure: Failure, evidence: WrongOutput) -> Failure:
     name, inputs, outs = evidence.mismatch.name, evidence.runner.sample.inputs, evidence.outs
     failure, tensor = described(failure, evidence.mismatch, name, outs[name].dtype, inputs, outs)
     both = _right_when_wide(evidence, tensor.errors)
     if both is None:
-        return failure, tensor.cause() or attempt(_special_input, tensor.errors, inputs)
-    failure, cause = explain_low_precision(failure, both)
-    if cause is None:
-        note = (
-            f"In {both.wide_dtype} forward gives the expected values: look at what differs in {both.dtype}."
-        )
-        failure = replace(failure, notes=(*failure.notes, note))
-    return failure, cause or tensor.cause()
+        return explained(failure, tensor.cause() or attempt(_special_input, tensor.errors, inputs))
+    if (found := explain_low_precision(failure, both)).cause:
+        return found
+    note = f"In {both.wide_dtype} forward gives the expected values: look at what differs in {both.dtype}."
+    return explained(replace(failure, notes=(*failure.notes, note)), tensor.cause())
 
 
 def _right_when_wide(evidence: WrongOutput, errors: Errors) -> TwoPrecisions | None:
@@ -45,9 +42,8 @@ def _right_when_wide(evidence: WrongOutput, errors: Errors) -> TwoPrecisions | N
 
     sample, wide = runner.sample, lambda inputs: run(runner.widened(inputs, precision))
     stream = Stream(sample.seed).of("diagnosis")
-    return TwoPrecisions(
-        sample.dtype, precision.dtype, sample.inputs, free_inputs(sample), run, wide, errors, stream
-    )
+    free = free_inputs(sample)
+    return TwoPrecisions(sample.dtype, precision.dtype, sample.inputs, free, run, wide, errors, stream)
 
 
 def _special_input(errors: Errors, inputs: Arrays) -> Cause | None:

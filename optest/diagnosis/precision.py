@@ -12,14 +12,14 @@ from optest.checks.flat import Flat
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays, copies
 from optest.core.result import Failure
-from optest.diagnosis.cause import Cause
+from optest.diagnosis.cause import explained
 from optest.diagnosis.errors import REDUCTION
 from optest.diagnosis.low_precision import TwoPrecisions, explain_low_precision, free_inputs
 from optest.diagnosis.values import GRADIENT, Residual, described
-from optest.numerics.streams import COTANGENT, Stream
+from optest.numerics.streams import Stream
 
 
-def explain_precision(failure: Failure, evidence: WrongPrecision) -> tuple[Failure, Cause | None]:
+def explain_precision(failure: Failure, evidence: WrongPrecision) -> Failure:
     narrow, wide, cotangent, mismatch = evidence.narrow, evidence.wide, evidence.cotangent, evidence.mismatch
     name, sample = mismatch.name, narrow.runner.sample
     dtype, inputs = narrow.inputs[name].dtype, {name: narrow.inputs[name], **narrow.inputs}
@@ -32,10 +32,9 @@ def explain_precision(failure: Failure, evidence: WrongPrecision) -> tuple[Failu
     def run(flat: Flat, given: Arrays) -> Array:
         inputs = {n: given[n].astype((flat.inputs if flat is wide else given)[n].dtype) for n in flat.inputs}
         own = all(given[n] is narrow.inputs[n] for n in inputs)
-        outs = copies(flat.origin.outs if own else flat.runner.forward(copies(inputs)))
-        douts = {
-            n: given[labels[n]].astype(a.dtype) if n in labels else np.zeros_like(a) for n, a in outs.items()
-        }
+        outs = copies(flat.origin.outs) if own else flat.runner.outputs(inputs)
+        douts = {n: np.zeros_like(out) for n, out in outs.items()}
+        douts |= {n: given[label].astype(outs[n].dtype) for n, label in labels.items()}
         return np.atleast_1d(doubled(flat.runner.backward(douts, outs, inputs, (name,))[name]))
 
     both = TwoPrecisions(
@@ -51,15 +50,14 @@ def explain_precision(failure: Failure, evidence: WrongPrecision) -> tuple[Failu
 
     def lasts(residual: Residual) -> bool:
         """A sum that stalls looks like a factor, but only under the cotangent that stalled it."""
-        fresh = arguments(narrow.origin.defined_part(COTANGENT * both.stream.signed(cotangent.size)))
+        fresh = arguments(narrow.origin.defined_part(narrow.drawn_cotangent(both.stream)))
         actual, truth, wrong = both.narrow(fresh), both.wide(fresh), tensor.errors.wrong
         left, error = (np.linalg.norm(v[wrong]) for v in (residual(actual, truth), actual - truth))
         return bool(error and left * REDUCTION <= error)
 
     if wide.runner is not narrow.runner:  # another kernel, which says nothing of this one in a wider dtype
-        return failure, tensor.cause(lasts)
-    failure, cause = explain_low_precision(failure, both)
-    if cause:
-        return failure, cause
+        return explained(failure, tensor.cause(lasts))
+    if (found := explain_low_precision(failure, both)).cause:
+        return found
     note = f"Look at what backward does differently in {dtype} and in {both.wide_dtype}."
-    return replace(failure, notes=(*failure.notes, note)), tensor.cause(lasts)
+    return explained(replace(failure, notes=(*failure.notes, note)), tensor.cause(lasts))

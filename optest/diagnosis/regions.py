@@ -41,9 +41,8 @@ def find_region(name: str, errors: Errors, guides: Mapping[str, Array]) -> Regio
     wrong, right, count = errors.wrong, errors.right, errors.count
     if count in (0, wrong.size):
         return None
-    special = [
-        r for label, guide in guides.items() for r in _special(label, guide, wrong) if not r.mask.all()
-    ]
+    special = [r for label, guide in guides.items() for r in _special(label, guide, wrong)]
+    special = [region for region in special if not region.mask.all()]
     if exact := next((region for region in special if not (region.mask & right).any()), None):
         return exact
     telling = _beyond_chance(count, int(right.sum()))
@@ -85,9 +84,8 @@ def affected(label: str, errors: Errors, region: Region | None, partial: bool) -
     """The elements that a pattern is tried on, and words for them."""
     if not partial:
         return np.ones_like(errors.wrong), label
-    return suspects(
-        errors, region
-    ), f"{place_words(region, errors.count, errors.right)}, and only there, {label}"
+    where = place_words(region, errors.count, errors.right)
+    return suspects(errors, region), f"{where}, and only there, {label}"
 
 
 def single(name: str, wrong: Array) -> Region:
@@ -222,9 +220,8 @@ def _ranges(label: str, guide: Array, wrong: Array, right: Array) -> Iterator[Re
             high = _between(high, float(above.min()))
             yield Region(values < high, f"where {text} < {high:.12g}")
         if below.size and above.size:
-            spans.append(
-                Region((low < values) & (values < high), f"where {low + 0.0:.12g} < {text} < {high:.12g}")
-            )
+            inside = (low < values) & (values < high)
+            spans.append(Region(inside, f"where {low + 0.0:.12g} < {text} < {high:.12g}"))
     yield from spans
 
 

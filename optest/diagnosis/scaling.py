@@ -10,7 +10,7 @@ from optest.diagnosis.errors import REDUCTION, varied
 from optest.diagnosis.factors import SAFETY, Factor, fit_factor
 from optest.diagnosis.measuring import SIGNIFICANT, Measurement
 from optest.diagnosis.regions import affected, place_words, suspects
-from optest.diagnosis.repair import Trial, fits, passes, repairs
+from optest.diagnosis.repair import Repair, Trial, fits, passes, repairs
 from optest.diagnosis.survey import Survey
 from optest.numerics.allowed_error import allowed_error
 from optest.numerics.linearization import LARGE
@@ -55,11 +55,9 @@ def local_factor(survey: Survey) -> Cause | None:
 def local_zero(survey: Survey) -> Cause | None:
     experiment, errors = survey.experiment, survey.errors
     mask = suspects(errors, survey.region) & (errors.actual == 0)
-    if (
-        not survey.partial
-        or errors.actual[errors.wrong].any()
-        or experiment.vjp(experiment.fresh())[mask].any()
-    ):
+    if not survey.partial or errors.actual[errors.wrong].any():
+        return None
+    if experiment.vjp(experiment.fresh())[mask].any():
         return None
     shaped = mask.reshape(experiment.arguments.inputs[experiment.name].shape)
     if not passes(experiment, Trial(confine=lambda step: np.where(shaped, 0, step))):
@@ -71,11 +69,8 @@ def local_zero(survey: Survey) -> Cause | None:
 def local_excess(survey: Survey) -> Cause | None:
     experiment, errors = survey.experiment, survey.errors
     mask = suspects(errors, survey.region) & (np.abs(errors.expected) <= errors.allowed)
-    if (
-        not survey.partial
-        or not errors.finite
-        or not repairs(survey, lambda a: np.where(mask, 0, experiment.backward(a)))
-    ):
+    masked: Repair = lambda a: np.where(mask, 0, experiment.backward(a))
+    if not (survey.partial and errors.finite and repairs(survey, masked)):
         return None
     where = _where(survey, errors.judged & (np.abs(errors.expected) > errors.allowed))
     return Cause(
@@ -111,10 +106,8 @@ def _stays(survey: Survey, factor: Factor) -> bool | None:
     experiment, errors = survey.experiment, survey.errors
     clarity = np.where(errors.wrong & errors.judged, finite(np.abs(errors.expected) / errors.allowed), 0)
     element = int(clarity.argmax())
-    size = np.minimum(
-        np.where(experiment.x == 0, experiment.scale, np.abs(finite(experiment.x))),
-        OUTLYING * experiment.scale,
-    )
+    x, scale = experiment.x, experiment.scale
+    size = np.minimum(np.where(x == 0, scale, np.abs(finite(x))), OUTLYING * scale)
     for distance in ELSEWHERE:
         offset, drifts = experiment.packed(distance * size * experiment.signs()), []
         # Either way will do: the other may leave the range of values that is wrong.
@@ -123,9 +116,8 @@ def _stays(survey: Survey, factor: Factor) -> bool | None:
             measurement.steps = survey.measurement.steps[: 1 if experiment.x.size >= LARGE else None]
             measurement.start(element)
             truth, analytic = measurement.truth[element], moved.analytic.reshape(-1)[element]
-            doubt = SIGNIFICANT * abs(factor.value) * measurement.error[
-                element
-            ] + SAFETY * factor.doubt * abs(truth)
+            doubt = SIGNIFICANT * abs(factor.value) * measurement.error[element]
+            doubt += SAFETY * factor.doubt * abs(truth)
             if doubt < abs((factor.value - 1) * truth) / REDUCTION:
                 doubt += 2 * allowed_error(experiment.at, experiment.k, abs(analytic))
                 drifts.append(abs(analytic - factor.value * truth) / doubt)

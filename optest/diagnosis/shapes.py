@@ -16,7 +16,7 @@ from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays
 from optest.core.options import GradOptions
 from optest.core.result import Failure
-from optest.diagnosis.cause import Cause, attempt
+from optest.diagnosis.cause import Cause, attempt, explained
 from optest.diagnosis.rearranging import Move
 from optest.diagnosis.repair import conclusive
 
@@ -24,12 +24,11 @@ from optest.diagnosis.repair import conclusive
 MOST_CANDIDATES = 4
 
 
-def explain_shape(failure: Failure, evidence: WrongShape) -> tuple[Failure, Cause | None]:
+def explain_shape(failure: Failure, evidence: WrongShape) -> Failure:
     flat, name = evidence.flat, evidence.name
     candidates = islice(_candidates(evidence.returned, flat.inputs[name]), MOST_CANDIDATES)
-    return failure, next(
-        (Cause(text) for text, move in candidates if attempt(_passes, flat, name, move)), None
-    )
+    causes = (Cause(text) for text, move in candidates if attempt(_passes, flat, name, move))
+    return explained(failure, next(causes, None))
 
 
 def _candidates(returned: Array, x: Array) -> Iterator[tuple[str, Move]]:

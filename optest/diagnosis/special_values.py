@@ -18,6 +18,7 @@ from optest.numerics.sizes import finite, typical
 BESIDE, NOISY_BESIDE = 2.0**-11, 2.0**-4
 # An infinity is replaced by a value this far beyond the others: exp of minus that is below rounding.
 FAR = 40.0
+MASK = "Mask those elements with np.where: 0 times infinity is NaN."
 ON_A_KINK = "On a kink, return the slope of either side, or a value between them."
 
 
@@ -26,13 +27,9 @@ def at_infinity(survey: Survey) -> Cause | None:
     for name, array in _floating(experiment):
         far = np.sign(array.real) * (np.abs(finite(array)).max() + FAR)
         if np.isinf(array).any() and _passes_with(experiment, name, np.where(np.isinf(array), far, array)):
-            return Cause(
-                f"backward {_gives(survey)} at an infinite input: "
-                f"it is right once the infinities of {name} are made finite",
-                None
-                if survey.errors.finite
-                else "Mask those elements with np.where: 0 times infinity is NaN.",
-            )
+            shown = f"it is right once the infinities of {name} are made finite"
+            hint = None if survey.errors.finite else MASK
+            return Cause(f"backward {_gives(survey)} at an infinite input: {shown}", hint)
     return None
 
 
@@ -46,9 +43,8 @@ def at_zero(survey: Survey) -> Cause | None:
     experiment = survey.experiment
     for name, array in _floating(experiment):
         nudge = experiment.stream.signed(array.size).reshape(array.shape) * _distance(experiment)
-        nudge = (nudge if (array.real < 0).any() else np.abs(nudge)) * (
-            typical(np.abs(array).reshape(-1)) or 1
-        )
+        nudge *= typical(np.abs(array).reshape(-1)) or 1
+        nudge = nudge if (array.real < 0).any() else np.abs(nudge)
         if not array.all() and _passes_with(experiment, name, np.where(array == 0, nudge, array)):
             return _zero_cause(survey, name)
     return None
@@ -58,15 +54,9 @@ def on_kinks_only(survey: Survey) -> Cause | None:
     """For a witness on a kink."""
     experiment = survey.experiment
     offset = beside(experiment)
-    if not all(
-        passes(experiment, Trial(inputs=experiment.flat.arrays(experiment.point.x + s * offset)))
-        for s in (1, -1)
-    ):
-        return None
-    return Cause(
-        "backward is wrong only on kinks or ties: it is right at points just beside the test's",
-        ON_A_KINK,
-    )
+    sides = (experiment.flat.arrays(experiment.point.x + sign * offset) for sign in (1, -1))
+    text = "backward is wrong only on kinks or ties: it is right at points just beside the test's"
+    return Cause(text, ON_A_KINK) if all(passes(experiment, Trial(inputs=side)) for side in sides) else None
 
 
 def beside(experiment: Experiment) -> Array:
@@ -87,13 +77,9 @@ def _floating(experiment: Experiment) -> Iterator[tuple[str, Array]]:
 
 def _gives(survey: Survey) -> str:
     errors = survey.errors
-    return (
-        "gives NaN"
-        if np.isnan(errors.actual[errors.wrong]).all()
-        else "is wrong"
-        if errors.finite
-        else "is not finite"
-    )
+    if np.isnan(errors.actual[errors.wrong]).all():
+        return "gives NaN"
+    return "is wrong" if errors.finite else "is not finite"
 
 
 def _zero_cause(survey: Survey, name: str) -> Cause:

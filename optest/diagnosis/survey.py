@@ -64,11 +64,8 @@ def take_survey(experiment: Experiment, witness: int | None) -> Survey:
     share = (budget.limit - budget.spent) // PARTS
     inputs = experiment.arguments.inputs
     # Where backward is not linear in dout, dout decides which elements are wrong.
-    groups = (
-        ({experiment.name: inputs[experiment.name], **inputs}, experiment.point.outs)
-        if experiment.linear
-        else ({},)
-    )
+    own = {experiment.name: inputs[experiment.name], **inputs}
+    groups = (own, experiment.point.outs) if experiment.linear else ({},)
     guides = [guides_for(experiment.x.shape, arrays) for arrays in groups]
 
     def survey() -> Survey:

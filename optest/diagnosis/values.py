@@ -14,7 +14,7 @@ from optest.core.dtypes import Array, DType
 from optest.core.kernel import Arrays
 from optest.core.precision import precision_of
 from optest.core.result import Failure
-from optest.diagnosis.cause import Cause, attempt
+from optest.diagnosis.cause import Cause, attempt, explained
 from optest.diagnosis.error_map import coarse
 from optest.diagnosis.errors import ENOUGH, MOST_DIGITS, Errors, number
 from optest.diagnosis.extent import counted_extent
@@ -22,7 +22,7 @@ from optest.diagnosis.factors import fit_factor
 from optest.diagnosis.rearranging import Move, moves
 from optest.diagnosis.regions import Region, affected, find_region, guides_for
 
-GRADIENT = "the gradient"
+GRADIENT, CONSTANT = "the gradient", "a constant"
 # With too few values to show a pattern, a usual suspect counts only if it matches this closely.
 LONE_MATCH = 1e-3
 # Flags and small integers fall into place by chance, unless this many are wrong.
@@ -44,79 +44,61 @@ class Tensor:
 
     def cause(self, lasts: Callable[[Residual], bool] = bool) -> Cause | None:
         """The first pattern that accounts for every element, and that ``lasts``."""
-        found = (Cause(text) for text, residual in self._patterns() if lasts(residual))
-        return attempt(next, found) if self.errors.finite else None
+        errors, patterns = self.errors, self._patterns() if self.errors.finite else ()
+        hold = [pair for pair in patterns if errors.explained(pair[1](errors.actual, errors.expected))]
+        constant = [pair for pair in hold if pair[0].startswith(CONSTANT)]
+        if len(constant) > 1:  # values that are all alike cannot tell a factor from an offset
+            hold = [pair for pair in hold if pair not in constant]
+        return next((Cause(text) for text, residual in hold if attempt(lasts, residual)), None)
 
     def _patterns(self) -> Iterator[tuple[str, Residual]]:
         errors, floating = self.errors, dtypes.is_floating(self.dtype)
         mask, what = affected(self.label, errors, self.region, bool(errors.right.any()))
-
-        def hold(*patterns: tuple[str, Residual]) -> list[tuple[str, Residual]]:
-            return [
-                (text, left)
-                for text, left in patterns
-                if errors.explained(left(errors.actual, errors.expected))
-            ]
-
         # A wrong index or flag is 0 as easily as anything else.
         if not errors.actual[errors.wrong].any() and (floating or errors.varied):
-            yield from hold(
-                (f"a factor of 0: {what} is zero", lambda a, e: np.where(mask & (a == 0), 0, a - e))
-            )
+            yield f"a factor of 0: {what} is zero", lambda a, e: np.where(mask & (a == 0), 0, a - e)
         if errors.varied or errors.count >= MANY or (errors.count > 1 and floating):
-            yield from hold(
-                *((text, partial(_moved, move)) for text, move in moves(self.label, errors.actual))
-            )
-        linear, eps = [], precision_of(self.dtype).eps if floating else 0.0
-        factor = fit_factor(errors, self.arrays, eps)
-        if factor and (
-            errors.varied or (floating and factor.name is not None and factor.uncertainty < LONE_MATCH)
-        ):
+            yield from ((text, partial(_moved, move)) for text, move in moves(self.label, errors.actual))
+        factor = fit_factor(errors, self.arrays, precision_of(self.dtype).eps if floating else 0.0)
+        named = floating and factor and factor.name is not None and factor.uncertainty < LONE_MATCH
+        if factor and (errors.varied or named):
             ratio = np.where(mask, 1 / factor.value, 1)
-            linear += hold(
-                (
-                    f"a constant factor: {what} is {factor.times('what it should be')}",
-                    lambda a, e: a * ratio - e,
-                )
-            )
+            size = factor.times("what it should be")
+            yield f"{CONSTANT} factor: {what} is {size}", lambda a, e: a * ratio - e
         if errors.varied:
             gaps = (errors.actual - errors.expected)[errors.wrong].real
             middle = float(np.median(gaps))
             offset = number(middle, float(np.median(np.abs(gaps - middle))) + abs(middle) / 10**MOST_DIGITS)
-            text = f"a constant offset: {what} is {abs(offset):.12g} too {'large' if offset > 0 else 'small'}"
-            linear += hold((text, lambda a, e: a - offset * mask - e))
-        if len(linear) == 1:  # values that are all alike cannot tell a factor from an offset
-            yield from linear
+            size = f"{abs(offset):.12g} too {'large' if offset > 0 else 'small'}"
+            yield f"{CONSTANT} offset: {what} is {size}", lambda a, e: a - offset * mask - e
 
 
-def explain_values(failure: Failure, mismatch: Mismatch, dtype: DType) -> tuple[Failure, Cause | None]:
+def explain_values(failure: Failure, mismatch: Mismatch, dtype: str) -> Failure:
     """For a mismatch that comes with no kernel to call: a repeated call, or a gradient that the test gave."""
-    failure, tensor = described(failure, mismatch, GRADIENT, dtype, {}, {})
+    failure, tensor = described(failure, mismatch, GRADIENT, dtypes.as_dtype(dtype), {}, {})
     if failure.kind != "contract":
-        return failure, tensor.cause()
+        return explained(failure, tensor.cause())
     errors = tensor.errors
     for calls in LATER_CALLS if errors.varied and not failure.cause else ():
         if errors.explained(errors.actual / calls - errors.expected):
             text = f"each call adds to the last one's result: call {calls} returns {calls} times the first"
-            return failure, Cause(text)
-    return failure, None
+            return explained(failure, Cause(text))
+    return failure
 
 
 def described(
     failure: Failure, mismatch: Mismatch, label: str, dtype: DType, inputs: Arrays, outs: Arrays
 ) -> tuple[Failure, Tensor]:
-    actual, expected, limit, wrong = np.atleast_1d(
-        mismatch.actual, mismatch.expected, mismatch.limit, mismatch.wrong
-    )
+    sides = mismatch.actual, mismatch.expected, mismatch.limit, mismatch.wrong
+    actual, expected, limit, wrong = map(np.atleast_1d, sides)
     errors = Errors(actual, expected, limit, wrong, wrong | (np.isfinite(expected) & np.isfinite(actual)))
     if failure.extent:  # a bias, which the check saw in the larger elements together, not in any one
         errors = replace(errors, allowed=2 * limit + np.abs(expected) * precision_of(dtype).eps, judged=wrong)
     region = attempt(find_region, mismatch.name, errors, guides_for(wrong.shape, inputs))
     extent = failure.extent or counted_extent(replace(errors, judged=np.ones_like(wrong)), region)
     error_map = partial(coarse, np.asarray(np.abs(mismatch.actual - mismatch.expected)))
-    return replace(failure, extent=extent, error_map=error_map), Tensor(
-        label, dtype, errors, region, inputs | outs
-    )
+    tensor = Tensor(label, dtype, errors, region, inputs | outs)
+    return replace(failure, extent=extent, error_map=error_map), tensor
 
 
 def _moved(move: Move, actual: Array, expected: Array) -> Array:

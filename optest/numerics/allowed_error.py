@@ -1,7 +1,7 @@
 """How far an element of a gradient may be from exact differences: a mixed relative and absolute tolerance.
 
-The arguments are numbers or arrays. ``size`` is that of the terms that the element sums, ``weight`` the largest
-cotangent among the outputs that it reaches, and ``output`` the largest of those outputs times its cotangent.
+The arguments are numbers or arrays. ``size`` is that of the terms that the element sums. Among the outputs
+that it reaches, ``weight`` is the largest cotangent, and ``output`` the largest cotangent times its output.
 """
 
 from __future__ import annotations

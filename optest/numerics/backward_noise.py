@@ -11,13 +11,13 @@ from functools import partial
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.core.precision import FP32, FP64, Precision, like_half
+from optest.core.precision import FP32, FP64, HALF_NOISE, Precision, like_half
 from optest.numerics.forward_noise import forward_noise, only_input
 from optest.numerics.linearization import Linearization, natural_gradient
 from optest.numerics.rounding import JITTER_ROUNDINGS, UNEVEN, response
 from optest.numerics.sizes import HIGH_QUARTILE, finite, norm, typical
 from optest.numerics.stencil import CENTRAL, changes, fit
-from optest.numerics.step_sweep import HALF_NOISE, Noise
+from optest.numerics.step_sweep import Noise
 
 # A smaller jitter than this would be mostly its own rounding.
 LEAST_JITTER = 2.0**-40
@@ -39,8 +39,9 @@ def backward_precision(at: Linearization, k: int) -> Precision:
     return at.cached(("backward", k, noise.level), partial(_measure, at, k, noise))
 
 
-def backward_noise(at: Linearization, cotangent: Array, gradient: Array, precision: Precision) -> Array:
-    """How far each element of ``gradient`` may be off through rounding in ``precision`` alone."""
+def backward_noise(at: Linearization, k: int, cotangent: Array, gradient: Array) -> Array:
+    """How far each element of ``gradient`` may be off through backward's rounding alone."""
+    precision = backward_precision(at, k)
     level, noise = max(JITTER_ROUNDINGS * precision.eps, LEAST_JITTER), np.zeros_like(gradient)
     for _ in range(2):
         slope, scatter = _response(at, cotangent, gradient, level)
@@ -76,9 +77,8 @@ def _scatters(at: Linearization, k: int, precision: Precision) -> bool:
     size = np.abs(at.gradient[part]) + typical(at.gradient[part])
     size += CANCELLED * natural_gradient(at.point, at.cotangent, part)
     level = precision.argument_roundings * eps
-    scatters = np.array(
-        [_response(at, at.cotangent, at.gradient, n * level)[1][part] / size for n in (1, LARGER)]
-    )
+    responses = (_response(at, at.cotangent, at.gradient, n * level) for n in (1, LARGER))
+    scatters = np.array([scatter[part] / size for _, scatter in responses])
     # Elements that either jitter takes out of the domain show nothing.
     scatters = np.sort(scatters[:, np.isfinite(scatters).all(0)])
     low, high = scatters[:, int(HIGH_QUARTILE * scatters.shape[1])] if scatters.size else (0.0, 0.0)

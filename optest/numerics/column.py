@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -61,9 +60,8 @@ class Column:
         small, middle, large = errors / np.array(self.sweep.steps[:FEWEST_STEPS])[:, None]
         real = np.isfinite(errors).all(0) & (errors[0] > SINGULAR_NOISE * self.noise.size[self.outputs])
         rough = errors[0] > SINGULAR_SHARE * np.abs(self.sweep.change[0])
-        return bool(
-            (real & rough & (small > SINGULAR_GROWTH * middle) & (middle > SINGULAR_GROWTH * large)).any()
-        )
+        grows = (small > SINGULAR_GROWTH * middle) & (middle > SINGULAR_GROWTH * large)
+        return bool((real & rough & grows).any())
 
     @property
     def secant_step(self) -> float:
@@ -76,14 +74,10 @@ class Column:
     @cached_property
     def again(self) -> Slopes:
         """The slopes once more, from other steps near those that gave them."""
-        at, stencil = self.at, self.sweep.stencil
         used = [self.sweep.steps[row] for row in np.unique(self.slopes.row)] or [self.largest_step]
-        steps, other = (
-            [OTHER_STEPS * step for step in used],
-            stencil if self.is_one_sided else stencil.mirrored(),
-        )
-        sweep = sweep_steps(at.function, at.point, self.sweep.direction, steps, other)
-        return best_slopes(sweep.of(self.outputs), self.noise.of(self.outputs), at.tolerance.floor)
+        stencil = self.sweep.stencil if self.is_one_sided else CENTRAL.mirrored()
+        sweep = sweep_steps(self.at, self.sweep.direction, [OTHER_STEPS * step for step in used], stencil)
+        return best_slopes(sweep.of(self.outputs), self.noise.of(self.outputs))
 
     def unseen(self, cotangent: Array) -> float:
         """The slope that could hide in the rounding of an output that never changed."""
@@ -100,39 +94,25 @@ def measure_column(at: Linearization, element: int, *, finest: bool = False) -> 
     if finest:
         usual = USUAL_NOISE * noise.level * np.maximum(np.abs(finite(y)), typical(y))
         noise = replace(noise, size=np.minimum(noise.size, usual))
-    return column_at(at, element, steps, noise, (CENTRAL, ONE_SIDED, ONE_SIDED.mirrored()))
+    return column_at(at, element, steps, noise, ONE_SIDED, ONE_SIDED.mirrored())
 
 
-def column_at(
-    at: Linearization,
-    element: int,
-    steps: Sequence[float],
-    noise: Noise,
-    stencils: Sequence[Stencil] = (CENTRAL,),
-) -> Column:
-    """From these steps, with the first of ``stencils`` that has one inside forward's domain."""
-    for stencil in stencils:
-        sweep = sweep_steps(at.function, at.point, at.unit(element), steps, stencil)
+def column_at(at: Linearization, element: int, steps: list[float], noise: Noise, *others: Stencil) -> Column:
+    """From these steps. The ``others`` are tried where the central stencil leaves forward's domain."""
+    for stencil in (CENTRAL, *others):
+        sweep = sweep_steps(at, at.unit(element), steps, stencil)
         if not sweep.leaves_domain(at.point):
             break
     defined = np.isfinite(sweep.error)
-    outputs = np.flatnonzero(
-        np.isfinite(at.point.y) & ((~sweep.unchanged & defined).any(0) | ~defined.any(0))
-    )
+    moves = (~sweep.unchanged & defined).any(0) | ~defined.any(0)
+    outputs = np.flatnonzero(np.isfinite(at.point.y) & moves)
     largest = max((step for step, row in zip(steps, defined, strict=True) if row.any()), default=1)
     sweep = sweep.of(outputs)
-    slopes = best_slopes(sweep, noise.of(outputs), at.tolerance.floor)
+    slopes = best_slopes(sweep, noise.of(outputs))
     slight = slopes.kinked & (slopes.error < SLIGHT * np.abs(slopes.value))
     error = np.where(slight, SLIGHT_WIDENING * slopes.error, slopes.error)
-    return Column(
-        at,
-        element,
-        outputs,
-        sweep,
-        replace(slopes, error=error, kinked=slopes.kinked & ~slight),
-        noise,
-        largest,
-    )
+    slopes = replace(slopes, error=error, kinked=slopes.kinked & ~slight)
+    return Column(at, element, outputs, sweep, slopes, noise, largest)
 
 
 def _distances(at: Linearization, element: int) -> tuple[float, float]:

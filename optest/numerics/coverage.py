@@ -17,7 +17,7 @@ EXAMINED_WORK, FEWEST_EXAMINED, MOST_EXAMINED = 2**18, 4, 48
 
 
 class Refuted(Exception):
-    """The gradient of input ``k`` is wrong at ``at``: in one element, or diffusely along a whole direction."""
+    """The gradient of input ``k`` is wrong at ``at``: in one element, or along a whole direction."""
 
     def __init__(self, at: Linearization, k: int, witness: Finding | DotTest) -> None:
         self.at, self.k, self.witness = at, k, witness

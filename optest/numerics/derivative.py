@@ -12,8 +12,7 @@ from itertools import islice
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.core.precision import FP64
-from optest.numerics.bisection import bisect, gap_over
+from optest.core.precision import FP64, HALF_NOISE, SINGLE_NOISE
 from optest.numerics.coverage import FEWEST_EXAMINED, Coverage, Refuted, accept, accept_beside, examine_some
 from optest.numerics.elements import visit
 from optest.numerics.forward_noise import forward_noise
@@ -24,7 +23,6 @@ from optest.numerics.kinks import check_kinks
 from optest.numerics.linearization import Linearization
 from optest.numerics.settling import only_through, settle
 from optest.numerics.sizes import all_finite
-from optest.numerics.step_sweep import HALF_NOISE, SINGLE_NOISE
 from optest.numerics.witness import Finding, examine
 
 # A joint test with this error ratio is bisected at once, before any noise is measured (empirical).
@@ -43,9 +41,8 @@ def check_derivative(at: Linearization, first_step: float | None = None) -> tupl
     try:
         at, covered = _check_finite_part(at, first_step)
     except Refuted as refuted:
-        if not (
-            isinstance(refuted.witness, Finding) and (level := hidden_noise(at, refuted.at, refuted.witness))
-        ):
+        witness = refuted.witness
+        if not (isinstance(witness, Finding) and (level := hidden_noise(at, refuted.at, witness))):
             raise
         at, covered = replace(at, max_noise=refuted.at.max_noise, min_noise=level), None
     if covered is None:  # outside the handler, which holds the first attempt's arrays
@@ -76,9 +73,8 @@ def _check_finite_part(at: Linearization, first_step: float | None) -> tuple[Lin
         if _is_staircase(at, k, joint):
             at = replace(at, max_noise=STAIRCASE_NOISE)
             if at.tolerance.precision.width == "half":
-                covered |= Coverage(
-                    doubts=((k, "forward is a fine staircase, which may be 16-bit rounding"),)
-                )
+                doubt = "forward is a fine staircase, which may be 16-bit rounding"
+                covered |= Coverage(doubts=((k, doubt),))
         tested.append(found := input_tests(at, k))
         covered |= accept(at, found.findings) | _spot_check(at, k, found.resolution)
     return at, settle(at, tested, covered)
@@ -96,12 +92,10 @@ def _only_kinks(at: Linearization, here: JointTests, beside: JointTests, offset:
     if not beside.are_conclusive(at):
         return None
     covered = _resolution(beside)
-    if here.suspect:
-        # Elements next to 0 have hardly moved, so the points beside say nothing of them.
-        test = here.suspect[1]
-        if (cramped := np.flatnonzero(np.abs(offset) < SHORT_STEP * np.abs(test.direction))).size:
-            test = replace(test, gap=gap_over(at, test, cramped, 1.0))
-            covered |= _confirm(at, replace(here, suspect=(at, test)), [beside], cramped)
+    # Elements next to 0 have hardly moved, so the points beside say nothing of them.
+    if (test := here.suspect) and (cramped := np.abs(offset) < SHORT_STEP * np.abs(test.direction)).any():
+        test = replace(test, gap=test.gap_over(elements := np.flatnonzero(cramped)))
+        covered |= _confirm(at, replace(here, suspect=test), [beside], elements)
     return covered | check_kinks(at, offset, BESIDE)
 
 
@@ -109,12 +103,11 @@ def _confirm(
     at: Linearization, tests: JointTests, joint: Sequence[JointTests], among: Array | None = None
 ) -> Coverage:
     """Follow a joint test that failed clearly straight to an element. This only saves calls."""
-    if tests.suspect is None or not tests.suspect[1].error_ratio > CLEAR_RATIO:
+    if (test := tests.suspect) is None or not test.error_ratio > CLEAR_RATIO:
         return Coverage()
-    where, test = tests.suspect
     if at.is_large and not tests.mostly_resolved and any(forward_noise(at, k).is_rounded for k in at.inputs):
         return Coverage()  # the test took rounded outputs for exact ones
-    element = bisect(where, test, np.flatnonzero(test.direction) if among is None else among, 1.0)
+    where, element = test.at, test.bisect(np.flatnonzero(test.direction) if among is None else among)
     if _is_staircase(where, at.input_of(element), joint):
         where = replace(where, max_noise=STAIRCASE_NOISE)
     finding = examine(where, element, test.cotangent)
@@ -142,6 +135,5 @@ def _spot_check(at: Linearization, k: int, resolution: float) -> Coverage:
         return Coverage()
     stretches = np.array_split(elements, min(SPOTS, elements.size))
     steepest = [int(some[np.abs(at.gradient[some]).argmax()]) for some in stretches]
-    return accept(
-        at, islice(visit(at, dict.fromkeys([part.stop - 1, part.start, *steepest])), FEWEST_EXAMINED)
-    )
+    spots = dict.fromkeys([part.stop - 1, part.start, *steepest])
+    return accept(at, islice(visit(at, spots), FEWEST_EXAMINED))

@@ -1,7 +1,8 @@
 """The dot-product test of an adjoint: ``<v, J d> = <vjp(v), d>``, with ``J d`` from differences.
 
-The cotangent ``v`` is chosen after the differences, as a random factor over each output's error estimate. That is
-inverse-variance weighting: kinked outputs drop out, and an output of 1e-9 counts as much as one of 1e9.
+The cotangent ``v`` is chosen after the differences, as a random factor over each output's error estimate.
+That is inverse-variance weighting: kinked outputs drop out, and an output of 1e-9 counts as much as one of
+1e9. A test that fails is bisected to the element that is most to blame.
 """
 
 from __future__ import annotations
@@ -11,16 +12,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.numerics.function import Function, Point
+from optest.numerics.linearization import Linearization
 from optest.numerics.sizes import BLOCK, all_finite, finite, product_norm, typical
+from optest.numerics.stencil import PAIR, Stencil, plain_change
 from optest.numerics.step_sweep import AGREEMENT
 
 # How far a weight may exceed the usual one: inside float32's range, or well inside float16's.
 WIDE_RANGE, NARROW_RANGE = 2.0**40, 2.0**3
 # Cotangents are about 0.7 times these: never 1, and one is large enough to expose clipping.
 SMALL_GAIN, LARGE_GAIN = 3.0, 40.0
-# An estimate from two residuals has heavy tails, so the limit is this many more error estimates for one output.
-# The extra fades with this power of their number, as the sum becomes normal (both empirical).
+# An estimate from two residuals has heavy tails, so the limit is this many more error estimates for one
+# output. The extra fades with this power of their number, as the sum becomes normal (both empirical).
 HEAVY_TAIL, TAIL_POWER = 5, 0.25
 # Backward may lose this many roundings of a slope of order 1, as in 1 - y * y (empirical).
 SLOPE_ROUNDINGS = 16
@@ -28,6 +30,7 @@ SLOPE_ROUNDINGS = 16
 
 @dataclass(frozen=True)
 class DotTest:
+    at: Linearization
     direction: Array
     cotangent: Array
     gradient: Array  # backward's, with zeros where it is not finite
@@ -53,44 +56,64 @@ class DotTest:
         signal = self.signal(part)
         return max(self.limit, abs(self.gap)) / signal if signal else np.inf
 
+    def gap_over(self, elements: Array, step: float = 1.0, stencil: Stencil = PAIR) -> float:
+        """The gap when only ``elements`` move."""
+        moved = np.zeros_like(self.direction)
+        moved[elements] = step * self.direction[elements]
+        change = finite(plain_change(self.at.function, self.at.point, moved, stencil))
+        predicted = np.dot(self.gradient[elements], self.direction[elements])
+        return float(np.dot(self.cotangent, change) / step - predicted)
 
-def weighted_test(
-    function: Function,
-    point: Point,
-    direction: Array,
-    change: Array,
-    error: Array,
-    factors: Array,
-    gain: float,
-) -> DotTest:
-    """The test with the cotangent ``gain * factors / error``, scaled so that ``gain`` is its usual size."""
-    usual = typical(error) or 1.0
-    is_half = function.backward_precision.width == "half"
-    for spread in (NARROW_RANGE,) if is_half else (WIDE_RANGE, NARROW_RANGE):
-        cotangent = np.maximum(error, usual / spread)
-        np.divide(factors, cotangent, out=cotangent)
-        cotangent *= usual * (gain if spread == WIDE_RANGE else 1.0)
-        cotangent = function.representable(cotangent)
-        gradient = point.vjp(cotangent)
-        if all_finite(gradient):
-            break
-    else:
-        gradient = finite(gradient)
-    return dot_test(direction, change, error, cotangent, gradient)
+    def bisect(self, elements: Array, step: float = 1.0, stencil: Stencil = PAIR) -> int:
+        """Halve ``elements``, keeping the half with the larger gap."""
+        total = self.gap_over(elements, step, stencil)
+        while elements.size > 1:
+            left, right = np.array_split(elements, 2)
+            first = self.gap_over(left, step, stencil)
+            second = total - first
+            # A difference of gaps has the noise of both, so it only serves while it stands clear of that.
+            if max(abs(first), abs(second)) < 2 * self.limit:
+                second = self.gap_over(right, step, stencil)
+            elements, total = (left, first) if abs(first) >= abs(second) else (right, second)
+        return int(elements[0])
 
 
-def dot_test(
-    direction: Array, change: Array, error: Array, cotangent: Array, gradient: Array, coherent: float = 0
-) -> DotTest:
-    """``coherent`` is the share of the errors that may add up, because the signs were not drawn at random."""
-    spread = product_norm(cotangent, error)
-    if not spread < np.inf:  # an undefined output counts only if it has weight
-        error = np.where(cotangent == 0, 0, error)
-        spread = product_norm(cotangent, error)
-    limit = (AGREEMENT + HEAVY_TAIL / max(cotangent.size, 1) ** TAIL_POWER) * spread
-    if coherent:
-        blocks = (slice(start, start + BLOCK) for start in range(0, cotangent.size, BLOCK))
-        limit += coherent * sum(float(np.dot(np.abs(cotangent[block]), error[block])) for block in blocks)
-    numeric = float(np.dot(cotangent, change))
-    gap = numeric - float(np.dot(gradient, direction))
-    return DotTest(direction, cotangent, gradient, numeric, gap, limit, bool(coherent))
+@dataclass(frozen=True)
+class Differences:
+    """Each output's change along ``direction``, and its error estimate, which is infinite if unusable."""
+
+    at: Linearization
+    direction: Array
+    change: Array
+    error: Array
+
+    def weighted_test(self, factors: Array, gain: float) -> DotTest:
+        """With the cotangent ``factors / error``, scaled so that its usual size is ``gain``."""
+        function, usual = self.at.function, typical(self.error) or 1.0
+        is_half = function.backward_precision.width == "half"
+        for spread in (NARROW_RANGE,) if is_half else (WIDE_RANGE, NARROW_RANGE):
+            cotangent = np.maximum(self.error, usual / spread)
+            np.divide(factors, cotangent, out=cotangent)
+            cotangent *= usual * (gain if spread == WIDE_RANGE else 1.0)
+            cotangent = function.representable(cotangent)
+            if all_finite(gradient := self.at.point.vjp(cotangent)):
+                return self.compare(cotangent, gradient)
+        return self.compare(cotangent, finite(gradient))
+
+    def test(self, cotangent: Array, coherent: float = 0) -> DotTest:
+        """With ``cotangent``, less the unusable outputs."""
+        cotangent = self.at.function.representable(np.where(np.isfinite(self.error), cotangent, 0))
+        return self.compare(cotangent, finite(self.at.point.vjp(cotangent)), coherent)
+
+    def compare(self, cotangent: Array, gradient: Array, coherent: float = 0) -> DotTest:
+        """``coherent`` is the share of the errors that may add up, as the signs were not drawn at random."""
+        error, spread = self.error, product_norm(cotangent, self.error)
+        if not spread < np.inf:  # an unusable output counts only if it has weight
+            spread = product_norm(cotangent, error := np.where(cotangent == 0, 0, error))
+        limit = (AGREEMENT + HEAVY_TAIL / max(cotangent.size, 1) ** TAIL_POWER) * spread
+        if coherent:
+            blocks = (slice(start, start + BLOCK) for start in range(0, cotangent.size, BLOCK))
+            limit += coherent * sum(float(np.dot(np.abs(cotangent[block]), error[block])) for block in blocks)
+        numeric = float(np.dot(cotangent, self.change))
+        gap = numeric - float(np.dot(gradient, self.direction))
+        return DotTest(self.at, self.direction, cotangent, gradient, numeric, gap, limit, bool(coherent))

@@ -1,4 +1,4 @@
-"""Central differences of one element at a time, at one step, with a full step-size sweep only where that fails."""
+"""Central differences of one element at a time, with a step-size sweep only where one step fails."""
 
 from __future__ import annotations
 
@@ -35,11 +35,16 @@ def visit(at: Linearization, elements: Iterable[int]) -> Iterator[Finding]:
 def numeric_slope(at: Linearization, element: int, first_step: float) -> float:
     """The gradient's element by differences. On a kink it is the mean of both sides."""
     column = column_at(at, element, [first_step], forward_noise(at, at.input_of(element)))
-    numeric, error, size = column.slopes.project(at.cotangent[column.outputs])
+    weights = at.cotangent[column.outputs]
+    numeric, error, size = column.slopes.project(weights)
+    if column.outputs.size and not column.noise.is_rounded:  # a small output does not have the others' noise
+        error = norm(weights * column.sweep.error[0]) / first_step
     if not error <= SETTLED * size:
         column = measure_column(at, element)
         numeric = column.slopes.project(at.cotangent[column.outputs])[0]
+    if not column.is_defined or (column.is_one_sided and column.is_singular):
+        return np.nan
     if column.slopes.kinked.any() and not column.is_one_sided:
         change = plain_change(at.function, at.point, column.secant_step * at.unit(element))
         return float(np.dot(at.cotangent, finite(change)) / column.secant_step)
-    return float(numeric) if column.is_defined else np.nan
+    return float(numeric)

@@ -8,16 +8,13 @@ from functools import partial, reduce
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.core.precision import FP64
+from optest.core.precision import DOUBLE_NOISE, FP64, HALF_NOISE, SINGLE_NOISE
 from optest.numerics.linearization import Linearization
 from optest.numerics.noise import estimate_noise, uniform_noise, with_input_rounding
 from optest.numerics.sizes import finite, typical
 from optest.numerics.stencil import CENTRAL, ONE_SIDED, Stencil
 from optest.numerics.step_sweep import (
-    DOUBLE_NOISE,
     FINER_STEPS,
-    HALF_NOISE,
-    SINGLE_NOISE,
     STEPS,
     Noise,
     Sweep,
@@ -66,7 +63,7 @@ def _measure(at: Linearization, k: int) -> Noise:
     for sweep in input_sweeps(at, k):
         reach = max(typical(point.x[part]) / (typical(sweep.direction[part]) or 1.0), 1.0)
         found.append(noise := estimate_noise(function, point, sweep, at.max_noise, reach))
-        slopes = best_slopes(sweep, noise, at.tolerance.floor)
+        slopes = best_slopes(sweep, noise)
         resolved = slopes.resolved(function.outputs) | ~np.isfinite(point.y)
         if noise.level < SINGLE_NOISE and slopes.changed.any() and resolved.all():
             # Little noise along one direction: what looked like 16 bits along another was kinks or a pole.
@@ -100,8 +97,8 @@ def _inward(at: Linearization, k: int) -> Sweep:
 def _sweep(
     at: Linearization, k: int, direction: Array, more: list[float], stencil: Stencil = CENTRAL
 ) -> Sweep:
-    along = partial(sweep_steps, at.function, at.point, only_input(at, k, direction), stencil=stencil)
-    sweep = along(usable_steps(at.function) + more)
+    along = partial(sweep_steps, at, only_input(at, k, direction), stencil=stencil)
+    sweep = along(usable_steps(at) + more)
     roughness = np.where(sweep.unchanged[0], np.nan, sweep.error[0] / np.abs(sweep.change[0]))
     if at.function.precision is FP64 and typical(np.minimum(roughness, 1)) > ROUGH:
         return along(FINER_STEPS).below(sweep)

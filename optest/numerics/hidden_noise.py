@@ -1,7 +1,7 @@
 """Noise that small steps cannot see, looked for before a wrong element fails the check.
 
-Rounding of a slowly varying intermediate is found as a jump, by bisection on the second difference. The error of
-an approximation is found by Gauss-Legendre quadrature: backward's integral still gives forward's change.
+Rounding of a slowly varying intermediate is found as a jump, by bisection on the second difference. The error
+of an approximation is found by Gauss-Legendre quadrature: backward's integral still gives forward's change.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ from collections.abc import Callable
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.core.precision import FP32, FP64
+from optest.core.precision import FP32, FP64, HALF_NOISE
 from optest.numerics.backward_noise import WITHIN
 from optest.numerics.forward_noise import forward_noise
 from optest.numerics.linearization import Linearization
 from optest.numerics.noise import uniform_noise
 from optest.numerics.sizes import finite, norm
-from optest.numerics.step_sweep import HALF_NOISE, STEPS
+from optest.numerics.step_sweep import STEPS
 from optest.numerics.witness import Finding
 
 # An approximation that is good to float32 has this much noise, and a slope that is off by at most this.
@@ -41,13 +41,9 @@ ONE_HALF = 16
 def hidden_noise(at: Linearization, found_at: Linearization, finding: Finding) -> float:
     """The relative noise that forward turns out to have, or 0. ``finding`` may be from beside ``at``."""
     k, precision = at.input_of(finding.element), at.tolerance.precision
-    noise, approximate = forward_noise(found_at, k), precision > FP64 and finding.error < APPROXIMATION_SLOPE
-    if (
-        approximate
-        and not noise.is_rounded
-        and _integrates(found_at, finding)
-        and at.allows("forward approximation")
-    ):
+    noise = forward_noise(found_at, k)
+    slight = precision > FP64 and finding.error < APPROXIMATION_SLOPE and not noise.is_rounded
+    if slight and _integrates(found_at, finding) and at.allows("forward approximation"):
         return APPROXIMATION_NOISE
     if not noise.level < HALF_NOISE < found_at.max_noise:
         return 0.0

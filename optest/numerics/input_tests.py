@@ -11,23 +11,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from optest.core.dtypes import Array
+from optest.core.precision import HALF_NOISE
 from optest.numerics.allowed_error import allowed_error
-from optest.numerics.backward_noise import backward_noise, backward_precision
-from optest.numerics.bisection import bisect
-from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, DotTest, dot_test, weighted_test
+from optest.numerics.backward_noise import backward_noise
+from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, Differences, DotTest
 from optest.numerics.forward_noise import forward_noise, input_sweeps, only_input, release_sweeps
 from optest.numerics.linearization import Linearization
 from optest.numerics.sizes import finite, norm, typical
 from optest.numerics.stencil import CENTRAL, PAIR
-from optest.numerics.step_sweep import (
-    AGREEMENT,
-    HALF_NOISE,
-    Slopes,
-    Sweep,
-    best_slopes,
-    sweep_steps,
-    usable_steps,
-)
+from optest.numerics.step_sweep import AGREEMENT, Slopes, Sweep, best_slopes, sweep_steps, usable_steps
 from optest.numerics.witness import Finding, examine
 
 # Searches for a witness in one input, at one point. Each costs two calls a halving, and a column.
@@ -68,7 +60,7 @@ class InputTests:
 
     def follow_up(self, sweep: Sweep, slopes: Slopes, test: DotTest) -> None:
         """Look for a witness to a failed test, and go on past the elements that are cleared."""
-        at, allowed = self.at, _allowed_gap(self.at, self.k, slopes, test)
+        at, allowed = self.at, _allowed_gap(self.k, slopes, test)
         within = abs(test.gap) <= allowed
         # Two points gather the least noise, but without noise their curvature would hide a small gap.
         stencil = PAIR if sweep.stencil is CENTRAL and forward_noise(at, self.k).is_rounded else sweep.stencil
@@ -76,13 +68,12 @@ class InputTests:
         searches = len(self.findings) + (test.error_ratio > CLEARER * self.searched) if within else SEARCHES
         self.searched = max(self.searched, test.error_ratio)
         while len(self.findings) < min(searches, SEARCHES):
-            focus, step = _at_one_step(at, sweep, slopes, test)
+            focus, step = _at_one_step(sweep, slopes, test)
             suspects = np.setdiff1d(np.flatnonzero(test.direction), [f.element for f in self.findings])
             if not suspects.size:
                 break
-            self.findings.append(
-                finding := examine(at, bisect(at, focus, suspects, step, stencil), test.cotangent)
-            )
+            finding = examine(at, focus.bisect(suspects, step, stencil), test.cotangent)
+            self.findings.append(finding)
             self.kinks |= finding.status == "kink"
             if finding.status in ("wrong", "kink"):
                 break
@@ -94,11 +85,10 @@ class InputTests:
 
 def input_tests(at: Linearization, k: int) -> InputTests:
     part, noise, defined = at.function.inputs[k], forward_noise(at, k), ~np.isfinite(at.point.y)
-    found = InputTests(
-        at, k, defined.copy(), LARGE_NOISY_RATIO / CLEARER * (noise.is_rounded and at.is_large)
-    )
+    searched = LARGE_NOISY_RATIO / CLEARER if noise.is_rounded and at.is_large else 0
+    found = InputTests(at, k, defined.copy(), searched)
     for sweep in input_sweeps(at, k):
-        slopes = best_slopes(sweep, noise, at.tolerance.floor)
+        slopes = best_slopes(sweep, noise)
         found.kinks |= bool(slopes.kinked.any())
         found.flat &= not (np.abs(slopes.value) > SLOPED * slopes.error).any()
         found.resolved |= slopes.resolved(at.function.outputs)
@@ -124,43 +114,40 @@ def input_tests(at: Linearization, k: int) -> InputTests:
 
 
 def _random_tests(at: Linearization, sweep: Sweep, slopes: Slopes, noisy: bool) -> Iterator[DotTest]:
-    function, stream, count = at.function, at.stream.of("input tests"), slopes.error.size
+    stream, count = at.stream.of("input tests"), slopes.error.size
     steepest = min(typical(sweep.direction), float(np.abs(slopes.value).max()))
-    lost = 0 if noisy else SLOPE_ROUNDINGS * function.precision.eps * steepest
+    lost = 0 if noisy else SLOPE_ROUNDINGS * at.function.precision.eps * steepest
     error = np.where(slopes.kinked, np.inf, slopes.error + lost)
-
-    def weighted(factors: Array, gain: float) -> DotTest:
-        return weighted_test(function, at.point, sweep.direction, slopes.value, error, factors, gain)
-
+    differences = Differences(at, sweep.direction, slopes.value, error)
     factors = stream.signed(count)
-    yield weighted(at.cotangent, -SMALL_GAIN)
-    yield weighted(factors, LARGE_GAIN)
-    yield _test(at, sweep, slopes, error, at.cotangent, 1.0)
+    yield differences.weighted_test(at.cotangent, -SMALL_GAIN)
+    yield differences.weighted_test(factors, LARGE_GAIN)
+    yield differences.test(at.cotangent, 1.0)
     if not noisy:
         return
     # With the slopes' own signs an error of scale adds up, while most of the noise still cancels.
     weights = np.minimum(typical(error) / error, MOST_WEIGHT) * stream.positive(count)
     signed = np.copysign(weights, slopes.value) * (np.abs(slopes.value) > AGREEMENT * error)
-    yield _test(at, sweep, slopes, error, signed, COHERENT)
+    yield differences.test(signed, COHERENT)
     if not slopes.changed.all():
-        yield _test(at, sweep, slopes, error, at.cotangent * ~slopes.changed, COHERENT)
+        yield differences.test(at.cotangent * ~slopes.changed, COHERENT)
     groups = min(count // GROUP, MOST_GROUPS)
     for group in np.array_split(np.arange(count), groups) if groups > 1 else ():
         factors = np.zeros(count)
         factors[group] = stream.signed(group.size)
-        yield weighted(factors, SMALL_GAIN)
+        yield differences.weighted_test(factors, SMALL_GAIN)
 
 
 def _targeted_tests(at: Linearization, k: int) -> Iterator[tuple[Sweep, Slopes, DotTest]]:
     """Under noise a random test sees only an error that is everywhere. Common faults add up along these."""
     y = finite(at.point.y)
     for direction in _targeted_directions(at, k):
-        sweep = sweep_steps(at.function, at.point, only_input(at, k, direction), usable_steps(at.function))
-        slopes = best_slopes(sweep, forward_noise(at, k), at.tolerance.floor)
+        sweep = sweep_steps(at, only_input(at, k, direction), usable_steps(at))
+        slopes = best_slopes(sweep, forward_noise(at, k))
         error = np.where(slopes.kinked, np.inf, slopes.error)
         for pattern in (np.sign(slopes.value), np.clip(y / (typical(y) or 1.0), -MOST_WEIGHT, MOST_WEIGHT)):
             cotangent = np.where(error < ROUGH * typical(error), SIZE * pattern, 0)
-            yield sweep, slopes, _test(at, sweep, slopes, error, cotangent, 1.0)
+            yield sweep, slopes, Differences(at, sweep.direction, slopes.value, error).test(cotangent, 1.0)
 
 
 def _targeted_directions(at: Linearization, k: int) -> Iterator[Array]:
@@ -172,40 +159,24 @@ def _targeted_directions(at: Linearization, k: int) -> Iterator[Array]:
         yield at.held(np.full_like(at.point.x, at.scales[k]))
 
 
-def _test(
-    at: Linearization, sweep: Sweep, slopes: Slopes, error: Array, cotangent: Array, coherent: float
-) -> DotTest:
-    cotangent = at.function.representable(np.where(np.isfinite(error), cotangent, 0))
-    return dot_test(
-        sweep.direction, slopes.value, error, cotangent, finite(at.point.vjp(cotangent)), coherent
-    )
-
-
-def _at_one_step(at: Linearization, sweep: Sweep, slopes: Slopes, test: DotTest) -> tuple[DotTest, float]:
+def _at_one_step(sweep: Sweep, slopes: Slopes, test: DotTest) -> tuple[DotTest, float]:
     """The test over only the outputs that use one step, for the step where it fails most clearly."""
+    differences = Differences(test.at, test.direction, slopes.value, slopes.error)
     rows, tests = np.unique(slopes.row[test.cotangent != 0]), []
     for row in rows:
         cotangent = np.where(slopes.row == row, test.cotangent, 0)
-        gradient = finite(at.point.vjp(cotangent)) if rows.size > 1 else test.gradient
-        tests.append(
-            (dot_test(test.direction, slopes.value, slopes.error, cotangent, gradient), sweep.steps[row])
-        )
+        gradient = finite(test.at.point.vjp(cotangent)) if rows.size > 1 else test.gradient
+        tests.append((differences.compare(cotangent, gradient), sweep.steps[row]))
     return max(tests, key=lambda pair: pair[0].error_ratio, default=(test, sweep.steps[0]))
 
 
-def _allowed_gap(at: Linearization, k: int, slopes: Slopes, test: DotTest) -> float:
+def _allowed_gap(k: int, slopes: Slopes, test: DotTest) -> float:
     """The largest gap that errors which ``examine`` allows could add up to."""
-    step, weights = typical(test.direction), np.abs(test.cotangent)
+    at, step = test.at, typical(test.direction) or 1.0
     # Either each output's slope may be off, or each element of the gradient.
-    by_output = (
-        weights
-        * step
-        * allowed_error(at, k, np.abs(slopes.value) / (step or 1.0), 1, np.abs(finite(at.point.y)))
-    )
-    by_element = np.abs(test.direction) * allowed_error(at, k, np.abs(test.gradient))
-    total = max(
-        float(errors.sum()) if test.aligned else AGREEMENT * norm(errors)
-        for errors in (by_output, by_element)
-    )
-    scatter = finite(backward_noise(at, test.cotangent, test.gradient, backward_precision(at, k)))
+    by_output = step * allowed_error(at, k, np.abs(slopes.value) / step, 1, np.abs(finite(at.point.y)))
+    by_element = allowed_error(at, k, np.abs(test.gradient))
+    both = np.abs(test.cotangent) * by_output, np.abs(test.direction) * by_element
+    total = max(float(errors.sum()) if test.aligned else AGREEMENT * norm(errors) for errors in both)
+    scatter = finite(backward_noise(at, k, test.cotangent, test.gradient))
     return test.limit + total + AGREEMENT * norm(scatter * test.direction)

@@ -1,6 +1,6 @@
 """A few dot-product tests of all inputs at once, each at one step. Most float64 kernels need no more.
 
-They take forward's noise to be float64's, so they can clear a gradient or point to an element, but never fail it.
+They take forward's noise to be float64's, so they may clear a gradient or point to an element, never fail it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.core.precision import FP64
-from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, DotTest, dot_test, weighted_test
+from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, Differences, DotTest
 from optest.numerics.linearization import Linearization
 from optest.numerics.sizes import BLOCK, all_finite, subsample, typical
 from optest.numerics.stencil import CENTRAL, changes, fit, is_curved
@@ -40,7 +40,7 @@ class JointTests:
     resolved: Array  # for each output
     resolution: Array  # for each input: of an error in all its elements
     element_resolution: Array  # and of an error in one
-    suspect: tuple[Linearization, DotTest] | None = None  # a test that failed, and where
+    suspect: DotTest | None = None  # a test that failed
     mostly_resolved: bool = False
     hides_small: bool = False  # whether the latest test could miss 1% in one of the smaller elements
     table: Array | None = None  # a subsample of the latest test's changes
@@ -66,35 +66,29 @@ class JointTests:
     def plus(
         self, at: Linearization, direction: Array, factors: Array, gain: float, aligned: bool = False
     ) -> JointTests:
-        """With one more test. If ``direction`` is ``aligned`` with the gradient, the ordinary cotangent too."""
+        """With one more test, or two if ``direction`` is ``aligned`` with the gradient."""
         table = changes(at.function, at.point, direction, CENTRAL)
         some = subsample(table).copy()
-        change, error, resolved = _fit_exact(at, table, typical(direction))
+        differences, resolved = _fit_exact(at, direction, table)
         resolved |= self.resolved
-        test = weighted_test(at.function, at.point, direction, change, error, factors, gain)
+        test = differences.weighted_test(factors, gain)
         terms = (subsample(test.gradient[part]) * subsample(direction[part]) for part in at.function.inputs)
-        hides_small = aligned and any(0 < MEDIAN_TARGET * typical(values) < test.limit for values in terms)
+        hides = aligned and any(0 < MEDIAN_TARGET * typical(values) < test.limit for values in terms)
         mostly = 2 * int(np.count_nonzero(resolved)) > resolved.size
-        found = JointTests(
-            resolved, self.resolution, self.element_resolution, None, mostly, hides_small, some
-        )
-        found = found._with(at, test)
+        found = JointTests(resolved, self.resolution, self.element_resolution, None, mostly, hides, some)
+        found = found._with(test)
         if aligned and not found.suspect:
-            return found._with(
-                at, dot_test(direction, change, error, at.cotangent, at.gradient, coherent=1.0)
-            )
+            return found._with(differences.compare(at.cotangent, at.gradient, coherent=1.0))
         return found
 
-    def _with(self, at: Linearization, test: DotTest) -> JointTests:
+    def _with(self, test: DotTest) -> JointTests:
         if not test.error_ratio <= 1:
-            return replace(self, suspect=(at, test))
-        whole = np.array([test.resolution(part) for part in at.function.inputs])
-        single = np.inf if test.aligned else whole * [(p.stop - p.start) ** 0.5 for p in at.function.inputs]
-        return replace(
-            self,
-            resolution=np.fmin(self.resolution, whole),
-            element_resolution=np.fmin(self.element_resolution, single),
-        )
+            return replace(self, suspect=test)
+        parts = test.at.function.inputs
+        whole = np.array([test.resolution(part) for part in parts])
+        single = np.inf if test.aligned else whole * [(part.stop - part.start) ** 0.5 for part in parts]
+        whole, single = np.fmin(self.resolution, whole), np.fmin(self.element_resolution, single)
+        return replace(self, resolution=whole, element_resolution=single)
 
 
 def joint_tests(at: Linearization, first_step: float | None = None) -> JointTests:
@@ -143,12 +137,12 @@ def joint_tests_beside(at: Linearization, offset: Array) -> JointTests:
     return found
 
 
-def _fit_exact(at: Linearization, table: Array, step: float) -> tuple[Array, Array, Array]:
-    """Each output's change, its error estimate with float64's rounding, and whether it is resolved.
+def _fit_exact(at: Linearization, direction: Array, table: Array) -> tuple[Differences, Array]:
+    """The differences with float64's rounding in their errors, and which outputs they resolve.
 
     This is most of a passing check's own time, so it works in blocks and overwrites ``table``.
     """
-    y, floor = at.point.y, at.tolerance.floor
+    y, floor, step = at.point.y, at.tolerance.floor, typical(direction)
     changes, errors, resolved = table[0], table[1], np.empty(y.size, bool)
     for part in at.function.outputs:
         usual = typical(table[0, part])
@@ -176,4 +170,4 @@ def _fit_exact(at: Linearization, table: Array, step: float) -> tuple[Array, Arr
         undefined = ~np.isfinite(errors)
         changes[undefined], errors[undefined] = 0, np.inf
         resolved[undefined] = ~np.isfinite(y[undefined])
-    return changes, errors, resolved
+    return Differences(at, direction, changes, errors), resolved

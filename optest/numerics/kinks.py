@@ -38,6 +38,5 @@ def check_kinks(at: Linearization, offset: Array, distance: float) -> Coverage:
     worst_first = np.argsort(-excess, kind="stable")
     # Just outside the interval of a kink is where a mix of several kinks' sides lies.
     plausible = (on_kink[outside] & (excess < 1))[worst_first]
-    return Coverage(kinks=np.flatnonzero(on_kink)) | examine_some(
-        at, outside[worst_first], cotangent, plausible
-    )
+    examined = examine_some(at, outside[worst_first], cotangent, plausible)
+    return Coverage(kinks=np.flatnonzero(on_kink)) | examined

@@ -18,9 +18,8 @@ def strided(array: Array) -> Array:
         return array.copy()
     shape = array.shape[::-1]
     # Zeros in the gaps are valid values and valid indices.
-    buffer = np.zeros(
-        (*shape[:-1], 2 * shape[-1]) if array.ndim == 1 else (*shape[:-1], shape[-1] + 1), array.dtype
-    )
+    length = 2 * shape[-1] if array.ndim == 1 else shape[-1] + 1
+    buffer = np.zeros((*shape[:-1], length), array.dtype)
     view = (buffer[::2] if array.ndim == 1 else buffer[..., :-1]).T
     if array.ndim > 1 and array.size == max(array.shape):  # a single row has no gap to offer
         view = np.zeros((*shape, 2), array.dtype)[..., 0].T

@@ -65,26 +65,11 @@ class Linearization:
     analytic: Array  # backward's gradient for it
     tolerance: Tolerance
     stream: Stream
-    scales: tuple[float, ...]  # see ``input_scale``
-    # Bounds on forward's relative noise. A real staircase lowers the first, and hidden noise raises the second.
-    max_noise: float
-    min_noise: float = 0.0
+    scales: tuple[float, ...]  # see ``input_scale``; points nearby keep the first one's
+    max_noise: float  # bounds forward's relative noise; a real staircase lowers it
+    min_noise: float = 0.0  # hidden noise raises it
     # Measurements at this point. A key holds all else that its value depends on, so none goes stale.
     cache: dict[Hashable, Any] = field(default_factory=dict, repr=False)
-
-    @classmethod
-    def of(
-        cls,
-        function: Function,
-        point: Point,
-        cotangent: Array,
-        analytic: Array,
-        tolerance: Tolerance,
-        stream: Stream,
-    ) -> Linearization:
-        scales = tuple(input_scale(point.x[part]) for part in function.inputs)
-        max_noise = tolerance.precision.max_noise * tolerance.allowances.offers("forward rounding")
-        return cls(function, point, cotangent, analytic, tolerance, stream, scales, max_noise)
 
     def moved(self, offset: Array) -> Linearization | None:
         """The same at a nearby point, if forward is defined there."""
@@ -158,6 +143,14 @@ class Linearization:
         return direction
 
 
+def linearize(
+    function: Function, point: Point, cotangent: Array, analytic: Array, tolerance: Tolerance, stream: Stream
+) -> Linearization:
+    scales = tuple(input_scale(point.x[part]) for part in function.inputs)
+    max_noise = tolerance.precision.max_noise if tolerance.allowances.offers("forward rounding") else 0
+    return Linearization(function, point, cotangent, analytic, tolerance, stream, scales, max_noise)
+
+
 def input_scale(x: Array) -> float:
     """The distance over which a function of ``x`` is expected to bend."""
     # Values over many decades meet in sums, where the larger ones set the rounding.
@@ -165,7 +158,7 @@ def input_scale(x: Array) -> float:
     ordered = np.sort(subsample(x))
     if not size or not ordered[0] * ordered[-1] > 0:
         return size or 1.0
-    # Round an offset, rounding error goes as size / h and truncation as (h / spread)**2. This h balances them.
+    # Round an offset, balance the rounding error size / h with the truncation error (h / spread)**2.
     spread = typical(ordered - ordered[ordered.size // 2])
     return float(size ** (1 / 3) * spread ** (2 / 3)) if 0 < spread < OFFSET * size else size
 
@@ -173,9 +166,8 @@ def input_scale(x: Array) -> float:
 def natural_gradient(point: Point, cotangent: Array, part: slice) -> float:
     """How large the terms of an input's gradient may be, even where they cancel."""
     count = part.stop - part.start
-    return (
-        norm(finite(cotangent * point.y)) / min(input_scale(point.x[part]), 1) / count**0.5 if count else 0.0
-    )
+    scale = min(input_scale(point.x[part]), 1)
+    return norm(finite(cotangent * point.y)) / scale / count**0.5 if count else 0.0
 
 
 def unsaturated_gradient(function: Function, point: Point, cotangent: Array) -> Array:

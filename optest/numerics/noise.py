@@ -9,10 +9,10 @@ from __future__ import annotations
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.core.precision import FP64
+from optest.core.precision import DOUBLE_NOISE, FP64, SINGLE_NOISE
 from optest.numerics.function import Function, Point
 from optest.numerics.sizes import BLOCK, LOW_QUARTILE, finite, typical
-from optest.numerics.step_sweep import AGREEMENT, DOUBLE_NOISE, SINGLE_NOISE, Noise, Sweep
+from optest.numerics.step_sweep import AGREEMENT, Noise, Sweep
 
 # A kernel makes at least this many roundings of its own precision.
 OWN_ROUNDINGS = 8
@@ -44,7 +44,7 @@ PROPORTIONAL = 0.02
 def estimate_noise(function: Function, point: Point, sweep: Sweep, max_noise: float, reach: float) -> Noise:
     """A constant residual above ``max_noise`` times the output's size is a jump, not rounding.
 
-    ``reach`` is the input's size in units of the direction: rounding it moves an output by its slope times that.
+    ``reach`` is the input's size in units of the direction, so its rounding moves an output by slope * reach.
     """
     eps, size, quantum = function.precision.eps, np.zeros_like(point.y), np.zeros_like(point.y)
     max_noise, level = max(max_noise, OWN_ROUNDINGS * eps), eps
@@ -79,16 +79,15 @@ def _in_one_output(y: Array, sweep: Sweep, eps: float, max_noise: float, reach: 
         magnitudes[:, block] = np.maximum(np.maximum(y[block], usual), _range_above(sweep.of(block), reach))
         residuals[:, block] = _constant_residuals(sweep.of(block), magnitudes[:, block])
     magnitude, first = magnitudes[0], sweep.error[0]
-    residuals[0] = np.where(
-        residuals.any(0), residuals[0], np.minimum(_first_moves(sweep), SINGLE_NOISE * magnitude)
-    )
+    first_moves = np.minimum(_first_moves(sweep), SINGLE_NOISE * magnitude)
+    residuals[0] = np.where(residuals.any(0), residuals[0], first_moves)
     relative = finite(residuals / magnitudes)
     # Where most outputs jump, the smallest of the jumps are not rounding either.
     jumps = typical(relative.max(0)) > max_noise
     limit = min(max_noise, max(SINGLE_NOISE, OWN_ROUNDINGS * eps)) if jumps else max_noise
     credible = (relative <= OVER_LIMIT * limit) & (relative > 0)
     level = max(typical(np.where(credible, relative, 0).max(0)), eps)
-    # Noise far above the others' needs an output that is constant at small steps, and has a slope at large ones.
+    # Noise far above the others' needs an output that is constant at small steps and sloped at large ones.
     rounded = sweep.unchanged[:2].all(0) & (np.abs(sweep.change[-1]) > AGREEMENT * sweep.error[-1])
     credible &= (relative <= max(SINGLE_NOISE, OUTLYING * level)) | (rounded & (level > DOUBLE_NOISE))
     own = np.where(credible, residuals, 0).max(0)
@@ -109,9 +108,9 @@ def _in_one_output(y: Array, sweep: Sweep, eps: float, max_noise: float, reach: 
 
 
 def _range_above(sweep: Sweep, reach: float) -> Array:
-    """For each two steps in a row, how far the output moves over ``reach``, by its slope at that step or above.
+    """For each step, how far the output moves over ``reach``, by its slope at that step or a larger one.
 
-    A rounded output still has a slope at larger steps. One that saturates has none, and gets no range from it.
+    A rounded output still has a slope at larger steps. One that saturates has none, and so gets no range.
     """
     steps = np.array(sweep.steps)[:, None]
     slope = sweep.change / steps

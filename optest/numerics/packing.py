@@ -41,11 +41,8 @@ class Packing:
 
     def unpack(self, vector: Array, *, copy: bool = True) -> dict[str, Array]:
         """The arrays in their own dtypes."""
-        views = self.views(vector).items()
-        return {
-            name: view.astype(dtype, copy=copy)
-            for (name, view), dtype in zip(views, self.dtypes, strict=True)
-        }
+        pairs = zip(self.views(vector).items(), self.dtypes, strict=True)
+        return {name: view.astype(dtype, copy=copy) for (name, view), dtype in pairs}
 
     def rounded(self, vector: Array) -> Array:
         return vector if self.is_wide else self.pack(self.unpack(vector, copy=False))

@@ -1,8 +1,8 @@
 """The rounding judge: whether a result is as near the truth as rounding explains.
 
-Each entry starts with a mixed relative and absolute limit. While some are beyond it, allowances are measured and
-added. The main one is stochastic arithmetic: a run with jittered arguments gives each entry's condition number,
-and its scatter. Last, the error's projection on the truth shows a bias that no single entry does.
+Each entry starts with a mixed relative and absolute limit. While some are beyond it, allowances are measured
+and added. The main one is stochastic arithmetic: a run with jittered arguments gives each entry's condition
+number, and its scatter. Last, the error's projection on the truth shows a bias that no single entry does.
 """
 
 from __future__ import annotations
@@ -77,12 +77,11 @@ class Judge:
         self.drifts: list[Array] = []  # samples of the error that rounding could make, with their signs
 
     def tolerate(self, relative: float, scaled: float, absolute: Sequence[float] | float = 0) -> None:
-        """Set the plain limit: ``relative`` of the entry, ``scaled`` of its array's scale, and ``absolute``."""
+        """The plain limit: ``relative`` of the entry, ``scaled`` of its array's scale, and ``absolute``."""
         np.multiply(self.size, relative, out=self.plain)
         floors = np.broadcast_to(absolute, len(self.rms))
-        for part, dtype, whole, floor in zip(
-            self.packing.parts, self.packing.dtypes, self.rms, floors, strict=True
-        ):
+        arrays = zip(self.packing.parts, self.packing.dtypes, self.rms, floors, strict=True)
+        for part, dtype, whole, floor in arrays:
             # A few huge entries must not excuse the rest, but errors on the scale of 1 are everywhere.
             scale = min(whole, max(2 * typical(self.truth[part]), 1.0))
             lost = precision_of(dtype).underflow if dtypes.is_floating(dtype) else 0
@@ -125,7 +124,7 @@ class Judge:
     def conditioning(
         self, run: Jittered, base: Array, of: Precision, natural: Sequence[float], salt: int
     ) -> Term:
-        """What one pair of jittered runs shows. ``base`` is the run without jitter, made in the precision ``of``.
+        """What one pair of jittered runs shows. ``base`` is the run without jitter, in precision ``of``.
 
         ``natural`` is each array's size if nothing cancelled, which bounds its intermediates' rounding.
         """
@@ -145,9 +144,9 @@ class Judge:
         return Term("conditioning", amount)
 
     def bias(self, k: int, scatter: Array, relative: float = 0) -> float:
-        """By what share array ``k`` is too large overall, if that is more than rounding explains; otherwise 0.
+        """By what share array ``k`` is too large overall, or 0 if rounding explains it.
 
-        ``scatter`` bounds each entry's independent error, and ``relative`` is a share that is allowed besides.
+        ``scatter`` bounds each entry's independent error, and ``relative`` is a further share allowed.
         """
         part = self.packing.parts[k]
         usable = np.isfinite(self.actual[part]) & np.isfinite(scatter[part])

@@ -1,7 +1,7 @@
 """The range of slopes that forward shows around one element: Clarke's generalized gradient, by sampling.
 
-The whole input is jittered, which breaks its ties, and the element is moved across the kinks. Stretches that bend
-are bisected. Each output's secants span an interval, and only then are the outputs summed.
+The whole input is jittered, which breaks its ties, and the element is moved across the kinks. Stretches that
+bend are bisected. Each output's secants span an interval, and only then are the outputs summed.
 """
 
 from __future__ import annotations

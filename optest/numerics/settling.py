@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.numerics.backward_noise import backward_noise, backward_precision
+from optest.core.precision import DOUBLE_NOISE, HALF_NOISE
+from optest.numerics.backward_noise import backward_noise
 from optest.numerics.coverage import Coverage, Refuted, accept_beside, examine_some
 from optest.numerics.forward_noise import forward_noise
 from optest.numerics.input_tests import InputTests, input_tests
@@ -18,7 +19,7 @@ from optest.numerics.kinks import check_kinks
 from optest.numerics.linearization import Linearization
 from optest.numerics.noise import OWN_ROUNDINGS
 from optest.numerics.sizes import typical
-from optest.numerics.step_sweep import DOUBLE_NOISE, HALF_NOISE, STEPS
+from optest.numerics.step_sweep import STEPS
 from optest.numerics.streams import COTANGENT
 
 # How far the points beside are in float64: past the steps that it needs.
@@ -76,9 +77,8 @@ def _account(at: Linearization, tested: Sequence[InputTests], resolution: float)
             raise Refuted(at, k, gaps[0])
         doubts.append("backward and differences disagree slightly, but no element confirms it")
     # Under noise no one element may show the error, and a direction alone needs its margin.
-    resolution = min(
-        resolution, *((DIFFUSE_MARGIN if noise.is_rounded else 1) * t.resolution for t in tested)
-    )
+    margin = DIFFUSE_MARGIN if noise.is_rounded else 1
+    resolution = min(resolution, *(margin * t.resolution for t in tested))
     like_half = noise.level > max(HALF_NOISE, OWN_ROUNDINGS * at.function.precision.eps)
     if all(t.flat for t in tested) and _is_zero(at, k):
         resolution = 0.0
@@ -101,6 +101,4 @@ def _is_zero(at: Linearization, k: int) -> bool:
     """Whether backward gives nothing but its own rounding for this input."""
     part = at.function.inputs[k]
     size = typical(at.gradient[part])
-    return not size or size < ZERO * typical(
-        backward_noise(at, at.cotangent, at.gradient, backward_precision(at, k))[part]
-    )
+    return not size or size < ZERO * typical(backward_noise(at, k, at.cotangent, at.gradient)[part])

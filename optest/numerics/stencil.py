@@ -1,8 +1,8 @@
 """Finite differences along one direction, with an error estimate for each output element.
 
-A quartic is fitted through five points. Its linear coefficient is the change over one step. The error estimate is
-the residual of a least-squares parabola through the same points: small where forward is smooth, large on a kink
-or under noise.
+A quartic is fitted through five points. Its linear coefficient is the change over one step. The error
+estimate is the residual of a least-squares parabola through the same points: small where forward is smooth,
+large on a kink or under noise.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Slopes from a step-size sweep: the same difference at several steps, and the best step for each output.
 
-Truncation error grows with the step, and rounding error shrinks with it. As in Ridders' method, each output takes
-the step with the least error estimate, among those that agree with the smaller steps.
+Truncation error grows with the step, and rounding error shrinks with it. As in Ridders' method, each output
+takes the step with the least error estimate, among those that agree with the smaller steps.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.numerics.function import Function, Point
+from optest.core.precision import DOUBLE_NOISE
+from optest.numerics.function import Point
+from optest.numerics.linearization import Linearization
 from optest.numerics.sizes import BLOCK, finite, typical
 from optest.numerics.stencil import CENTRAL, Stencil, changes, fit
 
@@ -22,13 +24,9 @@ STEPS = tuple(2.0**power for power in (-26, -21, -16, -12, -9, -6, -3))
 # For one step in float64: near the cube root of its eps, where rounding and truncation errors are equal.
 STEP = 2.0**-17
 # Added where even the smallest of STEPS is not small to the function.
-FINER_STEPS = tuple(2.0**power for power in (-41, -36, -31))
+FINER_STEPS = [2.0**power for power in (-41, -36, -31)]
 # A step below this share of eps leaves an input of that precision as it is.
 LEAST_SHARE_OF_EPS = 1 / 16
-
-# Relative noise. Above the first it is not float64's, even in an ill-conditioned kernel. The second is the most
-# that a few float32 roundings make. Above the third it is 16-bit rounding, or a real staircase.
-DOUBLE_NOISE, SINGLE_NOISE, HALF_NOISE = 2.0**-32, 2.0**-18, 2.0**-14
 
 # Two values agree within this many error estimates: the usual three sigma.
 AGREEMENT = 3.0
@@ -51,15 +49,14 @@ class Sweep:
     stencil: Stencil
     change: Array
     error: Array  # infinite where forward is undefined
+    floor: float  # the least error estimate, relative to the slope
 
     def below(self, other: Sweep) -> Sweep:
         change, error = np.vstack([self.change, other.change]), np.vstack([self.error, other.error])
         return replace(self, steps=self.steps + other.steps, change=change, error=error)
 
     def of(self, outputs: Array | slice) -> Sweep:
-        return Sweep(
-            self.direction, self.steps, self.stencil, self.change[:, outputs], self.error[:, outputs]
-        )
+        return replace(self, change=self.change[:, outputs], error=self.error[:, outputs])
 
     @property
     def unchanged(self) -> Array:
@@ -125,30 +122,27 @@ class Slopes:
         return (value := total(terms)), error, np.maximum(np.abs(value), spread)
 
 
-def usable_steps(function: Function) -> list[float]:
-    return [step for step in STEPS if step >= LEAST_SHARE_OF_EPS * function.precision.eps]
+def usable_steps(at: Linearization) -> list[float]:
+    return [step for step in STEPS if step >= LEAST_SHARE_OF_EPS * at.function.precision.eps]
 
 
-def sweep_steps(
-    function: Function, point: Point, direction: Array, steps: Sequence[float], stencil: Stencil = CENTRAL
-) -> Sweep:
-    change, error = np.empty((2, len(steps), point.y.size))
+def sweep_steps(at: Linearization, direction: Array, steps: list[float], stencil: Stencil = CENTRAL) -> Sweep:
+    change, error = np.empty((2, len(steps), at.point.y.size))
     for k, step in enumerate(steps):
-        change[k], error[k] = fit(changes(function, point, step * direction, stencil), stencil)
+        change[k], error[k] = fit(changes(at.function, at.point, step * direction, stencil), stencil)
     undefined = ~np.isfinite(error)
     change[undefined], error[undefined] = 0, np.inf
-    return Sweep(direction, tuple(steps), stencil, change, error)
+    return Sweep(direction, tuple(steps), stencil, change, error, at.tolerance.floor)
 
 
-def best_slopes(sweep: Sweep, noise: Noise, floor: float) -> Slopes:
-    """``floor`` is the least error estimate, relative to the slope."""
+def best_slopes(sweep: Sweep, noise: Noise) -> Slopes:
     blocks = [slice(start, start + BLOCK) for start in range(0, max(noise.size.size, 1), BLOCK)]
-    found = [vars(_best_slopes(sweep.of(block), noise.of(block), floor)).values() for block in blocks]
+    found = [vars(_best_slopes(sweep.of(block), noise.of(block))).values() for block in blocks]
     return Slopes(*map(np.concatenate, zip(*found, strict=True)))
 
 
-def _best_slopes(sweep: Sweep, noise: Noise, floor: float) -> Slopes:
-    unchanged, steps = sweep.unchanged, np.array(sweep.steps)[:, None]
+def _best_slopes(sweep: Sweep, noise: Noise) -> Slopes:
+    unchanged, steps, floor = sweep.unchanged, np.array(sweep.steps)[:, None], sweep.floor
     slopes = sweep.change / steps
     errors = np.maximum(sweep.error, np.where(unchanged, noise.quantum, noise.size)) / steps
     errors += floor * np.abs(slopes)

@@ -11,7 +11,7 @@ from optest.core.dtypes import Array
 
 # The pool fits in a 1 MB cache, and is four times the longest window, so that windows differ.
 POOL_BITS, WINDOW = 17, 2**15
-# Scales a drawn cotangent to below 1 even after rounding: a kernel that takes itself for the loss must not pass.
+# Keeps a drawn cotangent below 1 even after rounding, so that a backward that ignores it fails.
 COTANGENT = 0.9
 # Hash constants: the golden ratio's in 32 bits, and SplitMix64's multipliers and shift.
 GOLDEN, MULTIPLIERS, SHIFT = 0x9E3779B1, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB), 31

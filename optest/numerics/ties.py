@@ -10,7 +10,7 @@ from functools import reduce
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.numerics.dot_test import SMALL_GAIN, DotTest, weighted_test
+from optest.numerics.dot_test import SMALL_GAIN, Differences, DotTest
 from optest.numerics.forward_noise import forward_noise
 from optest.numerics.linearization import Linearization
 from optest.numerics.sizes import finite, norm
@@ -29,38 +29,36 @@ def check_ties(at: Linearization) -> Finding | None:
     x = at.point.x
     values, counts = np.unique(x[np.isfinite(x)], return_counts=True)
     tied = values[counts > 1]
-    if not tied.size or not any(_fails(at, _together(at, tied)) for _ in range(TESTS)):
+    if not tied.size or not any(_fails(_together(at, tied)) for _ in range(TESTS)):
         return None
     while tied.size > 1:
         tied = max(np.array_split(tied, 2), key=lambda half: abs(_together(at, half).gap))
     test = _together(at, tied)
-    if not (_fails(at, test) and _fails(at, _together(at, tied))):
+    if not (_fails(test) and _fails(_together(at, tied))):
         return None
     members = np.flatnonzero(x == tied[0])
     step = float(test.direction[members[0]])
     element = int(members[np.argmax(np.abs(test.gradient[members]))])
     analytic, numeric = float(test.gradient[members].sum()), test.numeric / step
-    return Finding("wrong", element, analytic, numeric, _allowed(at, test) / abs(step), abs(numeric))
+    return Finding("wrong", element, analytic, numeric, _allowed(test) / abs(step), abs(numeric))
 
 
 def _together(at: Linearization, values: Array) -> DotTest:
     function, x, stream = at.function, at.point.x, at.stream.of("ties")
     direction = np.where(np.isin(x, values), by_value(x, stream.salt()) * min(at.scales), 0)
     noise = reduce(Noise.joined, (forward_noise(at, k) for k in at.inputs))
-    slopes = best_slopes(
-        sweep_steps(function, at.point, direction, usable_steps(function)), noise, at.tolerance.floor
-    )
+    slopes = best_slopes(sweep_steps(at, direction, usable_steps(at)), noise)
     # Tied elements that also sit on another kink have no slope even together.
     usable = slopes.resolved(function.outputs) & slopes.changed
     error = np.where(usable, np.maximum(slopes.error, LEAST_ERROR * np.abs(slopes.value)), np.inf)
-    return weighted_test(
-        function, at.point, direction, slopes.value, error, stream.positive(error.size), SMALL_GAIN
-    )
+    differences = Differences(at, direction, slopes.value, error)
+    return differences.weighted_test(stream.positive(error.size), SMALL_GAIN)
 
 
-def _allowed(at: Linearization, test: DotTest) -> float:
-    return test.limit + (LEAST_ERROR + at.tolerance.relative) * norm(finite(test.gradient * test.direction))
+def _allowed(test: DotTest) -> float:
+    size = norm(finite(test.gradient * test.direction))
+    return test.limit + (LEAST_ERROR + test.at.tolerance.relative) * size
 
 
-def _fails(at: Linearization, test: DotTest) -> bool:
-    return abs(test.gap) > _allowed(at, test)
+def _fails(test: DotTest) -> bool:
+    return abs(test.gap) > _allowed(test)

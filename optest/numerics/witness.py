@@ -1,7 +1,7 @@
 """The verdict on one input element: backward against a column of the Jacobian from finite differences.
 
-An element is wrong only if the gap exceeds every allowance, shows again at other steps, and lies outside the range
-of forward's slopes nearby.
+An element is wrong only if the gap exceeds every allowance, shows again at other steps, and lies outside the
+range of forward's slopes nearby.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from typing import Literal
 import numpy as np
 
 from optest.core.dtypes import Array
+from optest.core.precision import DOUBLE_NOISE
 from optest.numerics.allowed_error import CONFIRMED, formula_terms, rounding_terms
-from optest.numerics.backward_noise import backward_noise, backward_precision
+from optest.numerics.backward_noise import backward_noise
 from optest.numerics.column import Column, measure_column
 from optest.numerics.linearization import Linearization
 from optest.numerics.secants import secant_ranges
 from optest.numerics.sizes import finite, typical
-from optest.numerics.step_sweep import DOUBLE_NOISE
 from optest.numerics.streams import COTANGENT
 
 # Masks that are far enough for exp to give zero, and within float16's range.
@@ -28,7 +28,7 @@ MASKS = (-1e4, -6e4)
 SETTLED = 0.01
 # The sizes of a cotangent at which backward's own rounding is still ordinary.
 ORDINARY = (0.25, 64)
-# Noise this many times the usual level, in one output, may be kinks that are too close to tell apart (empirical).
+# In one output, this many times the usual noise may be kinks that are too close to tell apart (empirical).
 UNUSUAL_NOISE = 16
 
 
@@ -92,7 +92,7 @@ def _judge(column: Column, cotangent: Array, gradient: Array) -> Finding:
         return replace(finding, status="agrees")
 
     terms |= rounding_terms(at, k, size, weight)
-    scatter = backward_noise(at, cotangent, finite(gradient), backward_precision(at, k))
+    scatter = backward_noise(at, k, cotangent, finite(gradient))
     terms["backward scatter"] = float(scatter[column.element])
     finding = replace(finding, allowed=finding.allowed + allowances.total(terms))
     rounding = finding.allowed - CONFIRMED * error
@@ -100,10 +100,8 @@ def _judge(column: Column, cotangent: Array, gradient: Array) -> Finding:
         if allowances.cover(excess, terms):
             return replace(finding, status="agrees")
         numeric, error, _ = column.again.project(cotangent[column.outputs])
-        unconfirmed = (
-            np.isinf(column.again.error).any() or abs(analytic - numeric) <= rounding + CONFIRMED * error
-        )
-        if unconfirmed and at.allows("unconfirmed"):
+        again = abs(analytic - numeric) > rounding + CONFIRMED * error
+        if (np.isinf(column.again.error).any() or not again) and at.allows("unconfirmed"):
             return replace(finding, status="unknown")
 
     for seen in secant_ranges(column, cotangent):

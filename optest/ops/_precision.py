@@ -8,23 +8,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from optest.core.dtypes import (
-    COMPLEXES,
-    FLOAT32,
-    FLOAT64,
-    FLOATS,
-    INTEGERS,
-    Array,
-    DType,
-    is_floating,
-    with_precision,
-)
+from optest.core import dtypes
+from optest.core.dtypes import FLOAT32, FLOAT64, Array, DType, is_floating, with_precision
 from optest.core.op import F
 
 # What ops declare as their dtypes, beside those that optest.core.dtypes names.
-INEXACT = (*FLOATS, *COMPLEXES)
-REALS = (*FLOATS, *INTEGERS)
-NUMBERS = (*INEXACT, *INTEGERS)
+INEXACT = (*dtypes.FLOATS, *dtypes.COMPLEXES)
+REALS = (*dtypes.FLOATS, *dtypes.INTEGERS)
+NUMBERS = (*INEXACT, *dtypes.INTEGERS)
 
 
 def widened(forward: F) -> F:
@@ -102,13 +93,9 @@ def _arrays(values: Any) -> Iterator[Array]:
             yield value
 
 
-def _native(dtype: DType) -> DType:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
-
-
 def _precisions(inputs: Any) -> list[DType]:
-    dtypes = (_native(array.dtype) for array in _arrays(inputs))
-    return [with_precision(FLOAT64, dtype) for dtype in dtypes if is_floating(dtype)]
+    given = (dtypes.native(array.dtype) for array in _arrays(inputs))
+    return [with_precision(FLOAT64, dtype) for dtype in given if is_floating(dtype)]
 
 
 def _working(precisions: list[DType]) -> DType:
@@ -117,7 +104,7 @@ def _working(precisions: list[DType]) -> DType:
 
 def _at(value: Any, precision: DType) -> Array:
     array = np.asarray(value)
-    dtype = _native(array.dtype)
+    dtype = dtypes.native(array.dtype)
     return array.astype(with_precision(dtype, precision) if is_floating(dtype) else dtype, copy=False)
 
 
@@ -138,5 +125,5 @@ def _like(grad: Any, x: Any, working: DType) -> Any:
         return None
     if _holds_arrays(x):
         return type(x)(_like(g, item, working) for g, item in zip(grad, x, strict=True))
-    dtype = _native(np.asarray(x).dtype)
+    dtype = dtypes.native(np.asarray(x).dtype)
     return convert(_at(grad, working), dtype) if is_floating(dtype) else None

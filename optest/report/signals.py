@@ -66,16 +66,13 @@ def drop_own_frames(error: BaseException) -> None:
         links.append(link)
         link = link.tb_next
     foreign = bool(links) and not _is_checker(_module(links[-1].tb_frame))
-    is_verdict = isinstance(error, CheckError | WeakCheckWarning) or (
-        isinstance(error, AssertionError) and foreign
-    )
+    is_verdict = isinstance(error, CheckError | WeakCheckWarning)
+    is_verdict |= isinstance(error, AssertionError) and foreign
     from_kernel = any(_module(link.tb_frame) == _CALLS_KERNELS for link in links[:-1])
     error.__traceback__ = None
     for link in reversed(links):
-        module = _module(link.tb_frame)
-        if not (
-            _is_checker(module) and (is_verdict or from_kernel or "__unittest" in link.tb_frame.f_globals)
-        ):
+        hidden = is_verdict or from_kernel or "__unittest" in link.tb_frame.f_globals
+        if not (hidden and _is_checker(_module(link.tb_frame))):
             link.tb_next, error.__traceback__ = error.__traceback__, link
 
 
@@ -100,8 +97,6 @@ def _warn(warning: WeakCheckWarning) -> None:
 
 def _summary(results: Sequence[Result]) -> Result:
     ran = [result for result in results if not result.not_run] or list(results)
-    if len(results) == 1:
-        return replace(results[0], implementations=tuple(results))
     total = replace(
         ran[0],
         implementation=", ".join(result.implementation for result in ran),

@@ -17,12 +17,8 @@ STATUSES = (FAILED, WEAK, PASSED, EXPECTED, NOT_RUN)
 OUTSIDE_CHECKS = "(test)"
 # Each takes a fraction of a second to draw and about 20 kB of the page.
 MOST_HEAT_MAPS = 100
-ALWAYS_RIGHT, SKIPPED, ALWAYS_WRONG, FLAKY = (
-    "always right",
-    "always skipped",
-    "always wrong",
-    "wrong for some seeds",
-)
+ALWAYS_RIGHT, SKIPPED = "always right", "always skipped"
+ALWAYS_WRONG, FLAKY = "always wrong", "wrong for some seeds"
 
 
 @dataclass(frozen=True)
@@ -96,9 +92,8 @@ class Report:
     def rows(self) -> dict[tuple[str, str], dict[str, Counter[str]]]:
         """For each op and implementation, and then each dtype, how many checks had each status."""
         rows: dict[tuple[str, str], dict[str, Counter[str]]] = {}
-        for check in sorted(
-            self.checks, key=lambda c: (c.op, c.implementation != OWN_KERNEL, c.implementation)
-        ):
+        order = sorted(self.checks, key=lambda c: (c.op, c.implementation != OWN_KERNEL, c.implementation))
+        for check in order:
             cell = rows.setdefault((check.op, check.implementation), {}).setdefault(check.dtype, Counter())
             cell[check.shown] += self.checks[check]
         return rows
@@ -119,10 +114,8 @@ class Report:
 
     def sorted_histories(self) -> dict[str, list[History]]:
         """By kind, the most interesting last."""
-        kinds = {
-            k: [h for h in self.histories if h.kind == k]
-            for k in (ALWAYS_RIGHT, SKIPPED, ALWAYS_WRONG, FLAKY)
-        }
+        order = ALWAYS_RIGHT, SKIPPED, ALWAYS_WRONG, FLAKY
+        kinds = {kind: [h for h in self.histories if h.kind == kind] for kind in order}
         return {kind: found for kind, found in kinds.items() if found or (self.histories and kind != SKIPPED)}
 
 

@@ -19,9 +19,8 @@ MOST_LINES = 20
 def failure_text(results: Sequence[Result], inputs: Arrays, origin: Origin) -> str:
     """One message for every failed result among ``results``."""
     failed = [result for result in results if result.failure]
-    head = [f"{len(failed)} implementations failed: {', '.join(r.implementation for r in failed)}"] * (
-        len(failed) > 1
-    )
+    names = ", ".join(result.implementation for result in failed)
+    head = [f"{len(failed)} implementations failed: {names}"] * (len(failed) > 1)
     others = [f"{r.implementation} ({r.not_run or 'passed'})" for r in results if not r.failure]
     tail = [f"  others: {'; '.join(others)}"] * bool(others)
     tail.append(f"  seed {base_seed()}, checksum of the inputs {checksum(inputs)}")
@@ -32,9 +31,8 @@ def failure_text(results: Sequence[Result], inputs: Arrays, origin: Origin) -> s
 
 
 def weakness_text(result: Result, origin: Origin) -> str:
-    return (
-        f"{origin.test}: the {result.check} check of {_title(result)} is weak: {'; '.join(result.weaknesses)}"
-    )
+    reasons = "; ".join(result.weaknesses)
+    return f"{origin.test}: the {result.check} check of {_title(result)} is weak: {reasons}"
 
 
 def checksum(inputs: Arrays) -> str:
@@ -61,14 +59,10 @@ def _block(result: Result, everyone: Sequence[Result], room: int) -> list[str]:
     blame = ""
     if result.implementation == RULE:
         cleared = any(r.implementation == OWN_KERNEL and r.status in ("passed", "weak") for r in everyone)
-        blame = (
-            "the composite rule is wrong, not the kernel: " if cleared else "the composite rule is wrong: "
-        )
+        blame = f"the composite rule is wrong{', not the kernel' * cleared}: "
     order = "at second order, " if result.check == "double gradient" else ""
-    extent, cause = (
-        [f"{label}: {text}"] * bool(text)
-        for label, text in (("extent", failure.extent), ("cause", failure.cause))
-    )
+    extent = [f"extent: {failure.extent}"] * bool(failure.extent)
+    cause = [f"cause: {failure.cause}"] * bool(failure.cause)
     details = _witness(failure)
     if len(details) + len(extent) + len(cause) >= room and cause:
         extent = []  # the cause says more

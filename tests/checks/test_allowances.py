@@ -174,7 +174,7 @@ CASES = [
     (
         "saturation",
         kernel(
-            lambda rng: [rng.normal(size=(12, 8)) + 14 * first],
+            lambda rng: [rng.normal(size=(12, 8)) + 16 * first],
             lambda x: log_sum_exp(x) - x[:, :1],
             lambda g, y, x: g * (probabilities(x) - first),
             "float32",

@@ -98,6 +98,25 @@ class TestFixture(unittest.TestCase):
         self.assertNotEqual(SEED(), 3)
 """
 
+PASSED_ON = """
+class TestPassedOn(Base):
+    def error(self):
+        self.reference = np.sin
+        with self.assertRaises(CheckError) as raised:
+            self.check_output()
+        return raised.exception
+
+    def test_as_a_cause(self):
+        raise AssertionError("case 1") from self.error()
+
+    def test_as_text(self):
+        self.fail(f"case 2: {self.error()}")
+
+    def test_not_at_all(self):
+        self.error()
+        raise KeyError("unrelated")
+"""
+
 # As an installed script starts: without the current folder on the path.
 SCRIPT = "import sys; sys.path.pop(0); {}; from optest.cli import main; sys.exit(main())"
 WITHOUT_EXTRAS = SCRIPT.format("sys.modules.update(tqdm=None, matplotlib=None)")
@@ -284,6 +303,13 @@ class TestPage(CommandTest):
         ):
             self.assertIn(text, page.text)
         self.assertNotIn("test_wanted_to_fail", page.text)
+
+    def test_a_failure_that_a_test_passes_on_keeps_its_map(self):
+        self.write("test_passed_on.py", PASSED_ON)
+        self.optest("run --html page.html", code=1)
+        page = Page(self.folder / "page.html")
+        self.assertEqual(len(page.links), 2)
+        self.assertIn("KeyError: 'unrelated'", page.text)
 
     def test_page_without_matplotlib_and_with_seeds(self):
         self.write("test_seeds.py", FLAKY)

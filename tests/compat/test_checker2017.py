@@ -90,6 +90,12 @@ class TestNumericGradient(Case):
         x = np.array([1e-4, 1e-2, 50.0])
         np.testing.assert_allclose(self.gradient(np.log, x), 1 / x, 1e-4)
 
+    def test_an_infinite_slope_at_the_edge_of_the_domain_is_nan(self):
+        np.testing.assert_allclose(self.gradient(np.sqrt, [0, 1e-8, 4]), [np.nan, 5000, 0.25])
+
+    def test_a_small_element_beside_a_huge_one(self):
+        np.testing.assert_allclose(self.gradient(square, [1e6, 1e-6]), [2e6, 2e-6])
+
     def test_beside_and_on_a_kink(self):
         found = self.gradient(lambda x: np.maximum(x, 0), [-1e-3, 0.0, 1e-3])
         np.testing.assert_allclose(found, [0, 0.5, 1], atol=1e-6)

@@ -2,6 +2,7 @@
 
 import os
 import unittest
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -86,6 +87,15 @@ class TestFlags(Case):
         self.op.backward(square_grad(3))
         with self.fails():
             self.check_grad(["X"], "Out", **{flag: False})
+
+    def test_flags_keep_their_positions_under_a_wrapper(self):
+        original = OpTest.check_output
+        with mock.patch.object(OpTest, "check_output", lambda *arguments: original(*arguments)):
+            self.assertEqual(self.check_output(None, None, None, False, True).status, "passed")
+
+    def test_atol_twice_is_an_error(self):
+        with self.assertRaisesRegex(TypeError, "two values for 'atol'"):
+            self.check_grad("X", "Out", *[None] * 10, 1e-3, atol=1e-4)
 
     def test_eager_flags_switch_the_python_api_off(self):
         self.python_api = np.sqrt
@@ -212,6 +222,15 @@ class TestOtherMethods(Case):
     def setUp(self):
         self.op = self.use_square()
         self.x = self.inputs["X"]
+
+    def test_only_a_check_that_uses_the_reference_reads_it(self):
+        self.reference = self.x * self.x
+        self.check_output_customized(lambda outs: np.testing.assert_allclose(outs[0], self.reference))
+        self.assertEqual(len(self._get_gradient("X", "cpu", "Out")), 1)
+        with self.weak("only one implementation"):
+            self.compare_grad()
+        with self.assertRaisesRegex(TypeError, "reference must be a function"):
+            self.check_output()
 
     def test_customized_gets_the_listed_outputs_sorted_by_length(self):
         self.use(lambda x: (x, x[:2], x.sum(), x[:1]), outputs=["A", "B", "C", "D"])

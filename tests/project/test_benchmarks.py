@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import unittest
 from pathlib import Path
 
@@ -37,6 +38,26 @@ class TestBenchmarks(unittest.TestCase):
     @needs("jax")
     def test_jax(self):
         self.assert_tells_right_from_wrong(PEERS["jax"])
+
+    @slow
+    def test_a_record_shows_what_changed(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        before, after = Path(folder.name, "before"), Path(folder.name, "after")
+
+        def status(*arguments):
+            command = [sys.executable, "-m", "benchmarks.record", *arguments]
+            return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True).returncode
+
+        self.assertEqual(status("write", before, "--sources=zoo", "--seeds=0", "--only=all_tied"), 0)
+        text = before.read_text()
+        for changed, due in (
+            (text, [0, 0]),
+            (text.replace('"calls": ', '"calls": 1', 1), [0, 1]),
+            (text.replace('"passed"', '"failed"', 1), [1, 1]),
+        ):
+            after.write_text(changed)
+            self.assertEqual([status("diff", before, after, *exact) for exact in ([], ["--exact"])], due)
 
     @slow
     def test_speed(self):

@@ -1,4 +1,4 @@
-"""Marks for the tests that `make test` leaves to `make test-all`: slow ones, and those that need a framework."""
+"""Marks for the tests that `make test` leaves out: slow ones, and those that need a framework."""
 
 import functools
 import importlib.util
