@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import copysign
 
@@ -39,6 +39,7 @@ class OutputRounding:
     inputs: Arrays
     out: Array
     stream: Stream
+    mirrored: str | None = None  # the input whose jitter has the other sign
 
     def settle(self, given: DType | None) -> tuple[Array, str | None, str | None]:
         """The entries that stay wrong, a note for that failure, and a weakness for a pass.
@@ -77,7 +78,12 @@ class OutputRounding:
         hidden = wide is FP64 < judge.precision and same_bits(base, base.astype(FLOAT32).astype(FLOAT64))
         for precision in (wide, FP32)[: 1 + hidden] if dtypes.is_floating(judge.packing.dtypes[0]) else ():
             for _ in range(JITTERS):
-                yield judge.conditioning(self._smooth_part, base, precision, natural, self.stream.salt())
+                salt = self.stream.salt()
+                yield judge.conditioning(self._smooth_part, base, precision, natural, salt)
+            # The jitters of x and y may cancel in x - y every time, but not once one of them is mirrored.
+            for name in list(data)[:JITTERS] if len(data) > 1 else ():
+                run = replace(self, mirrored=name)._smooth_part
+                yield judge.conditioning(run, base, precision, natural, salt)
         for _ in range(JITTERS if wide < judge.precision else 0):
             yield self._across_jumps()
 
@@ -116,7 +122,8 @@ class OutputRounding:
         # Each input by itself, so that x - y moves even where rounding has made the two equal.
         inputs: Arrays = {}
         for i, (name, array) in enumerate(self.inputs.items()):
-            inputs.update(jittered_inputs({name: array}, self.sample.exact, (), level, salt + i))
+            signed = -level if name == self.mirrored else level
+            inputs.update(jittered_inputs({name: array}, self.sample.exact, (), signed, salt + i))
         return self._run(inputs)
 
     def _smooth_part(self, level: float, salt: int) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import importlib.util
 import os
 import shlex
@@ -28,15 +29,9 @@ class Selection:
     keywords: tuple[str, ...]
 
     @classmethod
-    def read(
-        cls,
-        targets: Sequence[str],
-        start: str | None,
-        pattern: str | None,
-        top: str | None,
-        keywords: Sequence[str],
-    ) -> Selection:
-        targets = list(targets)
+    def read(cls, arguments: argparse.Namespace) -> Selection:
+        targets, keywords = list(arguments.targets), arguments.keywords or ()
+        start, pattern, top = arguments.start_directory, arguments.pattern, arguments.top_level_directory
         discover = targets[:1] == ["discover"]
         targets = targets[discover:]
         if targets and (discover or _is_discovery(targets)):

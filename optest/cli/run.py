@@ -42,12 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("targets", nargs="*", metavar="TEST", help="a folder, file, module, class or method to run")
     add("--seeds", type=_count, metavar="N", help="run under N seeds, and sort the tests by when they fail")
-    add(
-        "--html",
-        type=Path,
-        metavar="FILE",
-        help="write the table and the failures as one self-contained page",
-    )
+    add("--html", type=Path, metavar="FILE", help="write the table and failures as one self-contained page")
     add = parser.add_argument_group("as in unittest").add_argument
     add("-s", "--start-directory", metavar="DIR", help="where discovery starts (default: .)")
     add("-p", "--pattern", help=f"the names of test files (default: {DEFAULT_PATTERN})")
@@ -64,13 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    selection = Selection.read(
-        arguments.targets,
-        arguments.start_directory,
-        arguments.pattern,
-        arguments.top_level_directory,
-        arguments.keywords or (),
-    )
+    selection = Selection.read(arguments)
     # Both are settled first: a test may change folder, and a long run must not be lost to a typo.
     html = arguments.html and _writable(arguments.html)
     try:

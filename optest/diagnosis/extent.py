@@ -45,12 +45,9 @@ def sampled_extent(errors: Errors, region: Region | None, sample: Array) -> str:
         basis = f"estimated from a sample of {seen:,}"
     else:
         share = f"at least {errors.count:,} of"
-        unresolved = 2 * unclear >= seen
-        basis = (
-            "differences cannot judge the others one by one"
-            if unresolved
-            else f"a sample of {seen - unclear:,} others had none"
-        )
+        basis = f"a sample of {seen - unclear:,} others had none"
+        if 2 * unclear >= seen:
+            basis = "differences cannot judge the others one by one"
     if region is None:
         return f"{share} {size:,} elements ({basis})"
     return f"only {region.text}: {share} its {int(region.mask.sum()):,} elements ({basis})"

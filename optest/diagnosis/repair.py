@@ -85,6 +85,5 @@ def check(experiment: Experiment, trial: Trial) -> Result:
     kernel = Kernel(runner.kernel.name, forward, backward, dtypes=(), contiguous=True, in_place=True)
     outputs = tuple(trial.observe(experiment.point.outs)) if trial.observe else experiment.flat.y.names
     options = GradOptions((name,), outputs, tolerance.relative or None, tolerance.absolute or None)
-    return check_gradient(
-        replace(runner.sample, inputs=start, seed=experiment.stream.salt()), kernel, options
-    )
+    sample = replace(runner.sample, inputs=start, seed=experiment.stream.salt())
+    return check_gradient(sample, kernel, options)

@@ -1,34 +1,12 @@
 """The built-in ops, one module a family."""
 
+from importlib import import_module
+from pkgutil import iter_modules
 from types import MappingProxyType
 
 from optest.core.op import Op
-from optest.ops import (
-    activation,
-    attention,
-    casting,
-    conv,
-    dropout,
-    elementwise,
-    gathering,
-    joining,
-    linalg,
-    loss,
-    norm,
-    pool,
-    reduction,
-    scan,
-    scattering,
-    search,
-    shape,
-    softmax,
-    unary,
-)
 
-_FAMILIES = (
-    *(activation, attention, casting, conv, dropout, elementwise, gathering, joining, linalg, loss),
-    *(norm, pool, reduction, scan, scattering, search, shape, softmax, unary),
-)
+_FAMILIES = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
 BUILTINS = MappingProxyType(
     {op.name: op for family in _FAMILIES for op in vars(family).values() if isinstance(op, Op)}
 )

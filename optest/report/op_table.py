@@ -72,12 +72,8 @@ def _summary(op: Op) -> str:
 
 
 def _attrs(op: Op) -> list[str]:
-    attrs = [
-        name
-        if default is REQUIRED
-        else f"{name}={list(default) if isinstance(default, tuple) else default!r}"
-        for name, default in op.parameters.attrs.items()
-    ]
+    defaults = {name: list(v) if isinstance(v, tuple) else v for name, v in op.parameters.attrs.items()}
+    attrs = [name if default is REQUIRED else f"{name}={default!r}" for name, default in defaults.items()]
     return attrs + ["**attrs"] * op.parameters.any_attr
 
 

@@ -190,10 +190,13 @@ class TestTolerance(Case):
             self.check_output()
 
     def test_inputs_that_the_test_itself_rounded_to_equal_values(self):
-        x, y = 10 + uniform(500), 10 + uniform(500)
+        x, y = 10 + uniform(200_000), 10 + uniform(200_000)
         self.use(np.subtract, inputs="XY")
         self.inputs, self.outputs = {"X": x.astype("bfloat16"), "Y": y.astype("bfloat16")}, {"Out": x - y}
         self.assertEqual(self.check_output().status, "passed")
+        self.outputs = {"Out": 1.3 * (x - y)}
+        with self.fails():
+            self.check_output()
 
     def test_float32_inside_whatever_it_is_given(self):
         self.dtype, self.inputs, self.reference = "float32", {"X": uniform(500)}, lambda x: np.sin(1000 * x)

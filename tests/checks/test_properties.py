@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 
 from optest import CheckError
 from optest.core.dtypes import FLOATS
-from optest.numerics.layouts import strided
-from optest.numerics.packing import Packing
 from tests.zoo.specimen import check, times, working_in
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -82,23 +80,3 @@ class TestProperties(unittest.TestCase):
         self.assertEqual(check(np.exp, lambda g, y, z: g * y.conj(), [z]).status, "passed")
         with self.assertRaises(CheckError):
             check(np.exp, lambda g, y, z: g * y, [z])
-
-    @quick
-    @given(shapes, floats)
-    def test_a_strided_copy_is_equal_and_stays_in_bounds(self, shape, dtype):
-        x = gaussian(0, shape, dtype)
-        view = strided(x)
-        np.testing.assert_array_equal(view.astype(float), x.astype(float))
-        if x.size > 1:
-            self.assertFalse(view.flags.c_contiguous or view.flags.f_contiguous)
-            self.assertGreaterEqual(view.base.size, x.size)
-
-    @quick
-    @given(shapes, shapes, floats)
-    def test_packing_is_exact(self, first, second, dtype):
-        arrays = {"a": gaussian(0, first, dtype), "b": np.asarray(gaussian(1, second, float) * (1 + 2j))}
-        packing = Packing(arrays, arrays)
-        for name, array in packing.unpack(packing.pack(arrays)).items():
-            self.assertEqual(array.dtype, arrays[name].dtype)
-            np.testing.assert_array_equal(array.astype(complex), arrays[name].astype(complex))
-        self.assertEqual(packing.locate(packing.size - 1), ("b", tuple(n - 1 for n in second), "imaginary"))

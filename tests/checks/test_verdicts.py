@@ -7,20 +7,23 @@ from parameterized import parameterized
 from tests.support.markers import RUNS_SLOW
 from tests.zoo import SPECIMENS, trials
 
-# A wrong kernel costs a search and a diagnosis, so `make test` tries it in the first of its dtypes only.
+# `make test` tries each kernel in the first of its dtypes only.
 FIRST = {trial.name: trial.dtype for trial in reversed(list(trials(SPECIMENS)))}
 TRIALS = [(f"{trial.name}_{trial.dtype}", trial) for trial in trials(SPECIMENS)]
-# Forward rounds to 16 bits in a float32 test: right, but not shown sharply.
+# Forward rounds to 16 bits in a float32 test: right, but only coarsely checked.
 WEAK = {"half_inside_plain_float32"}
 
 
 class TestVerdicts(unittest.TestCase):
     @parameterized.expand([(name, trial) for name, trial in TRIALS if not trial.is_wrong])
     def test_right(self, name, trial):
-        self.assertEqual(trial.verdict(), "weak" if name in WEAK else "passed")
+        self.assert_verdict(trial, "weak" if name in WEAK else "passed")
 
     @parameterized.expand([(name, trial) for name, trial in TRIALS if trial.is_wrong])
     def test_wrong(self, _, trial):
+        self.assert_verdict(trial, "failed")
+
+    def assert_verdict(self, trial, due):
         if not RUNS_SLOW and trial.dtype != FIRST[trial.name]:
             self.skipTest("slow")
-        self.assertEqual(trial.verdict(), "failed")
+        self.assertEqual(trial.verdict(), due)

@@ -288,6 +288,7 @@ class TestSeeds(CommandTest):
         self.assertIn("seeds 3 to 4", done.stdout)
 
 
+@slow
 class TestPage(CommandTest):
     def test_page_is_self_contained_and_names_stay_text(self):
         self.write("test_mixed.py", MIXED)

@@ -14,7 +14,7 @@ from optest.core.precision import precision_of
 from optest.ops import BUILTINS
 from tests.ops.table import NO_GRADIENT, StrictTest, has_gradient, runs
 from tests.ops.test_catalogue import CASES
-from tests.support.markers import slow
+from tests.support.markers import RUNS_SLOW, slow
 
 OPS = BUILTINS
 DECOMPOSED = ["gelu", "layer_norm", "log_softmax", "reduce_mean", "rms_norm", "silu", "softmax"]
@@ -63,6 +63,8 @@ class TestEveryRule(RuleTest):
 
     @expand(run for run in RUNS if has_gradient(*run[1:]))
     def test_gradient(self, _, case, dtype):
+        if dtype != "float64" and not RUNS_SLOW:
+            self.skipTest("slow")
         self.check_grad(case.checked(), self.use(case, dtype), only_check_prim=True, ties="strict")
 
     @expand(
@@ -71,6 +73,7 @@ class TestEveryRule(RuleTest):
         if run[2] in ("float64", "complex128") or run[1].op in DECOMPOSED
         if has_gradient(*run[1:])
     )
+    @slow
     def test_second_order(self, _, case, dtype):
         self.check_double_grad(case.checked(), self.use(case, dtype))
 

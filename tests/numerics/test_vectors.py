@@ -59,7 +59,9 @@ class TestLayouts(Quiet):
     def test_a_strided_copy_has_the_same_values_in_other_places(self, spec):
         array = filled(*spec)
         self.assertTrue(same_bits(strided(array), array))
-        self.assertEqual(strided(array).flags.c_contiguous, array.size <= 1)
+        if array.size > 1:
+            self.assertFalse(strided(array).flags.forc)
+            self.assertGreaterEqual(strided(array).base.size, array.size)
 
     def test_bits_are_compared_to_the_last_element(self):
         array = np.full((300, 300), np.nan)

@@ -45,11 +45,8 @@ def put_rule(
 ) -> Any:
     origin = (0,) * value.ndim
     # A value of the index's rank may be larger than the index.
-    part = (
-        window(value, origin, tuple(map(min, value.shape, index.shape)))
-        if value.ndim == index.ndim
-        else value
-    )
+    shape = tuple(map(min, value.shape, index.shape))
+    part = window(value, origin, shape) if value.ndim == index.ndim else value
     places, put = _Places(index, Axis), prim.expand_v2(prim.astype(part, x.dtype), shape=index.shape)
     unwritten = places.combined("add", prim.constant(np.zeros(x.shape, np.int64)), 1) == 0
     stays = unwritten | bool(Include_self and Reduce != "assign")
