@@ -7,7 +7,8 @@ from parameterized import parameterized
 from tests.support.markers import RUNS_SLOW
 from tests.zoo import SPECIMENS, trials
 
-# `make test` tries each kernel in the first of its dtypes only.
+# `make test` tries each kernel in the first of its dtypes only, and none with more elements than this.
+LARGE = 10_000
 FIRST = {trial.name: trial.dtype for trial in reversed(list(trials(SPECIMENS)))}
 TRIALS = [(f"{trial.name}_{trial.dtype}", trial) for trial in trials(SPECIMENS)]
 # Forward rounds to 16 bits in a float32 test: right, but only coarsely checked.
@@ -24,6 +25,8 @@ class TestVerdicts(unittest.TestCase):
         self.assert_verdict(trial, "failed")
 
     def assert_verdict(self, trial, due):
-        if not RUNS_SLOW and trial.dtype != FIRST[trial.name]:
+        if not RUNS_SLOW and (
+            trial.dtype != FIRST[trial.name] or sum(x.size for x in trial.inputs(0)) > LARGE
+        ):
             self.skipTest("slow")
         self.assertEqual(trial.verdict(), due)

@@ -188,6 +188,7 @@ class TestUsage(CommandTest):
         self.assertNotIn("Traceback", error)
 
 
+@slow
 class TestOps(CommandTest):
     def test_list(self):
         names = [line.split()[0] for line in self.optest("ops").stdout.splitlines()]

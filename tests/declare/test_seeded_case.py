@@ -9,6 +9,7 @@ import numpy as np
 
 from optest import GradientChecker, OpTest
 from tests.support.cases import Case, Project, problems, run_cases, uniform
+from tests.support.markers import slow
 
 
 def draw():
@@ -143,6 +144,7 @@ PRINTING = """
 """
 
 
+@slow
 class TestRunners(unittest.TestCase):
     def test_same_data_under_unittest_and_pytest(self):
         project = Project(self, {"test_one.py": PRINTING, "deep/test_two.py": PRINTING})
