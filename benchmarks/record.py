@@ -86,7 +86,7 @@ def write(options):
     with open(options.file, "w", buffering=1) as file:
         for source in options.sources:
             for seed in options.seeds:
-                with mock.patch.dict(os.environ, OPTEST_SEED=str(seed)):
+                with mock.patch.dict(os.environ, OPTEST_SEED=str(seed), OPTEST_SLOW_TESTS="1"):
                     for name, check in SOURCES[source](seed):
                         for number, row in enumerate(rows_of(check) if options.only in name else ()):
                             print(json.dumps([f"{source} {name} seed {seed} #{number}", row]), file=file)
