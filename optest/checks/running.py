@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel, Sample
-from optest.core.result import CheckName, Failed, Failure, Result, extended
+from optest.core.result import CheckName, Failed, Failure, Result
 from optest.core.runner import Runner
 
 
@@ -27,4 +27,5 @@ def run_check(
             result = replace(result, failure=failed.failure)
         except ContractError as error:
             result = replace(result, failure=Failure("contract", str(error), error.tensor))
-    return extended(replace(result, calls=result.calls + runner.calls), dtypes=(d.name for d in runner.ran))
+    ran = tuple(dict.fromkeys(dtype.name for dtype in runner.ran))
+    return replace(result, calls=result.calls + runner.calls, dtypes=ran)

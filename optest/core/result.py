@@ -80,6 +80,9 @@ class Result:
 
 def extended(result: Result, **items: Iterable[str | None]) -> Result:
     """``result`` with more items in some of its tuples. Repeats and ``None`` are left out."""
-    joined = {name: (*getattr(result, name), *filter(None, new)) for name, new in items.items()}
-    distinct: dict[str, Any] = {name: tuple(dict.fromkeys(values)) for name, values in joined.items()}
-    return replace(result, **distinct)
+    changed: dict[str, Any] = {}
+    for name, new in items.items():
+        old = getattr(result, name)
+        if (joined := tuple(dict.fromkeys((*old, *filter(None, new))))) != old:
+            changed[name] = joined
+    return replace(result, **changed) if changed else result

@@ -18,6 +18,7 @@ from optest.core.precision import FP32, FP64, Precision, precision_of
 from optest.core.seeding import GeneratorStates
 
 T = TypeVar("T")
+_NUMERIC = (np.ndarray, np.generic, int, float, complex)
 
 
 class OutOfCalls(BaseException):
@@ -163,8 +164,10 @@ def _annotate(error: Exception, note: str) -> None:
 
 
 def _as_array(value: Any, what: str) -> Array:
+    if type(value) is np.ndarray and value.dtype in dtypes.FLOATS:  # nearly every call's case
+        return value
     found = type(value).__name__
-    if isinstance(value, np.ndarray | np.generic | int | float | complex):
+    if isinstance(value, _NUMERIC):
         array = np.asarray(value)
         if (dtype := dtypes.native(array.dtype)) in dtypes.KNOWN:
             return array.astype(dtype, copy=False)

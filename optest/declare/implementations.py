@@ -78,8 +78,8 @@ def with_kernels(plan: Plan, call: Call, selection: Selection) -> Plan:
         weaknesses.append(f"no kernel ran on {selection.device}: the NumPy kernel stood in for it")
     if not kernels:
         raise ValueError(_nothing_ran(op.name, selection.device, not_run))
-    plan = replace(plan, own=own, rule_alone=only_rule, weaknesses=(*plan.weaknesses, *weaknesses))
-    return replace(plan, kernels=tuple(kernels), not_run=tuple(not_run))
+    noted, ready, reasons = (*plan.weaknesses, *weaknesses), tuple(kernels), tuple(not_run)
+    return replace(plan, kernels=ready, own=own, rule_alone=only_rule, not_run=reasons, weaknesses=noted)
 
 
 _Candidate = tuple[str, str, tuple[DType, ...] | None, Callable[[], str | None], Callable[[], Kernel]]

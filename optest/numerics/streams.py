@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -29,8 +29,12 @@ class Stream:
     """The checker's own source of random numbers."""
 
     def __init__(self, seed: int | str) -> None:
-        self._seed, self._random = seed, random.Random(seed)
+        self._seed = seed
         self._stages: dict[str, Stream] = {}
+
+    @cached_property
+    def _random(self) -> random.Random:
+        return random.Random(self._seed)
 
     def of(self, stage: str) -> Stream:
         """A stage's own stream: one more draw from it changes nothing that another stage draws."""

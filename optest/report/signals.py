@@ -97,6 +97,8 @@ def _warn(warning: WeakCheckWarning) -> None:
 
 def _summary(results: Sequence[Result]) -> Result:
     ran = [result for result in results if not result.not_run] or list(results)
+    if len(results) == 1:
+        return replace(results[0], implementations=tuple(results))
     total = replace(
         ran[0],
         implementation=", ".join(result.implementation for result in ran),
