@@ -24,6 +24,7 @@ def shared_maximum_grad(g, y, x):
     return g[:, None] * top / row_sum(top)
 
 
+@slow
 class TestCalls(unittest.TestCase):
     @parameterized.expand(
         [

@@ -10,6 +10,7 @@ from hypothesis.extra.numpy import array_shapes
 from parameterized import parameterized
 
 from optest import CheckError, OpTest, WeakCheckWarning, register_op
+from tests.support.markers import slow
 
 FLOATS = ["float64", "float32", "float16", "bfloat16"]
 
@@ -108,6 +109,7 @@ class EdgeTest(OpTest):
         return str(caught.exception).splitlines()[0]
 
 
+@slow
 class TestVerdicts(EdgeTest):
     @parameterized.expand(CARELESS)
     def test_fault_that_only_a_variation_shows(self, _, make, dtype, variation):

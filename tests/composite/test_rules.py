@@ -128,6 +128,7 @@ class TestReduceMax(RuleTest):
             self.check_grad(["X"], "Out", only_check_prim=True)
 
 
+@slow
 class TestShapes(RuleTest):
     @quick
     @given(st.sampled_from(["reduce_sum", "reduce_mean", "reduce_max"]), st.sampled_from(NAMES), st.data())

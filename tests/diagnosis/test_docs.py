@@ -5,6 +5,7 @@ import unittest
 from pathlib import Path
 
 from tests.support.cases import Project
+from tests.support.markers import slow
 
 PAGE = Path(__file__).parents[2] / "docs" / "failures.md"
 NUMBER = re.compile(r"-?\d[\d.]*(e[-+]\d+)?")
@@ -28,6 +29,7 @@ def settled(message):
     ]
 
 
+@slow
 class TestPage(unittest.TestCase):
     maxDiff = None
 

@@ -4,6 +4,7 @@ import numpy as np
 from parameterized import parameterized
 
 from tests.ops.table import StrictTest
+from tests.support.markers import slow
 
 FLOATS = ["float64", "float32", "float16", "bfloat16"]
 
@@ -12,6 +13,7 @@ def uniform(*shape, low=0.1, high=1.0):
     return np.random.uniform(low, high, shape).astype(np.float32)
 
 
+@slow
 class TestClassics(StrictTest):
     def check(self, op, inputs, reference, checked=("X",), output="Out", **options):
         self.op_type, self.inputs, self.reference = op, inputs, reference

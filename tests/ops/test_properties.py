@@ -7,6 +7,7 @@ from hypothesis.extra import numpy as shapes
 
 from tests.ops import test_layers, test_movement, test_pointwise, test_reductions
 from tests.ops.table import StrictTest
+from tests.support.markers import slow
 
 REFERENCES = {
     **test_pointwise.REFERENCES,
@@ -24,6 +25,7 @@ def axes(shape):
     return st.integers(-len(shape), len(shape) - 1)
 
 
+@slow
 class TestProperties(StrictTest):
     def check(self, op, dtype, inputs, outputs="Out", **attrs):
         """``inputs`` holds arrays, and the shapes of those to draw and differentiate by."""

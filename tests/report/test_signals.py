@@ -159,6 +159,7 @@ FAILING = (
 )
 
 
+@slow
 class TestTracebacks(unittest.TestCase):
     def output(self, *arguments):
         status, text = Project(self, {"test_it.py": FAILING}).python("-m", *arguments, OPTEST_STRICT="1")
