@@ -49,9 +49,10 @@ class OutputRounding:
         judge = self.judge
         wrong, limit = judge.settle(self._terms(given is not None)), judge.limit
         is_half = given is not None and dtypes.is_floating(given) and precision_of(given).width == "half"
+        if not (wrong.size and is_half):
+            return wrong, None, None
         # If forward matches its own wide run, what is left may be the test's 16-bit arithmetic.
-        matches = (np.abs(judge.actual - self._base) <= limit)[np.isfinite(self._base)].all()
-        if not (wrong.size and is_half and matches):
+        if not (np.abs(judge.actual - self._base) <= limit)[np.isfinite(self._base)].all():
             return wrong, None, None
         advice = f"the expected values are in {given}; compute them in float32 or float64"
         note = f"Forward agrees with its wider run, and {advice} to rule out their rounding."
