@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from optest.core.dtypes import Array, DType
 from optest.core.kernel import Arrays
+from optest.core.op import Framework
 
 Tensors: TypeAlias = dict[str, Any]
 Named: TypeAlias = Callable[[Tensors], Tensors]
@@ -20,7 +21,7 @@ Named: TypeAlias = Callable[[Tensors], Tensors]
 class Adapter(ABC):
     """One framework. Its module is the only one that imports it."""
 
-    name: str
+    name: Framework
     # Tensors take the strides of the arrays that they are made from.
     keeps_strides = False
     # Tensors can be overwritten, say whether they want a gradient, and have an identity.
@@ -102,7 +103,7 @@ class Adapter(ABC):
 
 
 @cache
-def adapter_for(framework: str) -> Adapter:
+def adapter_for(framework: Framework) -> Adapter:
     """Import ``framework`` and give its adapter."""
     adapter: Adapter = importlib.import_module(f"optest.backends.{framework}_adapter").ADAPTER
     return adapter

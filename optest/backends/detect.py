@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from optest.core.op import FRAMEWORKS, Op
+from optest.core.op import FRAMEWORKS, Framework, Op
 
-_PACKAGES = {name: name for name in FRAMEWORKS} | {"jaxlib": "jax", "scipy": "numpy"}
+_PACKAGES: dict[str, Framework] = {name: name for name in FRAMEWORKS}
+_PACKAGES |= {"jaxlib": "jax", "scipy": "numpy"}
 _DEPTH = 4  # a lambda, the helper that it calls, a class and its method
 
 
-def home_of(value: Any) -> str | None:
+def home_of(value: Any) -> Framework | None:
     """The framework that defines a module, function, class or object."""
     if isinstance(value, Op):
         return "numpy"
@@ -61,7 +62,7 @@ def _is_apply(function: Any) -> bool:
     return isinstance(owner, type) and hasattr(owner, "forward") and function.__name__ == "apply"
 
 
-def framework_of(function: Any) -> str | None:
+def framework_of(function: Any) -> Framework | None:
     """The framework that ``function`` is from, or uses, or that its module imports; None if unclear."""
     if home := home_of(function.__self__ if _is_apply(function) else function):
         return home
@@ -75,7 +76,7 @@ def framework_of(function: Any) -> str | None:
     return frameworks.pop() if len(frameworks) == 1 else None
 
 
-def _used(value: Any, depth: int, names: frozenset[str] = frozenset()) -> Iterator[str]:
+def _used(value: Any, depth: int, names: frozenset[str] = frozenset()) -> Iterator[Framework]:
     """The frameworks of all that ``value`` refers to. ``names`` are attributes that may be read."""
     if home := home_of(value):
         yield home

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from optest.core import dtypes
 from optest.core.allowances import Allowances
 from optest.core.dtypes import Array
 from optest.core.errors import ContractError
-from optest.core.kernel import Arrays, copies
+from optest.core.kernel import Arrays, Direction, copies
 from optest.core.precision import FP32, narrowest, precision_of
 from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import Runner
@@ -41,7 +40,7 @@ class Contract:
     """One kernel call's contract. ``arguments`` are ours; the kernel gets copies."""
 
     runner: Runner
-    direction: Literal["forward", "backward"]
+    direction: Direction
     call: Callable[[Sequence[Arrays], str], Arrays]
     arguments: Sequence[Arrays]
     labels: Sequence[str]  # how to name an array of each group of arguments

@@ -13,10 +13,11 @@ from typing import Any
 from optest.cli.exits import FAILURE, NO_TESTS, SUCCESS
 from optest.compat.adapting import adapted
 from optest.compat.helpers import no_gradient_reason
+from optest.core.result import Status
 from optest.declare.declaration import Declaration
 from optest.report import journal
 from optest.report.html_heat_map import HeatMap, heat_map
-from optest.report.table import FAILED, NOT_RUN, OUTSIDE_CHECKS, Check, Problem, Report
+from optest.report.table import OUTSIDE_CHECKS, Check, Problem, Report
 
 __unittest = True
 
@@ -88,7 +89,7 @@ class Recorder(unittest.TextTestResult):
 
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
         super().addSkip(test, reason)
-        self._declared(test, NOT_RUN, f"skipped: {reason}")
+        self._declared(test, "not run", f"skipped: {reason}")
 
     def problem_of(self, name: str) -> Problem | None:
         """A test's own problem, or that of its class's or module's fixture."""
@@ -116,11 +117,11 @@ class Recorder(unittest.TextTestResult):
         self.report.problems.setdefault(problem.test, problem)
         self.wrong.setdefault(test.id(), problem)
         if not ours:
-            self._declared(test, FAILED)
+            self._declared(test, "failed")
         if not isinstance(test, unittest.TestCase):  # a fixture, for which stopTest is not called
             self._settle(test)
 
-    def _declared(self, test: unittest.TestCase, status: str, reason: str = "") -> None:
+    def _declared(self, test: unittest.TestCase, status: Status, reason: str = "") -> None:
         """Give a place in the table to a test that ended outside a check, if it says which op it is about."""
         op = getattr(test, "op_type", None)
         if op is None:
@@ -135,14 +136,14 @@ class Recorder(unittest.TextTestResult):
     def _settle(self, test: unittest.TestCase | None) -> None:
         test_failed = test is not None and test.id() in self.wrong
         for check, signal in self._checks:
-            self.report.checks[replace(check, expected=check.status == FAILED and not test_failed)] += 1
+            self.report.checks[replace(check, expected=check.status == "failed" and not test_failed)] += 1
             if check.status == "weak":
                 self.report.weaknesses[str(signal)] = None
         self._checks, self._maps = [], []
 
 
 def _reports(error: BaseException, signal: Exception | None) -> bool:
-    """Whether a test ended with a check's signal, or caught it and passed it on."""
+    """Whether a test ended with a check's signal, or caught it and passed it on, as a cause or as text."""
     return signal is not None and (signal in (error, error.__cause__) or str(signal) in str(error))
 
 

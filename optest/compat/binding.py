@@ -12,6 +12,7 @@ import numpy as np
 from optest.backends.adapter import adapter_for
 from optest.compat import spellings
 from optest.core.call import Call
+from optest.core.op import Framework
 
 _P = inspect.Parameter
 _POSITIONAL = (_P.POSITIONAL_ONLY, _P.POSITIONAL_OR_KEYWORD)
@@ -44,7 +45,7 @@ class Binding:
 
 
 def bind(
-    call: Call, signature: inspect.Signature, framework: str, own: bool, given: Collection[str]
+    call: Call, signature: inspect.Signature, framework: Framework, own: bool, given: Collection[str]
 ) -> Binding:
     """``own`` says that the function is the framework's, and not a wrapper written for the op's attrs."""
     return _Binder(call, signature, framework, own).bind(given)
@@ -53,7 +54,7 @@ def bind(
 class _Binder:
     """Each step moves some inputs and attrs to parameters that are still free."""
 
-    def __init__(self, call: Call, signature: inspect.Signature, framework: str, own: bool) -> None:
+    def __init__(self, call: Call, signature: inspect.Signature, framework: Framework, own: bool) -> None:
         self.call, self.framework, self.own = call, framework, own
         self.parameters = list(signature.parameters.values())
         self.free = {p.name: p for p in self.parameters if p.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)}

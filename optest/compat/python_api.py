@@ -17,7 +17,7 @@ from optest.compat.spellings import implied_by_name
 from optest.core.call import Call
 from optest.core.errors import name_list, unknown
 from optest.core.kernel import Kernel
-from optest.core.op import FRAMEWORKS, PYTHON_API, REQUIRED
+from optest.core.op import FRAMEWORKS, PYTHON_API, REQUIRED, Framework
 
 __unittest = True
 
@@ -26,7 +26,11 @@ _INPUTS_ONLY = inspect.Signature([inspect.Parameter("inputs", inspect.Parameter.
 
 
 def python_api_kernel(
-    call: Call, api: Any, out_sig: Sequence[str] | None, framework: str | None, given_attrs: Collection[str]
+    call: Call,
+    api: Any,
+    out_sig: Sequence[str] | None,
+    framework: Framework | None,
+    given_attrs: Collection[str],
 ) -> Kernel:
     """``api`` called eagerly with the inputs and attrs of ``call``. It may give only some of the outputs."""
     if not callable(api):
@@ -47,7 +51,7 @@ def python_api_kernel(
     return bridge.kernel(PYTHON_API, in_place=call.op.in_place or _name(api).endswith("_"))
 
 
-def _framework(api: Any, declared: str | None) -> str:
+def _framework(api: Any, declared: Framework | None) -> Framework:
     if declared is not None and declared not in FRAMEWORKS:
         raise ValueError(unknown("python_api_framework", declared, FRAMEWORKS))
     framework = declared or framework_of(api)
@@ -84,7 +88,9 @@ def _named(call: Call, returns: Sequence[str], returned: Any) -> Tensors:
     return call.named_outputs(by_slot[0] if len(by_slot) == 1 else by_slot, partial=True) | values
 
 
-def _binding(call: Call, api: Any, framework: str, given: Collection[str], outputs: Sequence[str]) -> Binding:
+def _binding(
+    call: Call, api: Any, framework: Framework, given: Collection[str], outputs: Sequence[str]
+) -> Binding:
     """The call of the overload that takes most attrs, among those that lose none that matters."""
     target = api.func if isinstance(api, functools.partial) else api
     own = is_native(target)
@@ -109,7 +115,7 @@ def _binding(call: Call, api: Any, framework: str, given: Collection[str], outpu
     )
 
 
-def _signatures(api: Any, framework: str) -> list[inspect.Signature]:
+def _signatures(api: Any, framework: Framework) -> list[inspect.Signature]:
     signature = signature_of(api) or _INPUTS_ONLY
     if framework != "numpy" and all(
         p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from optest.core.errors import ContractError, unknown
-from optest.core.kernel import Arrays, Kernel, Sample
+from optest.core.kernel import Arrays, Direction, Kernel, Sample
 from optest.core.op import REQUIRED, Function, Op, Parameters
 
 # For each slot: its array's name, its arrays' names if it is a list, or None if it is absent.
@@ -141,7 +141,7 @@ class Call:
                 )
         return parameters.pick(self.attrs)
 
-    def _require_arrays(self, parameters: Parameters, direction: str, leading: tuple[str, ...]) -> None:
+    def _require_arrays(self, parameters: Parameters, direction: Direction, leading: tuple[str, ...]) -> None:
         due = (*leading, *(slot.name for slot in self.op.inputs))
         # With an array left out of the signature, an attr's parameter would be handed one.
         last = parameters.positional[len(due) - 1 : len(due)]

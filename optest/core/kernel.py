@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from optest.core.dtypes import Array, DType, is_floating, with_precision
 
 Arrays: TypeAlias = dict[str, Array]
+Direction: TypeAlias = Literal["forward", "backward"]
 Forward: TypeAlias = Callable[[Arrays], Arrays]
 Backward: TypeAlias = Callable[[Arrays, Arrays, Arrays], dict[str, Array | None]]
 

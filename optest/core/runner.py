@@ -13,7 +13,7 @@ import numpy as np
 from optest.core import dtypes
 from optest.core.dtypes import Array
 from optest.core.errors import ContractError
-from optest.core.kernel import Arrays, Kernel, Sample, copies
+from optest.core.kernel import Arrays, Direction, Kernel, Sample, copies
 from optest.core.precision import FP32, FP64, Precision, precision_of
 from optest.core.seeding import GeneratorStates
 
@@ -134,7 +134,7 @@ class Runner:
 
         return {name: widen(name, array) for name, array in inputs.items()}
 
-    def call(self, direction: str, occasion: str, function: Callable[..., T], *arguments: Arrays) -> T:
+    def call(self, direction: Direction, occasion: str, function: Callable[..., T], *arguments: Arrays) -> T:
         """One call of the kernel's ``function``, whose result is not vetted."""
         if self.budget.spent >= self.budget.limit:
             raise OutOfCalls

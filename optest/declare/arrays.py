@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from optest.core.op import Op, Slot
 from optest.core.precision import precision_of
 from optest.declare.bits import Decode, as_is
 from optest.ops import BUILTINS
+
+Side: TypeAlias = Literal["input", "output"]
 
 
 def bind(
@@ -102,33 +104,33 @@ def user_arrays(values: Any, names: Iterable[str], what: str, decode: Decode = a
     return {str(i): decode("", as_array(value, f"{what}[{i}]")) for i, value in enumerate(listed)}
 
 
-def _by_slot(op: Op, given: Any, slots: Iterable[Slot], kind: str) -> dict[str, Any]:
+def _by_slot(op: Op, given: Any, slots: Iterable[Slot], side: Side) -> dict[str, Any]:
     if not isinstance(given, Mapping):
-        raise TypeError(f"{kind}s must be a dict from slot name to array, not {type(given).__name__}")
+        raise TypeError(f"{side}s must be a dict from slot name to array, not {type(given).__name__}")
     names, found = [slot.name for slot in slots], {}
     for key, value in given.items():
         name = key if key in names else op.aliases.get(key)
         if name not in names:
-            raise ValueError(unknown(f"{kind} slot", key, names, f"of op {op.name!r}"))
+            raise ValueError(unknown(f"{side} slot", key, names, f"of op {op.name!r}"))
         if name in found:
-            raise ValueError(f"{kind} slot {name!r} of op {op.name!r} is given twice, once as {key!r}")
+            raise ValueError(f"{side} slot {name!r} of op {op.name!r} is given twice, once as {key!r}")
         found[name] = value
     return found
 
 
-def _members(slot: Slot, value: Any, kind: str) -> list[tuple[str, Any]] | None:
+def _members(slot: Slot, value: Any, side: Side) -> list[tuple[str, Any]] | None:
     """The named arrays of a list-valued slot, or None for a single array."""
     is_sequence = isinstance(value, list | tuple)
     if is_sequence and value and all(map(_is_pair, value)):
         names = [name for name, _ in value]
         if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"two arrays of the {kind} slot {slot.name!r} are named {twice[0]!r}")
+            raise ValueError(f"two arrays of the {side} slot {slot.name!r} are named {twice[0]!r}")
         return [(name, member) for name, member in value]
     if not slot.is_list:
         return None
     if not is_sequence or _is_pair(value) or any(map(_is_pair, value)):
         raise TypeError(
-            f"{kind} slot {slot.name!r} is a list: give it (name, array) tuples, as in "
+            f"{side} slot {slot.name!r} is a list: give it (name, array) tuples, as in "
             f'[("x0", a), ("x1", b)], not {"a mix of forms" if is_sequence else "a bare array"}'
         )
     return [(f"{slot.name}[{i}]", member) for i, member in enumerate(value)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -28,6 +29,9 @@ KEPT = "@kept"
 STEP, NOISY_STEP = 2.0**-16, 2.0**-6
 # A measured position counts as an element's if it is this near a whole number.
 NEAR = 0.25
+
+# Of the outputs that read one element, the one whose dout arrives.
+Survivor: TypeAlias = Literal["last", "first"]
 
 
 def dropped_output(survey: Survey) -> Cause | None:
@@ -59,8 +63,9 @@ def overwritten(survey: Survey) -> Cause | None:
         return None
     (out,), name, inputs = experiment.flat.y.names, experiment.name, experiment.arguments.inputs
     sources = _sources(experiment, inputs)
-    for which in ("last", "first") if sources is not None else ():
-        assert sources is not None
+    if sources is None:
+        return None
+    for which in get_args(Survivor):
         lost = _losers(sources, which)
         if not (lost.any() and _dead(experiment, {out: lost}) and _right_without(survey, {out: lost})):
             continue
@@ -144,7 +149,7 @@ def _sources(experiment: Experiment, inputs: Arrays) -> Array | None:
     return sources.astype(np.intp) if whole.all() and sources.ndim else None
 
 
-def _losers(sources: Array, which: str) -> Array:
+def _losers(sources: Array, which: Survivor) -> Array:
     line = sources.reshape(-1)
     order = np.arange(line.size)[:: -1 if which == "last" else 1]
     lost = line >= 0
@@ -174,7 +179,7 @@ def _indices(inputs: Arrays) -> list[str]:
     return [name for name in integers if np.unique(inputs[name]).size < inputs[name].size]
 
 
-def _follows_indices(experiment: Experiment, which: str) -> bool:
+def _follows_indices(experiment: Experiment, which: Survivor) -> bool:
     """Whether the same outputs lose when the indices come in another order."""
     (out,), own = experiment.flat.y.names, experiment.arguments
     for shift in (1, -1):

@@ -10,11 +10,12 @@ from html import escape
 from optest.report.html_heat_map import HeatMap, picture
 from optest.report.html_style import STYLE
 from optest.report.table import (
-    FLAKY,
     STATUSES,
     History,
+    HistoryKind,
     Problem,
     Report,
+    Shown,
     cell_text,
     counts_text,
     seeds_text,
@@ -65,7 +66,7 @@ def _section(title: str, parts: Sequence[str]) -> str:
     return "\n".join([f"<section><h2>{title}</h2>", *parts, "</section>"]) if parts else ""
 
 
-def _chip(status: str, text: str, hint: str = "") -> str:
+def _chip(status: Shown, text: str, hint: str = "") -> str:
     title = f' title="{escape(hint)}"' if hint else ""
     return f'<span class="chip {status.replace(" ", "-")}"{title}>{escape(text)}</span>'
 
@@ -82,7 +83,7 @@ def _table(report: Report) -> str:
     return f'<div class="card">{table}</div>'
 
 
-def _cell(cell: Counter[str] | None) -> str:
+def _cell(cell: Counter[Shown] | None) -> str:
     return f"<td>{_chip(worst(cell), cell_text(cell), counts_text(cell))}</td>" if cell else "<td></td>"
 
 
@@ -103,9 +104,9 @@ def _figure(heat: HeatMap) -> str:
     return f"<figure>{image}<figcaption>{escape(heat.caption)}</figcaption></figure>"
 
 
-def _histories(kind: str, histories: Sequence[History]) -> str:
+def _histories(kind: HistoryKind, histories: Sequence[History]) -> str:
     def item(history: History) -> str:
-        seeds = f": wrong for these seeds: {', '.join(map(str, history.wrong))}" if kind == FLAKY else ""
+        seeds = f": wrong for these seeds: {', '.join(map(str, history.wrong))}" if history.is_flaky else ""
         return f"<b>{escape(history.test)}</b>{seeds}<pre>{escape(history.replay)}</pre>"
 
     shown = " open" if any(history.wrong for history in histories) else ""

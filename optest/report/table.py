@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias, get_args
 
 from optest.core.dtypes import KNOWN
 from optest.core.op import OWN_KERNEL
+from optest.core.result import Status
 from optest.report.html_heat_map import HeatMap
 
-FAILED, WEAK, PASSED, EXPECTED, NOT_RUN = "failed", "weak", "passed", "expected failure", "not run"
 # A cell shows the first of these that any of its checks has.
-STATUSES = (FAILED, WEAK, PASSED, EXPECTED, NOT_RUN)
+Shown: TypeAlias = Literal["failed", "weak", "passed", "expected failure", "not run"]
+STATUSES: tuple[Shown, ...] = get_args(Shown)
+# How a test fares under many seeds, the most interesting last.
+HistoryKind: TypeAlias = Literal["always right", "always skipped", "always wrong", "wrong for some seeds"]
 # In the place of an implementation, for a test that raised or was skipped outside a check's verdict.
 OUTSIDE_CHECKS = "(test)"
 # Each takes a fraction of a second to draw and about 20 kB of the page.
 MOST_HEAT_MAPS = 100
-ALWAYS_RIGHT, SKIPPED = "always right", "always skipped"
-ALWAYS_WRONG, FLAKY = "always wrong", "wrong for some seeds"
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,13 @@ class Check:
     op: str
     dtype: str
     implementation: str
-    status: str
+    status: Status
     reason: str = ""  # why it did not run
     expected: bool = False  # it failed in a test that wanted it to
 
     @property
-    def shown(self) -> str:
-        return EXPECTED if self.expected else self.status
+    def shown(self) -> Shown:
+        return "expected failure" if self.expected else self.status
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,14 @@ class History:
     replay: str
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> HistoryKind:
         if self.wrong:
-            return FLAKY if self.right else ALWAYS_WRONG
-        return ALWAYS_RIGHT if self.right else SKIPPED
+            return "wrong for some seeds" if self.right else "always wrong"
+        return "always right" if self.right else "always skipped"
+
+    @property
+    def is_flaky(self) -> bool:
+        return bool(self.right and self.wrong)
 
 
 @dataclass
@@ -89,17 +95,17 @@ class Report:
         seen, known = {check.dtype for check in self.checks}, [dtype.name for dtype in KNOWN]
         return [name for name in known if name in seen] + sorted(seen.difference(known))
 
-    def rows(self) -> dict[tuple[str, str], dict[str, Counter[str]]]:
+    def rows(self) -> dict[tuple[str, str], dict[str, Counter[Shown]]]:
         """For each op and implementation, and then each dtype, how many checks had each status."""
-        rows: dict[tuple[str, str], dict[str, Counter[str]]] = {}
+        rows: dict[tuple[str, str], dict[str, Counter[Shown]]] = {}
         order = sorted(self.checks, key=lambda c: (c.op, c.implementation != OWN_KERNEL, c.implementation))
         for check in order:
             cell = rows.setdefault((check.op, check.implementation), {}).setdefault(check.dtype, Counter())
             cell[check.shown] += self.checks[check]
         return rows
 
-    def totals(self) -> Counter[str]:
-        totals: Counter[str] = Counter()
+    def totals(self) -> Counter[Shown]:
+        totals: Counter[Shown] = Counter()
         for check, count in self.checks.items():
             totals[check.shown] += count
         return totals
@@ -109,27 +115,27 @@ class Report:
         return sorted(
             (f"{check.op} [{check.dtype}, {check.implementation}]", check.reason)
             for check in self.checks
-            if check.status == NOT_RUN
+            if check.status == "not run"
         )
 
-    def sorted_histories(self) -> dict[str, list[History]]:
-        """By kind, the most interesting last."""
-        order = ALWAYS_RIGHT, SKIPPED, ALWAYS_WRONG, FLAKY
-        kinds = {kind: [h for h in self.histories if h.kind == kind] for kind in order}
-        return {kind: found for kind, found in kinds.items() if found or (self.histories and kind != SKIPPED)}
+    def sorted_histories(self) -> dict[HistoryKind, list[History]]:
+        kinds = {kind: [h for h in self.histories if h.kind == kind] for kind in get_args(HistoryKind)}
+        if not kinds["always skipped"]:
+            del kinds["always skipped"]
+        return kinds if self.histories else {}
 
 
-def worst(cell: Counter[str]) -> str:
+def worst(cell: Counter[Shown]) -> Shown:
     return next(status for status in STATUSES if cell[status])
 
 
-def cell_text(cell: Counter[str]) -> str:
+def cell_text(cell: Counter[Shown]) -> str:
     """The worst status, and for a bad one how many of the cell's checks had it."""
     status, total = worst(cell), sum(cell.values())
-    return f"{status} {cell[status]}/{total}" if status in (FAILED, WEAK) and total > 1 else status
+    return f"{status} {cell[status]}/{total}" if status in ("failed", "weak") and total > 1 else status
 
 
-def counts_text(counts: Counter[str]) -> str:
+def counts_text(counts: Counter[Shown]) -> str:
     return ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
 
 

@@ -4,16 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from optest.report.table import (
-    ALWAYS_RIGHT,
-    FLAKY,
-    History,
-    Report,
-    aligned,
-    cell_text,
-    counts_text,
-    seeds_text,
-)
+from optest.report.table import History, Report, aligned, cell_text, counts_text, seeds_text
 
 
 def report_text(report: Report, *, brief: bool = False) -> str:
@@ -26,7 +17,7 @@ def report_text(report: Report, *, brief: bool = False) -> str:
     if report.histories:
         blocks.append(f"Under {seeds_text(report.seeds)}:")
     for kind, histories in report.sorted_histories().items():
-        listed = [] if brief and kind == ALWAYS_RIGHT else histories
+        listed = [] if brief and kind == "always right" else histories
         blocks.append("\n".join([f"{kind}: {len(histories):,}", *(x for h in listed for x in _history(h))]))
     return "\n\n".join(filter(None, blocks))
 
@@ -48,7 +39,7 @@ def _reasons(title: str, reasons: Sequence[tuple[str, str]]) -> str:
 
 def _history(history: History) -> Iterator[str]:
     yield f"  {history.test}"
-    if history.kind == FLAKY:
+    if history.is_flaky:
         yield f"    wrong for these seeds: {', '.join(map(str, history.wrong))}"
     if history.message:
         yield f"    {history.message.splitlines()[0]}"
