@@ -28,8 +28,8 @@ LEAST_SECANT = 2.0**-22
 OTHER_STEPS = 0.7
 # The finest sweep takes no output for noisier than this many times the usual level (empirical).
 USUAL_NOISE = 4
-# A kink whose error is below this share of the slope may well be rounding; its error is then only widened.
-SLIGHT, SLIGHT_WIDENING = 2.0**-18, 8
+# A kink whose error is below this share of the slope may well be rounding, and is not taken for a kink.
+SLIGHT = 2.0**-18
 # At a singularity the residual is this many times the noise, and this share of the change. As a slope, it
 # grows by this ratio with each smaller step (all empirical).
 SINGULAR_NOISE, SINGULAR_SHARE, SINGULAR_GROWTH = 8, 0.01, 1.1
@@ -110,8 +110,7 @@ def column_at(at: Linearization, element: int, steps: list[float], noise: Noise,
     sweep = sweep.of(outputs)
     slopes = best_slopes(sweep, noise.of(outputs))
     slight = slopes.kinked & (slopes.error < SLIGHT * np.abs(slopes.value))
-    error = np.where(slight, SLIGHT_WIDENING * slopes.error, slopes.error)
-    slopes = replace(slopes, error=error, kinked=slopes.kinked & ~slight)
+    slopes = replace(slopes, kinked=slopes.kinked & ~slight)
     return Column(at, element, outputs, sweep, slopes, noise, largest)
 
 

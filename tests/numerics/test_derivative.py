@@ -1,5 +1,7 @@
 """The stages together, and the ones that judge kinks and ties."""
 
+from unittest import mock
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from optest.core.precision import FP32
 from optest.numerics.coverage import Coverage
 from optest.numerics.derivative import check_derivative
 from optest.numerics.dot_test import DotTest
+from optest.numerics.linearization import LARGE
 from optest.numerics.streams import Stream
 from optest.numerics.subgradients import Interval
 from optest.numerics.ties import check_ties
@@ -42,6 +45,17 @@ class TestCheckDerivative(Quiet):
     def test_an_error_that_no_element_shows_fails_along_a_direction(self):
         forward, x = rounded_to(np.float32, lambda x: np.exp(x).sum()), data(100_000)
         self.assertIsInstance(self.refuted(pointwise(forward, lambda x: 1.01 * np.exp(x), x)), DotTest)
+
+    def test_a_direction_that_is_only_just_off_leaves_a_doubt_and_does_not_fail(self):
+        forward, x = rounded_to(np.float32, lambda x: np.exp(x).sum()), data(100_000)
+        _, covered = check_derivative(pointwise(forward, lambda x: 1.0004 * np.exp(x), x))
+        self.assertIn("no element confirms it", covered.doubts[0][1])
+
+    def test_rounded_outputs_start_no_search_in_a_large_array(self):
+        forward = rounded_to(np.float32, lambda x: x + 100)
+        with mock.patch.object(DotTest, "bisect", autospec=True, side_effect=DotTest.bisect) as bisect:
+            check_derivative(pointwise(forward, np.ones_like, data(LARGE + 1), precision=FP32))
+        self.assertEqual(bisect.call_count, 0)
 
     def test_coverage_joins(self):
         joined = Coverage({0: 1e-3, 1: 1e-7}, np.array([1, 2]), 1) | Coverage({0: 1e-6}, np.array([2, 5]), 2)

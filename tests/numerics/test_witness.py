@@ -38,6 +38,10 @@ class TestExamine(Quiet):
     def test_at_an_infinite_slope_any_value_passes(self):
         self.assertEqual(examine(with_slope_at_zero(-7, np.cbrt), 0).status, "kink")
 
+    def test_where_forward_is_undefined_on_both_sides_nothing_agrees(self):
+        forward = lambda x: np.where(x == np.rint(x), x, np.nan)
+        self.assertEqual(examine(pointwise(forward, np.ones_like, np.arange(1.0, 9)), 0).status, "unknown")
+
     def test_nan_is_wrong_where_the_slope_is_finite(self):
         self.assertEqual(examine(with_slope_at_zero(np.nan, np.sin, np.cos), 0).status, "wrong")
 
