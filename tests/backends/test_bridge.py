@@ -1,7 +1,7 @@
 """The crossing between NumPy and each framework, apart from any check."""
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from numpy.testing import assert_allclose, assert_array_equal
@@ -13,6 +13,7 @@ from optest.core.dtypes import BFLOAT16, as_dtype
 from optest.core.errors import ContractError
 from tests.backends.helpers import FLOATS, Strict, gapped, uniform
 from tests.support.markers import needs
+from tests.support.properties import seeded_examples
 
 
 class EveryFramework:
@@ -27,7 +28,7 @@ class EveryFramework:
         assert_array_equal(out.view(np.uint16), bits)
 
     def test_shapes_and_dtypes_survive(self):
-        @settings(derandomize=True, database=None, deadline=None, max_examples=40)
+        @seeded_examples(40)
         @given(
             array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3),
             st.sampled_from([*FLOATS, "complex64", "complex128", "int64", "int32", "bool"]),

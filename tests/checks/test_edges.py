@@ -4,13 +4,14 @@ import random
 import warnings
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from parameterized import parameterized
 
 from optest import CheckError, OpTest, WeakCheckWarning, register_op
 from tests.support.markers import slow
+from tests.support.properties import seeded_examples
 
 FLOATS = ["float64", "float32", "float16", "bfloat16"]
 
@@ -174,7 +175,7 @@ class TestVerdicts(EdgeTest):
         with self.assertRaisesRegex(TypeError, "did you mean 'only_cpu'"):
             self.check_edges(["X"], "Out", cpu_only=True)
 
-    @settings(max_examples=12, derandomize=True, database=None, deadline=None)
+    @seeded_examples(12)
     @given(array_shapes(min_dims=0, max_dims=4, max_side=4), st.sampled_from([*FLOATS, "complex128"]))
     def test_any_shape(self, shape, dtype):
         self.op_type, self.dtype = "square", dtype

@@ -4,15 +4,16 @@ import re
 import unittest
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from optest import CheckError
 from optest.core.dtypes import FLOATS
 from tests.support.markers import RUNS_SLOW
+from tests.support.properties import seeded_examples
 from tests.zoo.specimen import check, times, working_in
 
-quick = settings(derandomize=True, database=None, deadline=None, max_examples=40 if RUNS_SLOW else 10)
+quick = seeded_examples(40 if RUNS_SLOW else 10)
 usual = working_in(None)
 shapes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
 floats, seeds = st.sampled_from(FLOATS), st.integers(0, 2**16)

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from parameterized import parameterized
@@ -15,12 +15,13 @@ from optest.ops import BUILTINS
 from tests.ops.table import NO_GRADIENT, StrictTest, has_gradient, runs
 from tests.ops.test_catalogue import CASES
 from tests.support.markers import RUNS_SLOW, slow
+from tests.support.properties import seeded_examples
 
 OPS = BUILTINS
 DECOMPOSED = ["gelu", "layer_norm", "log_softmax", "reduce_mean", "rms_norm", "silu", "softmax"]
 RUNS = [run for run in runs(CASES) if OPS[run[1].op].forward_rule or OPS[run[1].op].backward_rule]
 NAMES = [dtype.name for dtype in FLOATS]
-quick = settings(max_examples=25, derandomize=True, database=None, deadline=None)
+quick = seeded_examples(25)
 
 
 def expand(selected):

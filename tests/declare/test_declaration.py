@@ -5,13 +5,14 @@ import unittest
 
 import ml_dtypes
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from parameterized import parameterized, parameterized_class
 
 from optest import OpTest, register_op
 from tests.support.cases import FLOATS, Case, square, square_grad, uniform
+from tests.support.properties import seeded_examples
 
 
 @register_op("declaration_swish", inputs=["X"], outputs=["Out"])
@@ -243,7 +244,7 @@ class TestArrayForms(Case):
 
 
 class TestAnyShape(unittest.TestCase):
-    @settings(derandomize=True, database=None, deadline=None, max_examples=25)
+    @seeded_examples(25)
     @given(array_shapes(min_dims=0, max_dims=4, max_side=4), st.sampled_from(FLOATS))
     def test_both_verdicts(self, shape, dtype):
         test = Case()

@@ -4,7 +4,7 @@ import random
 from unittest import mock
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from parameterized import parameterized
@@ -17,6 +17,7 @@ from optest.diagnosis.inquiry import MOST_CALLS
 from optest.report.text import failure_text
 from tests.diagnosis.helpers import Diagnosed, changed, rows, sin_grad, softmax
 from tests.support.markers import slow
+from tests.support.properties import seeded_examples
 
 SHAPE = (8, 8)
 BORDER = np.pad(np.zeros((6, 6), bool), 1, constant_values=True)
@@ -131,7 +132,7 @@ class TestCounted(Diagnosed):
         )
         self.assertEqual(failure.extent, "8 of 64 elements, all in row 3, X[3, :]")
 
-    @settings(max_examples=25, derandomize=True, database=None, deadline=None)
+    @seeded_examples(25)
     @given(array_shapes(min_dims=0, max_dims=4, max_side=4), st.integers(0, 2**16))
     def test_count_and_map_in_any_shape(self, shape, seed):
         rng = np.random.default_rng(seed)

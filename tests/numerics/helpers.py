@@ -4,7 +4,6 @@ import unittest
 from dataclasses import dataclass
 
 import numpy as np
-from hypothesis import settings
 
 from optest.core.precision import FP64
 from optest.numerics.coverage import Refuted
@@ -13,8 +12,9 @@ from optest.numerics.function import Function
 from optest.numerics.linearization import Tolerance, linearize
 from optest.numerics.rounding import jittered
 from optest.numerics.streams import COTANGENT, Stream
+from tests.support.properties import seeded_examples
 
-quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
+quick = seeded_examples(25)
 
 
 class Quiet(unittest.TestCase):

@@ -1,13 +1,14 @@
 """Shapes, axes, attrs and dtypes drawn by Hypothesis, against the tables' references."""
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as shapes
 
 from tests.ops import test_layers, test_movement, test_pointwise, test_reductions
 from tests.ops.table import StrictTest
 from tests.support.markers import slow
+from tests.support.properties import seeded_examples
 
 REFERENCES = {
     **test_pointwise.REFERENCES,
@@ -15,7 +16,7 @@ REFERENCES = {
     **test_movement.REFERENCES,
     **test_layers.REFERENCES,
 }
-quick = settings(max_examples=30, derandomize=True, database=None, deadline=None)
+quick = seeded_examples(30)
 DTYPES = st.sampled_from(["float64", "float32", "float16", "bfloat16"])
 SHAPES = shapes.array_shapes(min_dims=1, max_dims=4, max_side=4)
 pairs = lambda low, high: st.lists(st.integers(low, high), min_size=2, max_size=2)

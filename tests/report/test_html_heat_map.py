@@ -3,7 +3,7 @@
 import unittest
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from parameterized import parameterized
@@ -11,6 +11,7 @@ from parameterized import parameterized
 from optest import Result
 from optest.core.result import Failure
 from optest.report.html_heat_map import MOST_COLUMNS, MOST_ROWS, heat_map, picture
+from tests.support.properties import seeded_examples
 
 
 def map_of(errors):
@@ -19,7 +20,7 @@ def map_of(errors):
 
 
 class TestHeatMap(unittest.TestCase):
-    @settings(max_examples=30, derandomize=True, database=None, deadline=None)
+    @seeded_examples(30)
     @given(array_shapes(min_dims=0, max_dims=2, max_side=500), st.integers(0, 10**6))
     def test_one_wrong_element_shows_in_its_place(self, shape, position):
         errors = np.zeros(shape)
