@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from optest.checks.flat import Flat
+from optest.checks.flat import Flat, floating_outputs
 from optest.checks.precision import PrecisionCheck
 from optest.checks.running import run_check
 from optest.core.errors import ContractError
@@ -27,10 +27,12 @@ def compare_gradients(sample: Sample, first: Kernel, second: Kernel, options: Gr
 
 def _compare(other: Kernel, options: GradOptions, runner: Runner, result: Result) -> Result:
     sample, stream = runner.sample, Stream(runner.sample.seed)
-    first = Flat.of(Runner(other, sample, beside=runner), sample.inputs, options.checked, options.outputs)
+    other_runner = Runner(other, sample, beside=runner)
+    other_outs = other_runner.outputs(sample.inputs)
+    wanted = floating_outputs(other_outs, options.outputs, other_runner)
     outs = runner.outputs(sample.inputs)
-    outputs = tuple(name for name in first.y.names if name in outs)
-    first = Flat(first.runner, sample.inputs, first.origin.outs, options.checked, outputs)
+    outputs = tuple(name for name in wanted if name in outs)
+    first = Flat(other_runner, sample.inputs, other_outs, options.checked, outputs)
     second = Flat(runner, sample.inputs, outs, options.checked, outputs)
     result = replace(result, outputs=outputs)
     if (shapes := second.y.shapes) != first.y.shapes:

@@ -74,8 +74,7 @@ class Flat:
     @cached_property
     def working_precision(self) -> Precision:
         """The narrowest of any array that takes part, checked or not: the kernel may work in that."""
-        data = {name: a for name, a in self.inputs.items() if name not in self.runner.sample.exact}
-        return max(self.precision, narrowest(data))
+        return max(self.precision, narrowest(self.runner.sample.without_exact(self.inputs)))
 
     @cached_property
     def function(self) -> Function:

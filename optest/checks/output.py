@@ -122,7 +122,7 @@ class _Forward:
         if expected.dtype.kind == "c" != out.dtype.kind:
             out = out.astype(dtypes.COMPLEX128)
         packing = Packing({name: out}, [name])
-        inputs = {n: a for n, a in sample.inputs.items() if n not in sample.exact}
+        inputs = sample.without_exact(sample.inputs)
         actual, truth = packing.pack({name: out}), packing.pack({name: expected})
         # The test's values are only as good as the dtypes that it computed them from and in.
         precision = narrowest(inputs, {name: out}, *([{name: expected}, sample.originals] if given else []))

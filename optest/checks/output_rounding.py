@@ -72,7 +72,7 @@ class OutputRounding:
         if given and declared:  # the test computed its values before its dtype rounded the inputs
             inputs = {n: declared[n].astype(a.dtype) if n in declared else a for n, a in self.inputs.items()}
             yield Term("input cast", finite(np.abs(self._run(inputs) - self._base)), measured=False)
-        data = {name: array for name, array in self.inputs.items() if name not in self.sample.exact}
+        data = self.sample.without_exact(self.inputs)
         wide = narrowest(data, {self._name: self.out})
         # Forward may compute in float32 whatever it is given, where the finest jitter is lost.
         base, natural = self._base, [self._natural]

@@ -62,6 +62,10 @@ class Sample:
     # The inputs as declared, for those that the test's dtype cast.
     originals: Arrays = field(default_factory=dict)
 
+    def without_exact(self, inputs: Arrays) -> Arrays:
+        """Those of ``inputs`` whose precision a kernel may work in."""
+        return {name: array for name, array in inputs.items() if name not in self.exact}
+
 
 def refusal(supported: tuple[DType, ...] | None, sample: Sample) -> str | None:
     """Why a kernel that takes only ``supported`` may not be handed the test's inputs, if it may not."""

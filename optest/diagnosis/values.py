@@ -22,7 +22,7 @@ from optest.diagnosis.factors import fit_factor
 from optest.diagnosis.rearranging import Move, moves
 from optest.diagnosis.regions import Region, affected, find_region, guides_for
 
-GRADIENT, CONSTANT = "the gradient", "a constant"
+GRADIENT = "the gradient"
 # With too few values to show a pattern, a usual suspect counts only if it matches this closely.
 LONE_MATCH = 1e-3
 # Flags and small integers fall into place by chance, unless this many are wrong.
@@ -32,6 +32,7 @@ LATER_CALLS = (2, 3)
 
 # What a pattern leaves of the error, for any actual and expected values.
 Residual = Callable[[Array, Array], Array]
+Patterns = Iterator[tuple[str, Residual]]
 
 
 @dataclass(frozen=True)
@@ -44,33 +45,42 @@ class Tensor:
 
     def cause(self, lasts: Callable[[Residual], bool] = bool) -> Cause | None:
         """The first pattern that accounts for every element, and that ``lasts``."""
-        errors, patterns = self.errors, self._patterns() if self.errors.finite else ()
-        hold = [pair for pair in patterns if errors.explained(pair[1](errors.actual, errors.expected))]
-        constant = [pair for pair in hold if pair[0].startswith(CONSTANT)]
-        if len(constant) > 1:  # values that are all alike cannot tell a factor from an offset
-            hold = [pair for pair in hold if pair not in constant]
+        errors = self.errors
+        if not errors.finite:
+            return None
+        mask, what = affected(self.label, errors, self.region, bool(errors.right.any()))
+        hold = self._holding(self._zeros_and_moves(mask, what))
+        constants = self._holding(self._constants(mask, what))
+        if len(constants) == 1:  # values that are all alike cannot tell a factor from an offset
+            hold += constants
         return next((Cause(text) for text, residual in hold if attempt(lasts, residual)), None)
 
-    def _patterns(self) -> Iterator[tuple[str, Residual]]:
+    def _holding(self, patterns: Patterns) -> list[tuple[str, Residual]]:
+        actual, expected = self.errors.actual, self.errors.expected
+        return [(text, left) for text, left in patterns if self.errors.explained(left(actual, expected))]
+
+    def _zeros_and_moves(self, mask: Array, what: str) -> Patterns:
         errors, floating = self.errors, dtypes.is_floating(self.dtype)
-        mask, what = affected(self.label, errors, self.region, bool(errors.right.any()))
         # A wrong index or flag is 0 as easily as anything else.
         if not errors.actual[errors.wrong].any() and (floating or errors.varied):
             yield f"a factor of 0: {what} is zero", lambda a, e: np.where(mask & (a == 0), 0, a - e)
         if errors.varied or errors.count >= MANY or (errors.count > 1 and floating):
             yield from ((text, partial(_moved, move)) for text, move in moves(self.label, errors.actual))
+
+    def _constants(self, mask: Array, what: str) -> Patterns:
+        errors, floating = self.errors, dtypes.is_floating(self.dtype)
         factor = fit_factor(errors, self.arrays, precision_of(self.dtype).eps if floating else 0.0)
         named = floating and factor and factor.name is not None and factor.uncertainty < LONE_MATCH
         if factor and (errors.varied or named):
             ratio = np.where(mask, 1 / factor.value, 1)
             size = factor.times("what it should be")
-            yield f"{CONSTANT} factor: {what} is {size}", lambda a, e: a * ratio - e
+            yield f"a constant factor: {what} is {size}", lambda a, e: a * ratio - e
         if errors.varied:
             gaps = (errors.actual - errors.expected)[errors.wrong].real
             middle = float(np.median(gaps))
             offset = number(middle, float(np.median(np.abs(gaps - middle))) + abs(middle) / 10**MOST_DIGITS)
             size = f"{abs(offset):.12g} too {'large' if offset > 0 else 'small'}"
-            yield f"{CONSTANT} offset: {what} is {size}", lambda a, e: a - offset * mask - e
+            yield f"a constant offset: {what} is {size}", lambda a, e: a - offset * mask - e
 
 
 def explain_values(failure: Failure, mismatch: Mismatch, dtype: str) -> Failure:

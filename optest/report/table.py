@@ -65,7 +65,7 @@ class History:
 
     @property
     def is_flaky(self) -> bool:
-        return bool(self.right and self.wrong)
+        return self.kind == "wrong for some seeds"
 
 
 @dataclass
