@@ -68,8 +68,8 @@ class Values:
             ours, theirs = finite(narrow.flat.origin.y), finite(widest.flat.origin.y)
             differs = not norm(ours - theirs) <= OTHER_FUNCTION * min(norm(ours), norm(theirs))
             if differs and narrow.gradient_for(narrow.cotangent).any():
-                fresh = replace(self, tolerance=replace(self.tolerance, allowances=Allowances()))
                 for run in runs if self.tolerance.allowances.use("other function") else ():
+                    fresh = replace(self, tolerance=replace(self.tolerance, allowances=Allowances()))
                     with suppress(Failed):
                         if (other := fresh._against(run, result)).weaknesses == result.weaknesses:
                             return extended(other, weaknesses=[NOT_WIDENED], allowances=["other function"])

@@ -265,3 +265,10 @@ class TestAllowances(unittest.TestCase):
     def test_a_plain_kernel_needs_none(self, dtype):
         case = kernel(gaussians((8, 9)), usual(np.tanh), usual(lambda g, y, x: g * (1 - y * y)), dtype)
         self.assertEqual(outcome(case, 0), (0, ()))
+
+    def test_those_of_a_run_that_was_discarded_are_not_named(self):
+        # Each width computes another function. The float32 run needs a subgradient, and then fails.
+        forward = lambda x: {8: np.sin(x), 4: np.maximum(x, 0), 2: 2 * x}[x.itemsize]
+        backward = lambda g, y, x: g * (x > 0) if x.itemsize == 4 else 2 * g
+        case = kernel(coarse(200), forward, backward, "float16")
+        self.assertEqual(outcome(case, 0), (1, ("other function",)))
