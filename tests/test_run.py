@@ -147,6 +147,16 @@ class TestCompareGrad(Case):
         with self.weak("not finite"):
             self.compare_grad()
 
+    def test_outputs_that_are_all_nan_compare_nothing(self):
+        self.use(lambda x: x * np.nan, square_grad()).implementation("other")(square).backward(square_grad())
+        with self.weak("no output is finite"):
+            self.compare_grad()
+
+    def test_outputs_of_another_shape_fail(self):
+        attach(self.op, "other", lambda x: square(x).T)
+        with self.fails("the outputs have shapes"):
+            self.compare_grad()
+
     def test_empty_arrays_compare_nothing(self):
         attach(self.op, "other")
         self.inputs = {"X": np.ones(0)}

@@ -11,6 +11,7 @@ from optest.backends.adapter import adapter_for
 from optest.backends.bridge import Bridge
 from optest.core.dtypes import BFLOAT16, as_dtype
 from optest.core.errors import ContractError
+from optest.core.kernel import grad_name
 from tests.backends.helpers import FLOATS, Strict, gapped, uniform
 from tests.support.markers import needs
 from tests.support.properties import seeded_examples
@@ -40,6 +41,13 @@ class EveryFramework:
             self.assertEqual((out.shape, out.dtype, out.tobytes()), (x.shape, x.dtype, x.tobytes()))
 
         run()
+
+    def test_the_backward_as_a_kernel_gives_zeros_for_an_unused_input(self):
+        inputs = {"x": uniform(3), "unused": uniform(2), grad_name("out"): np.ones(3)}
+        backward = self.kernel(lambda x, unused: x * x).second_order(("x", "unused"), ("out",))
+        found = backward.forward(inputs)
+        assert_array_equal(found[grad_name("x")], 2 * uniform(3))
+        assert_array_equal(found[grad_name("unused")], np.zeros(2))
 
     def test_gradient_of_each_floating_input(self):
         x, y, dout = uniform(3, 4), uniform(3, 4, seed=1), uniform(3, 4, seed=2)

@@ -35,6 +35,33 @@ class TestNames(Case):
         self.assertTrue(0 < result.resolution <= 1e-6)
 
 
+class TestNothingToDifference(Case):
+    def test_empty_outputs_give_a_zero_gradient(self):
+        self.inputs = {"X": uniform(3)}
+        op = self.use(lambda x: x[:0], lambda dout, out, x: np.zeros_like(x))
+        with self.weak("only the contract"):
+            self.check_grad("X", "Out")
+        op.backward(lambda dout, out, x: np.ones_like(x))
+        with self.fails("not zero, though the outputs are empty"):
+            self.check_grad("X", "Out")
+
+    def test_an_empty_input_beside_others_warns(self):
+        self.use(lambda x, y: np.r_[x, y], lambda dout, out, x, y: (dout.copy(), y.copy()), ["X", "Y"])
+        self.inputs = {"X": uniform(3), "Y": uniform(0)}
+        self.assertEqual(self.check_grad("X", "Out").status, "passed")
+        with self.weak("Y is empty"):
+            self.check_grad(["X", "Y"], "Out")
+
+    def test_an_output_that_overflows_on_the_way_fails(self):
+        self.inputs, self.dtype = {"X": np.r_[uniform(9), 20]}, "float16"
+        backward = lambda dout, out, x: dout / (1 + np.exp(-x))
+        self.use(lambda x: x + np.log1p(np.exp(-x)), backward)
+        self.assertEqual(self.check_grad("X", "Out").status, "passed")
+        self.use(lambda x: np.log1p(np.exp(x)), backward)
+        with self.fails("Out is not finite, though its dtype can hold the result"):
+            self.check_grad("X", "Out")
+
+
 class TestLoosening(Case):
     @parameterized.expand(FLOATS)
     def test_a_tolerance_never_tightens(self, dtype):
