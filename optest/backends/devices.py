@@ -15,10 +15,6 @@ def device_of(place: Any) -> str:
     return f"{kind}:{index}" if index else kind
 
 
-def same_device(a: str, b: str) -> bool:
-    return device_of(a) == device_of(b)
-
-
 def parse_device(device: str) -> tuple[str, int]:
     """The kind of device and its index."""
     match = re.fullmatch(r"(?:place\()?([a-z]\w*)(?::(\d+))?\)?", device.strip().lower())

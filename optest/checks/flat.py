@@ -63,14 +63,6 @@ class Flat:
         self.origin = FlatPoint(self, self.x.pack(inputs, copy=False), self.y.pack(outs, copy=False), outs)
         self.precision = narrowest({n: inputs[n] for n in checked}, {n: outs[n] for n in outputs})
 
-    @classmethod
-    def of(
-        cls, runner: Runner, inputs: Arrays, checked: tuple[str, ...], outputs: tuple[str, ...] | None
-    ) -> Flat:
-        """From one forward call. ``outputs`` are named as a test names them."""
-        outs = runner.outputs(inputs)
-        return cls(runner, inputs, outs, checked, floating_outputs(outs, outputs, runner))
-
     @cached_property
     def working_precision(self) -> Precision:
         """The narrowest of any array that takes part, checked or not: the kernel may work in that."""

@@ -56,8 +56,7 @@ def _contract(runner: Runner, options: GradOptions, stream: Stream, result: Resu
     outputs = floating_outputs(outs, options.outputs, runner)
     flat = Flat(runner, runner.sample.inputs, outs, options.checked, outputs)
     if options.exhaustive:
-        advice = "The default check covers every element in dozens of calls; use that, or smaller inputs"
-        require_affordable("exhaustive=True", CALLS_AN_ELEMENT * flat.x.size, seconds, advice)
+        require_affordable("exhaustive=True", CALLS_AN_ELEMENT * flat.x.size, seconds)
     drawn = flat.drawn_cotangent(stream.of("cotangent"))
     cotangent = flat.origin.defined_part(drawn)
     douts = flat.origin.douts(cotangent)

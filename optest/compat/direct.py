@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from optest.checks.contract import forward_contract
 from optest.checks.expected_gradient import mean_cotangent, user_cotangent
-from optest.checks.flat import Flat
+from optest.checks.flat import Flat, floating_outputs
 from optest.checks.running import run_check
 from optest.core.dtypes import Array
 from optest.core.errors import CheckError, ContractError
@@ -49,12 +50,10 @@ def numeric_gradient(sample: Sample, kernel: Kernel, options: GradOptions) -> Ar
     assert options.delta
     start = time.perf_counter()
     with _flat(sample, kernel, options) as flat:
-        advice = "check_grad covers every element in dozens of calls; use that, or smaller inputs"
         require_affordable(
-            "get_numeric_gradient", CALLS_AN_ELEMENT * flat.x.size, time.perf_counter() - start, advice
+            "get_numeric_gradient", CALLS_AN_ELEMENT * flat.x.size, time.perf_counter() - start
         )
-        runner, checked = flat.runner, options.checked
-        wider = runner.wider(lambda inputs: Flat.of(runner, inputs, checked, options.outputs), checked)
+        wider = flat.runner.wider(partial(_flat_at, flat.runner, options), options.checked)
         _, flat = next(wider, (None, flat))
         # The sum of a complex output counts by its real part.
         ones = flat.y.pack({name: np.array(1.0) for name in flat.y.names})
@@ -64,13 +63,18 @@ def numeric_gradient(sample: Sample, kernel: Kernel, options: GradOptions) -> Ar
         slopes = [
             numeric_slope(at, i, options.delta) for i in counted(f"differencing {sample.op}", flat.x.size)
         ]
-    return flat.x.views(np.array(slopes, np.float64))[checked[0]]
+    return flat.x.views(np.array(slopes, np.float64))[options.checked[0]]
 
 
 @contextmanager
 def _flat(sample: Sample, kernel: Kernel, options: GradOptions) -> Iterator[Flat]:
     try:
         with Runner(kernel, sample) as runner:
-            yield Flat.of(runner, sample.inputs, options.checked, options.outputs)
+            yield _flat_at(runner, options, sample.inputs)
     except ContractError as error:
         raise CheckError(f"{sample.op} [{sample.dtype}]: {error}") from None
+
+
+def _flat_at(runner: Runner, options: GradOptions, inputs: Arrays) -> Flat:
+    outs = runner.outputs(inputs)
+    return Flat(runner, inputs, outs, options.checked, floating_outputs(outs, options.outputs, runner))

@@ -12,7 +12,7 @@ MAX_CALLS = 200_000
 QUIET_SECONDS, REFRESH_SECONDS = 2.0, 0.2
 
 
-def require_affordable(what: str, calls: int, seconds_a_call: float, alternative: str) -> None:
+def require_affordable(what: str, calls: int, seconds_a_call: float) -> None:
     text = os.environ.get("OPTEST_MAX_CALLS", "").strip() or str(MAX_CALLS)
     try:
         limit = float(text)
@@ -23,7 +23,8 @@ def require_affordable(what: str, calls: int, seconds_a_call: float, alternative
     if calls > limit:
         raise ValueError(
             f"{what} would take about {calls:,} kernel calls ({_duration(calls * seconds_a_call)}), over the "
-            f"limit of {limit:,.0f}. {alternative}, or raise the limit with OPTEST_MAX_CALLS={calls}."
+            f"limit of {limit:,.0f}. The default gradient check covers every element in dozens of calls; "
+            f"use that, or smaller inputs, or raise the limit with OPTEST_MAX_CALLS={calls}."
         )
 
 

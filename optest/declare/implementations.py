@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, TypeAlias
 
-from optest.backends import implementation_kernel, same_device, unavailable
+from optest.backends import device_of, implementation_kernel, unavailable
 from optest.composite import rule_kernel
 from optest.core.call import Call
 from optest.core.dtypes import DType
@@ -63,7 +63,7 @@ def with_kernels(plan: Plan, call: Call, selection: Selection) -> Plan:
     for name, device, supported, absent, make in _candidates(call, own, rule, selection):
         wanted = name == RULE or (not only_rule and name in (selection.names or known))
         # A rule belongs to no device: it is checked wherever it is asked for.
-        elsewhere = name != RULE and selection.device and not same_device(device, selection.device)
+        elsewhere = name != RULE and selection.device not in (None, device_of(device))
         if not wanted or elsewhere:
             continue
         if reason := refusal(supported, call.sample) or absent():

@@ -4,7 +4,7 @@ import unittest
 
 from parameterized import parameterized
 
-from optest.backends import device_of, same_device
+from optest.backends import device_of
 from tests.support.markers import needs
 
 
@@ -25,9 +25,8 @@ class TestDeviceNames(unittest.TestCase):
         self.assertEqual(device_of(given), canonical)
 
     def test_same_device(self):
-        self.assertTrue(same_device("gpu", "cuda:0"))
-        self.assertFalse(same_device("cuda:1", "cuda"))
-        self.assertFalse(same_device("cpu", "cuda"))
+        self.assertEqual(device_of("gpu"), device_of("cuda:0"))
+        self.assertEqual(len({*map(device_of, ["cpu", "cuda", "cuda:1"])}), 3)
 
     def test_what_is_no_device(self):
         with self.assertRaisesRegex(TypeError, "a place must be"):
