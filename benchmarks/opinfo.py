@@ -110,11 +110,11 @@ def gradient_size(fn, args):
     return max(sizes, default=0.0)
 
 
-def verdict(fn, args):
+def verdict(*arguments, check=optest.gradcheck):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            optest.gradcheck(fn, args)
+            check(*arguments)
         except optest.CheckError as error:
             return "false alarm", str(error)
         except Exception as error:
@@ -239,24 +239,29 @@ def report(rows, lines):
         print("".join(f"{cell!s:<15}" for cell in cells).rstrip())
 
 
-def main():
+def read_options(description, dtypes, other_dtypes, samples):
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "--dtypes", nargs="+", default=DTYPES, choices=[*DTYPES, "float16", "complex128", "complex64"]
-    )
+    parser.add_argument("--dtypes", nargs="+", default=dtypes, choices=[*dtypes, *other_dtypes])
     parser.add_argument("--ops", nargs="+", default=["*"], metavar="PATTERN", help="names, with * and ?")
-    parser.add_argument("--samples", type=int, default=5, help="for each op; 0 runs all (default: 5)")
+    parser.add_argument(
+        "--samples", type=int, default=samples, help=f"for each op; 0 runs all (default: {samples})"
+    )
     parser.add_argument("--jobs", type=int, default=1, help="processes (default: 1)")
     parser.add_argument("--lines", type=int, default=3, help="of each message (default: 3)")
     parser.add_argument("--json", metavar="FILE", help="write every op's row")
     options = parser.parse_args()
-    os.environ.pop("OPTEST_STRICT", None)  # it would count weak checks as failures
-    names = [name for name in op_infos() if any(fnmatch.fnmatchcase(name, p) for p in options.ops)]
-    if not names:
+    options.names = [name for name in op_infos() if any(fnmatch.fnmatchcase(name, p) for p in options.ops)]
+    if not options.names:
         parser.error(f"no op matches {' '.join(options.ops)}")
-    tasks = [(name, dtype, options.samples) for dtype in options.dtypes for name in names]
+    return options
+
+
+def rows_of(sweep, options):
+    """What ``sweep(name, dtype, count)`` gives for each chosen op and dtype."""
+    os.environ.pop("OPTEST_STRICT", None)  # it would count weak checks as failures
+    tasks = [(name, dtype, options.samples) for dtype in options.dtypes for name in options.names]
     rows = []
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for row in (pool.map if options.jobs > 1 else map)(sweep, *zip(*tasks, strict=True)):
@@ -266,7 +271,12 @@ def main():
     if options.json:
         with open(options.json, "w") as file:
             json.dump([asdict(row) for row in rows], file, indent=1)
-    report(rows, options.lines)
+    return rows
+
+
+def main():
+    options = read_options(__doc__, DTYPES, ["float16", "complex128", "complex64"], samples=5)
+    report(rows_of(sweep, options), options.lines)
 
 
 if __name__ == "__main__":
