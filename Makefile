@@ -10,7 +10,7 @@ example: .venv/.test
 test: .venv/.test
 	.venv/bin/python -m unittest discover
 
-# With the slow tests, and PyTorch, JAX and Paddle. A test that would skip for want of one fails.
+# With the slow tests, and PyTorch, JAX, Paddle and Triton. A test that would skip for want of one fails.
 test-all: .venv-all/.frameworks
 	OPTEST_SLOW_TESTS=1 OPTEST_REQUIRE_FRAMEWORKS=1 .venv-all/bin/python -m unittest discover
 
@@ -33,10 +33,12 @@ clean:
 	touch $@
 
 # PyTorch goes first and by itself, so that no other package chooses its build.
-.venv-all/.frameworks: pyproject.toml
+# Triton goes last, in place of any version that came with PyTorch. It has wheels only for Linux.
+.venv-all/.frameworks: pyproject.toml Makefile
 	test -x .venv-all/bin/pip || $(PYTHON) -m venv .venv-all
 	.venv-all/bin/python $(INSTALL) torch==2.13.0
 	.venv-all/bin/python $(INSTALL) --editable '.[test,jax,paddle]' expecttest
+	.venv-all/bin/python $(INSTALL) --no-deps 'triton==3.9.0; sys_platform == "linux"'
 	touch $@
 
 .venv-oldest/.bounds: pyproject.toml
