@@ -15,7 +15,7 @@ from tests.zoo.specimen import times
 
 
 def output_of(*arguments):
-    command = [sys.executable, "-m", *arguments, "--peers", "classic"]
+    command = [sys.executable, "-m", *arguments]
     return subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
 
 
@@ -61,9 +61,45 @@ class TestBenchmarks(unittest.TestCase):
 
     @slow
     def test_speed(self):
-        self.assertIn("one element wrong", output_of("benchmarks.speed", "--scale", "0.02"))
+        table = output_of("benchmarks.speed", "--scale", "0.02", "--peers", "classic")
+        self.assertIn("one element wrong", table)
 
     @slow
     def test_verdicts(self):
-        table = output_of("benchmarks.verdicts", "--seeds", "1", "--only", "softmax")
+        table = output_of("benchmarks.verdicts", "--seeds", "1", "--only", "softmax", "--peers", "classic")
         self.assertRegex(table, r"\| optest +\| 0 of [1-9]")
+
+    @slow
+    @needs("torch")
+    def test_rules(self):
+        table = output_of("benchmarks.rules", "--seeds", "1", "--only", "swiglu")
+        for rule in ("optest.compare", "assert_close", "allclose", "twice"):
+            self.assertRegex(table, rf"\| float32 \| {rule} +(\| 0 of [1-9] +){{4}}")
+
+    @needs("torch")
+    def test_shipped_kernels_are_as_labelled(self):
+        import torch
+
+        from benchmarks import labels
+        from benchmarks.shipped_kernels import FAMILIES
+
+        for family in FAMILIES:
+            with self.subTest(family.name):
+                dtypes = (torch.float32, torch.float16, torch.bfloat16)
+                measured = {name for dtype in dtypes for name in labels.measurable_faults(family, dtype)}
+                self.assertEqual(measured, set(family.wrong))
+                args = family.arguments(torch.float16, seed=0)
+                dout = labels.cotangent(family.reference, args)
+                true = labels.truth(family.reference, args, dout)
+                for name in family.right:
+                    errors = labels.errors(labels.results(family.kernel(name), args, dout), true)
+                    self.assertLess(errors.max(), 2 * torch.finfo(torch.float16).eps, name)
+
+    @slow
+    @needs("torch", "expecttest")
+    def test_opinfo_compare(self):
+        ops = ["tanh", "argmax", "empty_like"]
+        table = output_of("benchmarks.opinfo_compare", "--dtypes", "float16", "--samples", "1", "--ops", *ops)
+        self.assertIn("left out: 1 undefined result", table)
+        for reference in ("itself", "float64"):
+            self.assertRegex(table, rf"\| float16 \| {reference} +\| 2 +\| 2 \(100")
