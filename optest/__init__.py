@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from optest.core.op import Op
     from optest.core.result import Result
     from optest.declare.registry import get_op, list_ops, register_op
-    from optest.functional import gradcheck
+    from optest.functional import compare, gradcheck
 
 __all__ = [
     "CheckError",
@@ -22,6 +22,7 @@ __all__ = [
     "OpTest",
     "Result",
     "WeakCheckWarning",
+    "compare",
     "convert_float_to_uint16",
     "convert_uint16_to_float",
     "create_op",

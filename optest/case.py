@@ -13,6 +13,7 @@ from optest.compat.flags import read_flags
 from optest.core.errors import Names
 from optest.core.op import Framework, Function, Op, RuleKind
 from optest.core.options import Ties, UserArrays
+from optest.core.precision import PrecisionLike
 from optest.core.result import Result
 from optest.declare.declaration import Declaration
 from optest.declare.names import differentiable_inputs
@@ -44,7 +45,7 @@ class OpTest(SeededCase):
     """
 
     op_type: str | Op
-    inputs: Slots
+    inputs: Slots  # a framework's tensors will do too
     attrs: Mapping[str, Any] | None
     outputs: Slots | None
     reference: Function | None
@@ -69,15 +70,17 @@ class OpTest(SeededCase):
         *modes: object,
         implementations: Names | None = None,
         only_cpu: bool = False,
+        precision: PrecisionLike | None = None,
         **flags: object,
     ) -> Result:
         """Compare forward with ``outputs``, ``reference`` and the op's other implementations.
 
-        The tolerance follows the dtype and the output's scale; ``atol`` and ``rtol`` each replace one term.
+        It needs no tolerance. If ``atol`` or ``rtol`` is given, each element may be off by that much.
+        ``precision`` is the narrowest arithmetic that the kernels may use inside, as for ``compare``.
         """
         declared = _declaration(self, "check_output", modes, flags)
         options = declared.output_options(atol, rtol, no_check_set, equal_nan)
-        return run(declared.plan("output", options, implementations, "cpu" if only_cpu else None))
+        return run(declared.plan("output", options, implementations, "cpu" if only_cpu else None, precision))
 
     @without_own_frames
     def check_grad(
@@ -86,7 +89,7 @@ class OpTest(SeededCase):
         output_names: Names | None,
         no_grad_set: Names | None = None,
         numeric_grad_delta: float | None = None,
-        in_place: bool | None = None,
+        in_place: bool | Names | None = None,
         max_relative_error: float | None = None,
         user_defined_grads: UserArrays | None = None,
         user_defined_grad_outputs: UserArrays | None = None,
@@ -96,13 +99,14 @@ class OpTest(SeededCase):
         ties: Ties = "any",
         implementations: Names | None = None,
         only_cpu: bool = False,
+        precision: PrecisionLike | None = None,
         **flags: object,
     ) -> Result:
         """Check backward's contract, formula and precision. It needs no step and no tolerance.
 
         Args:
             numeric_grad_delta: only the first step tried.
-            in_place: the kernels may overwrite their arguments.
+            in_place: the kernels may overwrite their arguments, or those that it names.
             max_relative_error: only loosens, as does ``atol``. A pass that needs them warns.
             user_defined_grads: also compare with these, the gradients of the outputs' mean.
             user_defined_grad_outputs: also use these cotangents; ``user_defined_grads`` then goes with them.
@@ -119,7 +123,9 @@ class OpTest(SeededCase):
             exhaustive=exhaustive,
             ties=ties,
         )
-        return run(declared.plan("gradient", options, implementations, "cpu" if only_cpu else None))
+        return run(
+            declared.plan("gradient", options, implementations, "cpu" if only_cpu else None, precision)
+        )
 
     @without_own_frames
     def check_double_grad(
@@ -133,6 +139,7 @@ class OpTest(SeededCase):
         exhaustive: bool = False,
         implementations: Names | None = None,
         only_cpu: bool = False,
+        precision: PrecisionLike | None = None,
         **flags: object,
     ) -> Result:
         """Check the gradient of the backward, in each composite rule and framework kernel of the op."""
@@ -143,7 +150,9 @@ class OpTest(SeededCase):
             atol=atol,
             exhaustive=exhaustive,
         )
-        return run(declared.plan("double gradient", options, implementations, "cpu" if only_cpu else None))
+        return run(
+            declared.plan("double gradient", options, implementations, "cpu" if only_cpu else None, precision)
+        )
 
     @without_own_frames
     def check_edges(
@@ -156,6 +165,7 @@ class OpTest(SeededCase):
         only_cpu: bool = False,
         max_relative_error: float | None = None,
         atol: float | None = None,
+        precision: PrecisionLike | None = None,
         **flags: object,
     ) -> Result:
         """Check outputs and gradients at hard variations of the inputs: zeros, ties, large and tiny values.
@@ -167,7 +177,7 @@ class OpTest(SeededCase):
         options = declared.grad_options(
             inputs_to_check, output_names, no_grad_set, max_relative_error=max_relative_error, atol=atol
         )
-        return run(declared.plan("edges", options, implementations, "cpu" if only_cpu else None))
+        return run(declared.plan("edges", options, implementations, "cpu" if only_cpu else None, precision))
 
     @without_own_frames
     def compare_grad(
@@ -177,6 +187,7 @@ class OpTest(SeededCase):
         no_grad_set: Names | None = None,
         *,
         implementations: Names | None = None,
+        precision: PrecisionLike | None = None,
         **flags: object,
     ) -> Result:
         """Compare the implementations' gradients pairwise: by default of all floating inputs and outputs."""
@@ -184,7 +195,7 @@ class OpTest(SeededCase):
         if inputs_to_check is None:
             inputs_to_check = differentiable_inputs(declared.call, no_grad_set)
         options = declared.grad_options(inputs_to_check, output_names, no_grad_set)
-        return run(declared.plan("comparison", options, implementations))
+        return run(declared.plan("comparison", options, implementations, precision=precision))
 
     # Paddle's other methods.
     check_output_with_place = paddle.check_output_with_place

@@ -1,28 +1,35 @@
-"""``gradcheck``: the gradient check of one call, in one line."""
+"""``gradcheck`` and ``compare``: the checks of one call, in one line."""
 
 from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
+
+from optest.backends.adapter import Adapter
 from optest.backends.arguments import Arguments, Bound
-from optest.backends.framework_call import adapter_of, bind_framework
+from optest.backends.framework_call import FrameworkCall, adapter_of
 from optest.backends.numpy_call import bind_numpy
-from optest.core.dtypes import is_floating
+from optest.core.dtypes import FLOAT8S, FLOAT64, DType, is_floating
 from optest.core.errors import Names, name_list, unknown
-from optest.core.kernel import Sample
-from optest.core.options import GradOptions, Ties
+from optest.core.kernel import Kernel, Sample
+from optest.core.op import Op
+from optest.core.options import CompareOptions, GradOptions, Ties, read_in_place
 from optest.core.plan import Origin, Plan
-from optest.core.precision import precision_of
-from optest.core.result import Result
+from optest.core.precision import PrecisionLike, precision_of, read_precision
+from optest.core.result import CheckName, Result
 from optest.core.seeding import base_seed, seed_for, seeded
+from optest.declare.pairs import bind_pair, made_by
 from optest.report.signals import without_own_frames
 from optest.run import run
 
 __unittest = True
+
+_NEEDS_BACKWARD = "for NumPy arrays pass backward=, a function of (dout, out, *args)"
 
 
 @without_own_frames
@@ -40,7 +47,8 @@ def gradcheck(
     exhaustive: bool = False,
     ties: Ties = "any",
     contiguous: bool = False,
-    in_place: bool = False,
+    in_place: bool | Names = False,
+    precision: PrecisionLike | None = None,
 ) -> Result:
     """Check the gradient of ``fn(*args, **kwargs)``, as ``OpTest.check_grad`` checks an op's.
 
@@ -54,10 +62,125 @@ def gradcheck(
         order: 2 checks the gradient of the backward as well.
         max_relative_error, atol, exhaustive, ties: as for ``check_grad``.
         contiguous: only hand ``fn`` C-contiguous arrays.
-        in_place: ``fn`` may overwrite its arguments behind autograd's back.
+        in_place: ``fn`` may overwrite its arguments behind autograd's back, or those named, such as "dout".
+        precision: the narrowest arithmetic that ``fn`` may use inside, as for ``compare``.
     """
+    arguments = _arguments(fn, args, kwargs, backward, order, "fn")
+    wanted, outputs = _names(inputs_to_check, "inputs_to_check"), _names(output_names, "output_names")
+    name = _name(fn)
+    seed = seed_for("gradcheck", name)
+    with seeded(seed):
+        if adapter := _adapter(arguments, backward):
+            bound = FrameworkCall(arguments, adapter, seed).bound(wanted)
+        elif backward:
+            bound = bind_numpy(arguments, backward, wanted)
+        else:
+            raise TypeError(
+                f"there is no PyTorch, JAX or Paddle tensor among the arguments; {_NEEDS_BACKWARD}"
+            )
+    if not bound.checked:
+        raise ValueError("there is no floating array among the arguments, so no gradient to check")
+    _validate(bound, order)
+    options = GradOptions(
+        bound.checked,
+        outputs or bound.outputs,
+        max_relative_error=max_relative_error,
+        atol=atol,
+        exhaustive=exhaustive,
+        ties=ties,
+        with_outputs=True,
+    )
+    kernel = _declared(bound.kernel, contiguous, in_place, precision)
+    check: CheckName = "gradient" if order == 1 else "double gradient"
+    with seeded(seed):
+        return run(Plan(check, _sample(name, bound, seed), (kernel,), options, _origin("gradcheck")))
+
+
+@without_own_frames
+def compare(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any] | Op,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: Callable[..., Any] | None = None,
+    inputs_to_check: Names | None = None,
+    output_names: Names | None = None,
+    modes: Sequence[Literal["reverse"]] | None = None,
+    order: Literal[1, 2] = 1,
+    precision: PrecisionLike | None = None,
+    contiguous: bool = False,
+    in_place: bool | Names = False,
+    max_relative_error: float | None = None,
+    atol: float | None = None,
+    max_calls: int | None = None,
+) -> Result:
+    """Check that ``kernel(*args, **kwargs)`` is as right as its dtype allows, given a plain ``reference``.
+
+    It checks the contract, the outputs and the gradients, and runs the kernel only in the dtypes of ``args``.
+
+    Args:
+        reference: a function or module of the kernel's framework, or a registered ``Op``.
+        args, kwargs, backward, order, contiguous, in_place: as for ``gradcheck``.
+        inputs_to_check: by default those that require a gradient. If none does, all floating arguments
+            for which the kernel gives one.
+        output_names: the only outputs to compare.
+        modes: ``[]`` compares outputs only. With ``["reverse"]``, a kernel with no gradient is an error.
+        precision: the narrowest arithmetic that the kernel may use inside, such as ``"tf32"`` or, under
+            autocast, ``"bfloat16"``. By default the dtype's.
+        max_relative_error, atol: only loosen. A pass that needs them warns.
+        max_calls: the most calls of the kernel. If that leaves something unchecked, it warns.
+    """
+    arguments = _arguments(kernel, args, kwargs, backward, order, "kernel")
+    if not callable(reference):
+        raise TypeError(f"reference must be a function, a module or an Op, not {reference!r}")
+    wanted, outputs = _names(inputs_to_check, "inputs_to_check"), _names(output_names, "output_names")
+    if not _wants_gradients(modes):
+        if wanted or order == 2:
+            raise ValueError("modes=[] compares outputs only, so it takes no inputs_to_check and no order=2")
+        wanted = ()
+    is_named, name = bool(wanted or modes or order == 2 or (backward and wanted is None)), _name(kernel)
+    seed = seed_for("compare", name)
+    options = CompareOptions(
+        outputs, None, max_relative_error=max_relative_error, atol=atol, max_calls=max_calls
+    )
+    adapter, dtype = _adapter(arguments, backward), FLOAT64
+    if not (adapter or any(isinstance(value, np.ndarray) for value in arguments.leaves.values())):
+        with seeded(seed):
+            adapter, dtype = made_by(reference, arguments)
+    if not (adapter or backward):
+        if is_named:
+            raise TypeError(f"a gradient was asked for; {_NEEDS_BACKWARD}")
+        wanted = ()
+    with seeded(seed):
+        bound, theirs = bind_pair(
+            arguments, adapter, backward, reference, wanted, seed, read_in_place(in_place)
+        )
+    if is_named and not bound.checked:
+        raise ValueError("there is no floating array among the arguments, so no gradient to check")
+    _validate(bound, order)
+    differentiable = None if outputs else bound.outputs  # one that is named must have its gradient
+    options = replace(
+        options,
+        gradient=GradOptions(bound.checked, differentiable, max_relative_error, atol)
+        if bound.checked
+        else None,
+        optional=bound.optional,
+        warns_of_omitted=adapter is not None and not adapter.mutable,
+        is_named=is_named,
+        parameters=bound.held,
+        order=order,
+    )
+    ours = replace(_declared(bound.kernel, contiguous, in_place, precision), dtypes=())
+    with seeded(seed):
+        return run(
+            Plan("reference", _sample(name, bound, seed, dtype), (ours,), options, _origin("compare"), theirs)
+        )
+
+
+def _arguments(fn: Any, args: Any, kwargs: Any, backward: Any, order: Any, what: str) -> Arguments:
     if not callable(fn):
-        raise TypeError(f"fn must be callable, not {fn!r}")
+        raise TypeError(f"{what} must be callable, not {fn!r}")
     if backward is not None and not callable(backward):
         raise TypeError(f"backward must be callable, not {backward!r}")
     if kwargs is not None and not isinstance(kwargs, Mapping):
@@ -66,50 +189,27 @@ def gradcheck(
         )
     if isinstance(order, bool) or order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, not {order!r}")
-    wanted, outputs = _names(inputs_to_check, "inputs_to_check"), _names(output_names, "output_names")
-
-    name = _name(fn)
-    seed = seed_for("gradcheck", name)
-    arguments = Arguments(fn, args if isinstance(args, tuple | list) else (args,), kwargs or {})
-    with seeded(seed):
-        bound = _bind(arguments, backward, wanted, seed)
-    _validate(bound, order)
-    kernel = replace(bound.kernel, contiguous=bound.kernel.contiguous or contiguous, in_place=in_place)
-    options = GradOptions(
-        bound.checked,
-        outputs or bound.outputs,
-        max_relative_error=max_relative_error,
-        atol=atol,
-        exhaustive=exhaustive,
-        ties=ties,
-    )
-    # With mixed precision, the narrowest gradient sets what can be asked of the others.
-    dtype = max((bound.inputs[name].dtype for name in bound.checked), key=precision_of)
-    sample = Sample(name, bound.inputs, dtype, seed)
-    plan = Plan("gradient" if order == 1 else "double gradient", sample, (kernel,), options, _origin())
-    with seeded(seed):
-        return run(plan)
+    return Arguments(fn, args if isinstance(args, tuple | list) else (args,), kwargs or {})
 
 
-def _bind(
-    arguments: Arguments, backward: Callable[..., Any] | None, wanted: tuple[str, ...] | None, seed: int
-) -> Bound:
+def _adapter(arguments: Arguments, backward: Callable[..., Any] | None) -> Adapter | None:
     adapter = adapter_of(arguments)
-    if adapter is not None:
-        if backward is not None:
-            raise TypeError(f"backward= is for NumPy arrays; these take their gradient from {adapter.name}")
-        return bind_framework(arguments, adapter, wanted, seed)
-    if backward is None:
-        raise TypeError(
-            "there is no PyTorch, JAX or Paddle tensor among the arguments; "
-            "for NumPy arrays pass backward=, a function of (dout, out, *args)"
-        )
-    return bind_numpy(arguments, backward, wanted)
+    if adapter and backward:
+        raise TypeError(f"backward= is for NumPy arrays; these take their gradient from {adapter.name}")
+    return adapter
+
+
+def _wants_gradients(modes: object) -> bool:
+    named = ["reverse"] if modes is None else name_list(modes, "modes")
+    for mode in named:
+        if mode in ("forward", "vmap"):
+            raise ValueError(f"the mode {mode!r} cannot be checked; the only one is 'reverse'")
+        if mode != "reverse":
+            raise ValueError(unknown("mode", mode, ["reverse"]))
+    return bool(named)
 
 
 def _validate(bound: Bound, order: int) -> None:
-    if not bound.checked:
-        raise ValueError("there is no floating array among the arguments, so no gradient to check")
     for name in bound.checked:
         if name not in bound.inputs:
             raise ValueError(unknown("input", name, bound.inputs, "in inputs_to_check"))
@@ -119,6 +219,21 @@ def _validate(bound: Bound, order: int) -> None:
         raise ValueError(
             "order=2 needs a framework's autograd; check a NumPy backward as a function of its own"
         )
+
+
+def _declared(kernel: Kernel, contiguous: bool, in_place: object, precision: PrecisionLike | None) -> Kernel:
+    traits: dict[str, Any] = {"in_place": read_in_place(in_place), "precision": read_precision(precision)}
+    return replace(kernel, contiguous=kernel.contiguous or contiguous, **traits)
+
+
+def _sample(name: str, bound: Bound, seed: int, default: DType = FLOAT64) -> Sample:
+    dtypes = {name: array.dtype for name, array in bound.inputs.items()}
+    floating = [dtypes[name] for name in bound.checked] or list(filter(is_floating, dtypes.values()))
+    # With mixed precision, the narrowest gradient sets what can be asked of the others.
+    dtype = max(floating, key=precision_of) if floating else next(iter(dtypes.values()), default)
+    # Quantised operands are never widened for the kernel.
+    exact = frozenset(name for name in dtypes if dtypes[name] in FLOAT8S and name not in bound.checked)
+    return Sample(name, bound.inputs, dtype, seed, exact)
 
 
 def _names(names: Names | None, what: str) -> tuple[str, ...] | None:
@@ -138,9 +253,9 @@ def _name(fn: Any) -> str:
     return name if isinstance(name, str) else type(fn).__name__
 
 
-def _origin() -> Origin:
+def _origin(door: str) -> Origin:
     seed = f"OPTEST_SEED={base_seed()}"
     test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
     if test:
         return Origin(test, lambda: f"{seed} python -m pytest {shlex.quote(test)}")
-    return Origin("gradcheck", lambda: f"To replay, set {seed} and pass the same arguments.")
+    return Origin(door, lambda: f"To replay, set {seed} and pass the same arguments.")

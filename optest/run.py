@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 
+from optest.checks.against_reference import check_against
 from optest.checks.comparison import compare_gradients
 from optest.checks.edges import check_edges
 from optest.checks.gradient import check_gradient
@@ -15,7 +16,7 @@ from optest.checks.second_order import check_second_order
 from optest.core.dtypes import FLOAT64
 from optest.core.kernel import Kernel, Sample, refusal
 from optest.core.op import OWN_KERNEL, RULE
-from optest.core.options import GradOptions, OutputOptions
+from optest.core.options import CompareOptions, GradOptions, OutputOptions
 from optest.core.plan import Plan
 from optest.core.result import Result
 from optest.diagnosis import diagnose
@@ -26,6 +27,9 @@ __unittest = True
 
 def run(plan: Plan) -> Result:
     """Gives the result, after any warnings, or raises ``CheckError``."""
+    if isinstance(plan.options, CompareOptions):
+        assert plan.reference
+        return verdict(plan, [check_against(plan.sample, plan.kernels[0], plan.reference, plan.options)])
     plan = _for_outputs(plan) if plan.check == "output" else _for_gradients(plan)
     return verdict(plan, list(_pairs(plan) if plan.check == "comparison" else _each_kernel(plan)))
 
@@ -40,6 +44,7 @@ def verdict(plan: Plan, results: Sequence[Result]) -> Result:
 
 def _for_outputs(plan: Plan) -> Plan:
     """The op's own kernel is a reference for the others. Its forward rule is its own last resort."""
+    assert isinstance(plan.options, OutputOptions)
     has_truth = bool(plan.options.expected or plan.reference)
     assert plan.own
     kernels = tuple(kernel for kernel in plan.kernels if not kernel.borrows_forward) or (plan.own,)
@@ -88,6 +93,7 @@ def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     if isinstance(options, OutputOptions):
         references = [reference for reference in (plan.reference, standard) if reference]
         return check_output(sample, kernel, options, references, has_peers=len(plan.kernels) > 1)
+    assert isinstance(options, GradOptions)
     if plan.check == "edges":
 
         def check_at(varied: Sample, options: OutputOptions | GradOptions) -> Result:
@@ -99,6 +105,8 @@ def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     # The test's reference stands in only where the kernel cannot run in float64.
     fallback = Reference(plan.reference, always=False) if plan.reference else None
     reference = Reference(standard, always=True) if standard else fallback
+    if plan.reference and plan.reference.backward:  # then it says what the gradient is
+        reference = Reference(plan.reference, always=True, trusted=True)
     result = check_gradient(sample, kernel, options, reference)
     # Differencing a backward says little until the backward itself is right.
     if plan.check == "double gradient" and not result.failure:

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from optest.core.dtypes import Array, DType
-from optest.core.kernel import Arrays
+from optest.core.kernel import Arithmetic, Arrays
 from optest.core.op import Framework
 
 Tensors: TypeAlias = dict[str, Any]
@@ -26,6 +26,8 @@ class Adapter(ABC):
     keeps_strides = False
     # Tensors can be overwritten, say whether they want a gradient, and have an identity.
     mutable = True
+    # A function can be made to compute in one precision, whatever casts it has.
+    recasts = False
     # Classes whose instances keep tensors in ``_parameters`` and ``_buffers``.
     module_types: tuple[type, ...] = ()
 
@@ -92,6 +94,10 @@ class Adapter(ABC):
     def shares_memory(self, device: str) -> bool:
         """True if writing to a tensor writes to the array that it was made from."""
         return False
+
+    def arithmetic(self, arithmetic: Arithmetic, dtype: DType) -> AbstractContextManager[object]:
+        """While this is entered, functions compute so. Only for an adapter that ``recasts``."""
+        raise NotImplementedError
 
     def attempt(self, run: Callable[[], Arrays], inputs: Arrays) -> Arrays:
         """Make one call of a kernel on ``inputs``."""

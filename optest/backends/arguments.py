@@ -24,6 +24,8 @@ class Bound:
     inputs: Arrays
     checked: tuple[str, ...]
     outputs: tuple[str, ...] | None = None  # those that have a gradient, if not every floating one
+    optional: frozenset[str] = frozenset()  # checked inputs that nobody asked a gradient for
+    held: frozenset[str] = frozenset()  # the inputs that modules hold
 
 
 class Arguments:

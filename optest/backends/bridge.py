@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from optest.backends.adapter import Adapter, Named, Tensors
-from optest.core.dtypes import Array, DType, is_floating
+from optest.core.dtypes import FLOAT64, Array, DType, is_floating
 from optest.core.errors import ContractError
-from optest.core.kernel import Arrays, Kernel, grad_name
+from optest.core.kernel import Arithmetic, Arrays, Kernel, grad_name
 
 __unittest = True
 
@@ -46,29 +46,40 @@ class Bridge:
     layouts: Mapping[str, Array] = field(default_factory=dict)
     # Entered round each call, forward and backward together.
     scope: Callable[[], AbstractContextManager[object]] = nullcontext
+    # Whether forward's inputs want a gradient too, as they do when it is followed by backward.
+    tracks: bool = True
+    # Those of ``wrt`` that the function may take as constants.
+    may_lack: frozenset[str] = frozenset()
+    # The function with other numbers from the generators among its arguments.
+    reseeded: Named | None = None
 
-    def kernel(
-        self,
-        name: str,
-        *,
-        dtypes: tuple[DType, ...] | None = None,
-        contiguous: bool = False,
-        in_place: bool = False,
-    ) -> Kernel:
+    def kernel(self, name: str, *, contiguous: bool = False, **traits: Any) -> Kernel:
+        """``traits`` are ``Kernel``'s other fields."""
+
+        def made(bridge: Bridge) -> Kernel:
+            return bridge.kernel(name, contiguous=contiguous, **traits)
+
+        def recast(arithmetic: Arithmetic | None, dtype: DType) -> Kernel:
+            return replace(made(self._recast(arithmetic, dtype)), recast=recast)
+
         def second_order(checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
-            backward = self._differentiated(checked, outputs)
-            return backward.kernel(name, dtypes=dtypes, contiguous=contiguous, in_place=in_place)
+            def recast_backward(arithmetic: Arithmetic | None, dtype: DType) -> Kernel:
+                backward = made(self._recast(arithmetic, dtype)._differentiated(checked, outputs))
+                return replace(backward, recast=recast_backward if self.adapter.recasts else None)
+
+            return recast_backward(None, FLOAT64)
 
         return Kernel(
             name,
             self.forward,
             self.backward,
-            dtypes=dtypes,
             device=self.device,
             contiguous=contiguous or not self.adapter.keeps_strides,
-            in_place=in_place,
             autograd=True,
             second_order=second_order,
+            recast=recast if self.adapter.recasts else None,
+            reseeded=replace(self, seed=self.seed ^ 1, function=self.reseeded or self.function).forward,
+            **traits,
         )
 
     def forward(self, inputs: Arrays) -> Arrays:
@@ -86,9 +97,10 @@ class Bridge:
         try:
             found = gradients(wrt)
         except Exception as error:
-            if self.wrt or not _is_constant_argument(error):
+            unsure = self.may_lack if self.wrt else wrt
+            if not (unsure and _is_constant_argument(error)):
                 raise
-            wrt = [name for name in wrt if _is_differentiable(gradients, name)]
+            wrt = [name for name in wrt if name not in unsure or _is_differentiable(gradients, name)]
             if not wrt:
                 raise
             found = gradients(wrt)
@@ -128,7 +140,7 @@ class Bridge:
 
     def _forward(self, inputs: Arrays, douts: Arrays) -> Arrays:
         tensors = self._tensors(inputs)
-        tensors.update({name: self.adapter.track(tensors[name]) for name in self.wrt or ()})
+        tensors.update({name: self.adapter.track(tensors[name]) for name in self.wrt or () if self.tracks})
         outputs = self._arrays(self.function(tensors))
         self._write_back(tensors, inputs)
         return outputs
@@ -169,6 +181,17 @@ class Bridge:
             for name in arrays.keys() - self.private:
                 _overwrite(arrays[name], self.adapter.to_numpy(tensors[name]))
 
+    def _recast(self, arithmetic: Arithmetic | None, dtype: DType) -> Bridge:
+        def within(function: Named) -> Named:
+            def run(tensors: Tensors) -> Tensors:
+                assert arithmetic
+                with self.adapter.arithmetic(arithmetic, dtype):
+                    return function(tensors)
+
+            return run if arithmetic else function
+
+        return replace(self, function=within(self.function), reseeded=self.reseeded and within(self.reseeded))
+
     def _differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Bridge:
         """The backward as a function of its own, of the inputs and the cotangents."""
         cotangent_names = {name: grad_name(name) for name in outputs}
@@ -182,7 +205,8 @@ class Bridge:
                 for name in checked
             }
 
-        return replace(self, function=backward, wrt=(*checked, *cotangent_names.values()))
+        wrt = (*checked, *cotangent_names.values())
+        return replace(self, function=backward, wrt=wrt, tracks=True, may_lack=frozenset(), reseeded=None)
 
 
 def _contiguous(arrays: Arrays) -> Arrays:

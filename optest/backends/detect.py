@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+import numpy as np
+
+from optest.backends.adapter import Adapter, adapter_for
 from optest.core.op import FRAMEWORKS, Framework, Op
 
 _PACKAGES: dict[str, Framework] = {name: name for name in FRAMEWORKS}
@@ -27,6 +30,20 @@ def home_of(value: Any) -> Framework | None:
         modules = [getattr(item, "__module__", "") for item in (value, *classes)]
     roots = (module.partition(".")[0] for module in modules if isinstance(module, str))
     return next((_PACKAGES[root] for root in roots if root in _PACKAGES), None)
+
+
+def adapter_of_tensor(value: Any) -> Adapter | None:
+    """The adapter of the framework whose tensor ``value`` is."""
+    home = None if isinstance(value, np.ndarray) else home_of(type(value))
+    adapter = adapter_for(home) if home and home != "numpy" else None
+    return adapter if adapter and adapter.is_tensor(value) else None
+
+
+def other_framework(theirs: str | None, ours: str) -> str:
+    """Of a reference."""
+    return (
+        f"it works on {theirs or 'other'} arrays, but the kernel on {ours} ones; write both in one framework"
+    )
 
 
 def is_native(function: Any) -> bool:
@@ -62,14 +79,14 @@ def _is_apply(function: Any) -> bool:
     return isinstance(owner, type) and hasattr(owner, "forward") and function.__name__ == "apply"
 
 
-def framework_of(function: Any) -> Framework | None:
-    """The framework that ``function`` is from, or uses, or that its module imports; None if unclear."""
+def framework_of(function: Any, *, guess: bool = True) -> Framework | None:
+    """The framework that ``function`` is from or uses; as a ``guess``, one that its module imports."""
     if home := home_of(function.__self__ if _is_apply(function) else function):
         return home
     used = set(_used(function, _DEPTH))
     # NumPy is often a helper beside a framework, and nearly every test module imports it.
     frameworks = used - {"numpy"} or used
-    if not frameworks:
+    if guess and not frameworks:
         namespace = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
         homes = {home_of(value) for value in namespace.values() if inspect.ismodule(value)}
         frameworks = {home for home in homes if home and home != "numpy"}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -14,17 +14,21 @@ from optest.backends import state, trees
 from optest.backends.adapter import Adapter, Tensors, adapter_for
 from optest.backends.arguments import Arguments, Bound
 from optest.backends.bridge import Bridge
-from optest.backends.detect import home_of
+from optest.backends.detect import home_of, other_framework
 from optest.backends.devices import device_of
-from optest.core.dtypes import is_floating
-from optest.core.kernel import Arrays
+from optest.backends.modules import NamedTensors, owner_of
+from optest.backends.rehearsal import Rehearsal, rehearse
+from optest.core.dtypes import FLOAT8S, is_floating
+from optest.core.errors import ContractError
+from optest.core.kernel import Kernel
+from optest.core.op import Function
 
 __unittest = True
 
 
 def adapter_of(arguments: Arguments) -> Adapter | None:
     """The adapter for the tensors and modules among the arguments; None if there are none."""
-    owner = _owner(arguments.fn)
+    owner = owner_of(arguments.fn)
     values = [owner, *arguments.leaves.values()]
     homes = {home for value in values if (home := home_of(type(value))) and home in sys.modules} - {"numpy"}
     adapters = [
@@ -37,137 +41,113 @@ def adapter_of(arguments: Arguments) -> Adapter | None:
     return adapters[0] if adapters else None
 
 
-def bind_framework(arguments: Arguments, adapter: Adapter, wanted: Sequence[str] | None, seed: int) -> Bound:
-    """The function never sees the user's tensors: neither the arguments, nor a module's own."""
-    found = _Tensors(adapter)
-    names = {path: name for path, value in arguments.leaves.items() if (name := found.add(path, value))}
-    in_arguments = list(found.tensors)
-    owners = {"": _owner(arguments.fn)} | {f"{path}.": value for path, value in arguments.leaves.items()}
-    modules = {prefix: value for prefix, value in owners.items() if isinstance(value, adapter.module_types)}
-    loans: list[tuple[Any, Any, str]] = [
-        (table, key, name)
-        for prefix, module in modules.items()
-        for path, table, key in state.module_tensors(module)
-        if (name := found.add(prefix + path, table[key]))
-    ]
-    loans += [
-        (items, i, found.names[id(item)])
-        for module in modules.values()
-        for items in state.module_lists(module)
-        for i, item in enumerate(items)
-        if id(item) in found.names
-    ]
-    fill = arguments.filler(names)
+class FrameworkCall:
+    """The function never sees the user's tensors: neither the arguments, nor a module's own.
 
-    def function(tensors: Tensors) -> Tensors:
-        for table, key, name in loans:
-            table[key] = tensors[name]
-        args, kwargs = fill(tensors)
-        returned = arguments.fn(*args, **kwargs)
-        return {
-            path: value for path, value in trees.leaves(returned, arguments.out) if adapter.is_tensor(value)
-        }
-
-    views = {name: adapter.to_numpy(tensor) for name, tensor in found.tensors.items()}
-    inputs = {name: np.array(view, order="C") for name, view in views.items()}
-    floating = [name for name, array in inputs.items() if is_floating(array.dtype)]
-    asking = [name for name in floating if adapter.requires_grad(found.tensors[name])]
-    if not set(asking) & set(in_arguments):
-        asking = [name for name in floating if name in in_arguments or name in asking]
-    checked = tuple(wanted or asking)
-
-    devices = {name: device_of(adapter.place_of(tensor)) for name, tensor in found.tensors.items()}
-    bridge = Bridge(
-        adapter,
-        function,
-        next((device for device in devices.values() if device != "cpu"), "cpu"),
-        seed,
-        wrt=tuple(name for name in checked if name in floating),
-        devices=devices,
-        scope=functools.partial(state.preserved, list(modules.values()), arguments.generators),
-    )
-    outputs, stock = None, False
-    if adapter.mutable and bridge.wrt:
-        try:
-            bridge, outputs, stock = _rehearse(bridge, inputs, found.tensors)
-        except Exception:
-            layouts = {name: view for name, view in views.items() if not view.flags.c_contiguous}
-            if not layouts:
-                raise
-            bridge, outputs, stock = _rehearse(replace(bridge, layouts=layouts), inputs, found.tensors)
-    # Masks from a generator of the function's own depend on the memory layout too. The framework's own
-    # ops honour strides, so where they depend on the layout, as as_strided does, that is their meaning.
-    contiguous = stock or bool(arguments.generators)
-    return Bound(bridge.kernel(adapter.name, contiguous=contiguous), inputs, checked, outputs)
-
-
-class _Tensors:
-    """Names tensors as they are met. One that is met twice, like a tied weight, stays one tensor."""
-
-    def __init__(self, adapter: Adapter) -> None:
-        self.adapter = adapter
-        self.tensors: Tensors = {}
-        self.names: dict[int, str] = {}
-
-    def add(self, path: str, value: Any) -> str | None:
-        if not self.adapter.is_tensor(value):
-            return None
-        if self.adapter.dtype_of(value) is None:
-            if self.adapter.requires_grad(value):
-                raise TypeError(
-                    f"{path} requires a gradient, but is no dense tensor of a dtype that optest knows"
-                )
-            return None
-        if self.adapter.mutable and id(value) in self.names:
-            return self.names[id(value)]
-        name = f"self.{path}" if path in self.tensors else path
-        self.tensors[name], self.names[id(value)] = value, name
-        return name
-
-
-def _owner(fn: Any) -> Any:
-    """The object that is called, or whose method is."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return getattr(fn, "__self__", fn)
-
-
-def _rehearse(
-    bridge: Bridge, inputs: Arrays, originals: Tensors
-) -> tuple[Bridge, tuple[str, ...] | None, bool]:
-    """Run the function once, to learn which inputs it rightly overwrites, which outputs have a gradient,
-    and whether it is made of the framework's own ops.
-
-    Working in place is right where autograd records it, and on state such as running statistics.
-    Behind autograd's back it is a fault, which the checks go on to report.
+    ``reference`` runs on the same tensors, and so does the module that it may belong to.
     """
-    adapter = bridge.adapter
-    recorded: set[str] = set()
-    differentiable: list[str] = []
-    stock = False
 
-    def watched(tensors: Tensors) -> Tensors:
-        nonlocal stock
-        before = {name: adapter.history(tensor) for name, tensor in tensors.items()}
-        outputs = bridge.function(tensors)
-        recorded.update(name for name, tensor in tensors.items() if adapter.history(tensor) != before[name])
-        differentiable[:] = [name for name, tensor in outputs.items() if adapter.requires_grad(tensor)]
-        live = [outputs[name] for name in differentiable]
-        stock = bool(live) and adapter.is_stock(live)
-        asking = {
-            name: originals[name] for name in bridge.wrt or () if adapter.requires_grad(originals[name])
+    def __init__(
+        self, arguments: Arguments, adapter: Adapter, seed: int, reference: Function | None = None
+    ) -> None:
+        self.arguments, self.adapter, self.seed = arguments, adapter, seed
+        self.is_compared = reference is not None
+        self.found = found = NamedTensors(adapter)
+        self.paths = {
+            path: name for path, value in arguments.leaves.items() if (name := found.add(path, value))
         }
-        # The check would compare zero with zero, and pass whatever the backward does.
-        if live and asking and (closed_over := adapter.reached(live, asking)):
-            for name in sorted(closed_over - adapter.reached(live, {n: tensors[n] for n in closed_over})):
-                raise ValueError(
-                    f"fn ignores the copy of {name} that it is handed, and uses the original through another "
-                    "reference; use the argument, or pass the module that holds it"
-                )
-        return outputs
+        self.fill, self.in_arguments = arguments.filler(self.paths), list(found.tensors)
+        ours, theirs = owner_of(arguments.fn), owner_of(reference)
+        owners = [
+            ("", ours),
+            *((f"{path}.", value) for path, value in arguments.leaves.items()),
+            ("", theirs),
+        ]
+        for prefix, module in owners:
+            if isinstance(module, adapter.module_types) and not any(module is m for m in found.modules):
+                if module is theirs and isinstance(ours, adapter.module_types):
+                    found.pair(ours, theirs)
+                found.add_module(prefix, module)
+        self.views = {name: adapter.to_numpy(tensor) for name, tensor in found.tensors.items()}
+        self.inputs = {name: np.array(view, order="C") for name, view in self.views.items()}
+        self.required = [name for name, tensor in found.tensors.items() if adapter.requires_grad(tensor)]
 
-    copies = {name: array.copy() for name, array in inputs.items()}
-    replace(bridge, function=watched).forward(copies)
-    constants = inputs.keys() - set(bridge.wrt or ())
-    changed = {name for name in constants if copies[name].tobytes() != inputs[name].tobytes()}
-    return replace(bridge, private=frozenset(recorded | changed)), tuple(differentiable) or None, stock
+    def bound(self, wanted: Sequence[str] | None) -> Bound:
+        """``wanted`` are the inputs to differentiate. Beside a reference, the default ones need no gradient."""
+        compared = self.is_compared
+        checked = tuple(self._asking() if wanted is None else wanted)
+        optional = (
+            frozenset(checked).difference(self.required) if compared and wanted is None else frozenset()
+        )
+        floating = tuple(n for n in checked if n in self.inputs and is_floating(self.inputs[n].dtype))
+        bridge = self.bridge(self.arguments.fn, floating)
+        if optional:  # backward then finds the inputs that can have a gradient
+            bridge = replace(bridge, may_lack=optional)
+        # A reference shows which arguments are state. Without one, any that has no gradient may be.
+        state_names = self.inputs.keys() - set(self.in_arguments if compared else floating)
+        seen = Rehearsal(bridge)
+        if self.adapter.mutable:
+            seen = self._rehearsed(bridge, state_names)
+        # Masks from a generator of the function's own depend on the memory layout too. The framework's own
+        # ops honour strides, so where they depend on the layout, as as_strided does, that is their meaning.
+        kernel = seen.bridge.kernel(
+            self.adapter.name, contiguous=seen.is_stock or bool(self.arguments.generators)
+        )
+        kernel = replace(kernel, forward=seen.replayed(kernel.forward, self.inputs))
+        held = frozenset(self.inputs.keys() - set(self.in_arguments))
+        return Bound(kernel, self.inputs, checked, seen.differentiable or None, optional, held)
+
+    def reference(self, fn: Function, bound: Bound) -> Kernel:
+        wrt = tuple(n for n in bound.checked if n in self.inputs and is_floating(self.inputs[n].dtype))
+        bridge = replace(self.bridge(fn, wrt, is_reference=True), tracks=False, may_lack=bound.optional)
+        return bridge.kernel("reference", contiguous=True)
+
+    def bridge(self, fn: Function, wrt: tuple[str, ...], is_reference: bool = False) -> Bridge:
+        adapter, arguments = self.adapter, self.arguments
+
+        def function(tensors: Tensors, reseeded: bool = False) -> Tensors:
+            self.found.lend(tensors)
+            args, kwargs = (
+                trees.mapped(self.fill(tensors), state.reseeded) if reseeded else self.fill(tensors)
+            )
+            leaves = dict(trees.leaves(fn(*args, **kwargs), arguments.out))
+            if self.is_compared:  # Python's numbers are results too
+                numbers = {n: np.array(v) for n, v in leaves.items() if type(v) in (bool, int, float)}
+                leaves |= {name: adapter.from_numpy(number, "cpu") for name, number in numbers.items()}
+            for value in leaves.values() if is_reference else ():
+                if hasattr(value, "shape") and not adapter.is_tensor(value):
+                    raise ContractError(other_framework(home_of(type(value)), adapter.name))
+            return {path: value for path, value in leaves.items() if adapter.is_tensor(value)}
+
+        devices = {name: device_of(adapter.place_of(tensor)) for name, tensor in self.found.tensors.items()}
+        return Bridge(
+            adapter,
+            function,
+            next((device for device in devices.values() if device != "cpu"), "cpu"),
+            self.seed,
+            wrt=wrt,
+            devices=devices,
+            scope=functools.partial(state.preserved, self.found.modules, arguments.generators),
+            reseeded=functools.partial(function, reseeded=True),
+        )
+
+    def _asking(self) -> list[str]:
+        """Those that require a gradient. If no argument does, all floating ones do too."""
+        floating = [name for name, array in self.inputs.items() if is_floating(array.dtype)]
+        if set(self.required) & set(self.in_arguments):
+            return [name for name in floating if name in self.required]
+        # A float8 argument beside others is a quantised operand.
+        data = [name for name in floating if self.inputs[name].dtype not in FLOAT8S] or floating
+        return [
+            name for name in floating if name in self.required or (name in self.in_arguments and name in data)
+        ]
+
+    def _rehearsed(self, bridge: Bridge, state_names: Collection[str]) -> Rehearsal:
+        """In the user's own layout if it takes no other, and with no gradient if it can have none."""
+        layouts = {name: view for name, view in self.views.items() if not view.flags.c_contiguous}
+        attempts = [bridge, *[replace(bridge, layouts=layouts)] * bool(layouts)]
+        attempts += [replace(attempt, tracks=False) for attempt in attempts if bridge.may_lack]
+        for attempt in attempts[:-1]:
+            with suppress(Exception):
+                return rehearse(attempt, self.inputs, self.found.tensors, state_names)
+        return rehearse(attempts[-1], self.inputs, self.found.tensors, state_names)

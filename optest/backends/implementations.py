@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
+from typing import Any
 
 from optest.backends.adapter import Tensors, adapter_for
 from optest.backends.bridge import Bridge
@@ -17,23 +18,18 @@ __unittest = True
 def implementation_kernel(call: Call, impl: Implementation) -> Kernel:
     """``impl`` bound to the attrs and slots of ``call``."""
     device = device_of(impl.device)
+    traits: dict[str, Any] = {
+        name: getattr(impl, name) for name in ("dtypes", "contiguous", "in_place", "precision")
+    }
     if impl.framework == "numpy":
-        return call.kernel(
-            impl.name,
-            impl.forward,
-            impl.backward_kernel,
-            dtypes=impl.dtypes,
-            device=device,
-            contiguous=impl.contiguous,
-            in_place=impl.in_place,
-        )
+        return call.kernel(impl.name, impl.forward, impl.backward_kernel, device=device, **traits)
     attrs = call.attrs_for(impl.forward, len(call.layout))
 
     def function(tensors: Tensors) -> Tensors:
         return call.named_outputs(impl.forward(*call.arguments(tensors), **attrs), partial=True)
 
     bridge = Bridge(adapter_for(impl.framework), function, device, call.sample.seed)
-    return bridge.kernel(impl.name, dtypes=impl.dtypes, contiguous=impl.contiguous, in_place=impl.in_place)
+    return bridge.kernel(impl.name, **traits)
 
 
 def unavailable(impl: Implementation) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -76,14 +77,43 @@ class Jax(Adapter):
     def vjp(
         self, function: Named, inputs: Tensors, wrt: Collection[str], cotangents: Tensors, *, graph: bool
     ) -> Tensors:
+        reached = set(wrt if graph else ())
+
         def chosen(moving: Tensors) -> Tensors:
-            outputs = function(inputs | moving)
+            outputs = function(inputs | (moving if graph else _watched(reached)(moving)))
             return {name: outputs[name] for name in cotangents}
 
-        outputs, backward = jax.vjp(chosen, {name: inputs[name] for name in wrt})
+        try:
+            outputs, backward = jax.vjp(chosen, {name: inputs[name] for name in wrt})
+        except AssertionError as error:  # with no text, where a Pallas kernel reads its program's id
+            if not any(
+                "pallas_call_jvp" in frame.name for frame in traceback.extract_tb(error.__traceback__)
+            ):
+                raise
+            raise NotImplementedError(
+                "JAX cannot differentiate this pallas_call; give it a custom_vjp"
+            ) from error
         # JAX's complex cotangents and gradients are the conjugates of PyTorch's.
         (gradients,) = backward({n: _conjugate(c).astype(outputs[n].dtype) for n, c in cotangents.items()})
-        return {name: _conjugate(gradient) for name, gradient in gradients.items()}
+        return {name: _conjugate(gradient) for name, gradient in gradients.items() if name in reached}
+
+
+def _watched(reached: set[str]) -> Named:
+    """The identity, which notes the inputs that get a cotangent: ``jax.vjp`` turns a missing one to zeros."""
+
+    def forward(primals: Tensors) -> tuple[Tensors, None]:
+        return {name: primal.value for name, primal in primals.items()}, None
+
+    def backward(_: None, cotangents: Tensors) -> tuple[Tensors]:
+        reached.update(
+            n for n, c in cotangents.items() if not isinstance(c, jax.custom_derivatives.SymbolicZero)
+        )
+        return (cotangents,)
+
+    identity = jax.custom_vjp(lambda tensors: tensors)
+    identity.defvjp(forward, backward, symbolic_zeros=True)
+    watched: Named = identity
+    return watched
 
 
 def _conjugate(tensor: Any) -> Any:

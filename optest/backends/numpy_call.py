@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from optest.backends import state, trees
 from optest.backends.arguments import Arguments, Bound
-from optest.core.dtypes import Array, as_dtype, is_floating
+from optest.backends.detect import home_of, other_framework
+from optest.core.dtypes import FLOAT8S, Array, as_dtype, is_floating
 from optest.core.errors import ContractError
 from optest.core.kernel import Arrays, Kernel
 from optest.core.op import OWN_KERNEL, REQUIRED, Function, Parameters
@@ -17,43 +20,60 @@ from optest.core.op import OWN_KERNEL, REQUIRED, Function, Parameters
 __unittest = True
 
 
-def bind_numpy(arguments: Arguments, backward: Function, wanted: Sequence[str] | None) -> Bound:
+def bind_numpy(arguments: Arguments, backward: Function | None, wanted: Sequence[str] | None) -> Bound:
     """``backward`` follows the registry: positional arguments are inputs, and keywords are attrs."""
-    fn, count = arguments.fn, len(arguments.positional)
-    # The arrays of each positional argument.
-    slots = [
-        {path: leaf for path, leaf in trees.leaves(root, name) if _is_array(leaf)}
-        for name, root in arguments.positional
-    ]
-    inputs = {path: np.array(a, as_dtype(a.dtype), order="C") for slot in slots for path, a in slot.items()}
-    fill = arguments.filler({name: name for name in inputs})
-    defaults = {
-        name: value for name, value in Parameters.of(fn, count).attrs.items() if value is not REQUIRED
+    inputs = {
+        path: np.array(array, as_dtype(array.dtype), order="C")
+        for slot in _slots(arguments)
+        for path, array in slot.items()
     }
-    attrs = Parameters.of(backward, count + 2).pick(defaults | arguments.keywords)
+    floating = [name for name, array in inputs.items() if is_floating(array.dtype)]
+    # A float8 argument beside others is a quantised operand.
+    asking = [name for name in floating if inputs[name].dtype not in FLOAT8S] or floating
+    checked, optional = (asking, asking) if wanted is None else (list(wanted), [])
+    kernel = numpy_kernel(OWN_KERNEL, arguments, arguments.fn, backward)
+    return Bound(kernel, inputs, tuple(checked), optional=frozenset(optional))
+
+
+def numpy_kernel(name: str, arguments: Arguments, fn: Function, backward: Function | None) -> Kernel:
+    """``fn`` on the arrays of ``arguments``, which may be another function's."""
+    count, slots = len(arguments.positional), _slots(arguments)
+    fill = arguments.filler({path: path for slot in slots for path in slot})
     nest: list[trees.Build] = []  # how forward nests its outputs
 
-    def run_forward(named: Arrays) -> Arrays:
-        args, kwargs = fill(named)
+    def run_forward(named: Arrays, reseeded: bool = False) -> Arrays:
         with state.preserved((), arguments.generators):
+            args, kwargs = trees.mapped(fill(named), state.reseeded) if reseeded else fill(named)
             returned = fn(*args, **kwargs)
-        kinds = np.ndarray | np.generic | float | complex
-        outputs = {path: v for path, v in trees.leaves(returned, arguments.out) if isinstance(v, kinds)}
+        leaves, kinds = dict(trees.leaves(returned, arguments.out)), np.ndarray | np.generic | float | complex
+        outputs = {path: value for path, value in leaves.items() if isinstance(value, kinds)}
+        for path in leaves.keys() - outputs.keys() if fn is not arguments.fn else ():
+            if hasattr(leaves[path], "shape"):
+                raise ContractError(other_framework(home_of(type(leaves[path])), "numpy"))
         if not nest:
             nest.append(trees.template(returned, arguments.out, {name: name for name in outputs}))
         return {name: np.asarray(value) for name, value in outputs.items()}
 
+    kernel = Kernel(name, run_forward, None, may_omit=True, reseeded=partial(run_forward, reseeded=True))
+    if backward is None:
+        return kernel
+    defaults = {n: value for n, value in Parameters.of(fn, count).attrs.items() if value is not REQUIRED}
+    attrs = Parameters.of(backward, count + 2).pick(defaults | arguments.keywords)
+
     def run_backward(douts: Arrays, outs: Arrays, named: Arrays) -> dict[str, Array | None]:
         with state.preserved((), arguments.generators):
             returned = backward(nest[0](douts), nest[0](outs), *fill(named)[0], **attrs)
-        found = _gradients(returned, arguments, slots)
-        # Nobody asked for these gradients by name, so None only claims that the input has no effect.
-        return {
-            name: np.zeros_like(named[name]) if found.get(name) is None else found[name] for name in named
-        }
+        return _gradients(returned, arguments, slots)
 
-    checked = wanted or [name for name, array in inputs.items() if is_floating(array.dtype)]
-    return Bound(Kernel(OWN_KERNEL, run_forward, run_backward), inputs, tuple(checked))
+    return replace(kernel, backward=run_backward)
+
+
+def _slots(arguments: Arguments) -> list[dict[str, Array]]:
+    """The arrays of each positional argument."""
+    return [
+        {path: leaf for path, leaf in trees.leaves(root, name) if _is_array(leaf)}
+        for name, root in arguments.positional
+    ]
 
 
 def _is_array(value: Any) -> bool:

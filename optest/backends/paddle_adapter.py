@@ -11,7 +11,7 @@ import paddle
 
 from optest.backends.adapter import Adapter, Named, Tensors
 from optest.backends.devices import device_of, parse_device
-from optest.core.dtypes import BFLOAT16, KNOWN, Array, DType
+from optest.core.dtypes import BFLOAT16, FLOAT8S, KNOWN, Array, DType
 
 __unittest = True
 
@@ -39,11 +39,17 @@ class Paddle(Adapter):
         return device in map(device_of, present)
 
     def from_numpy(self, array: Array, device: str) -> Any:
+        if array.dtype in FLOAT8S:  # float32 holds each of their values
+            return paddle.to_tensor(array.astype(np.float32), place=_spelling(device)).astype(
+                array.dtype.name
+            )
         # Paddle reads uint16 as the bits of bfloat16.
         bits = array.view(np.uint16) if array.dtype == BFLOAT16 else array
         return paddle.to_tensor(bits, place=_spelling(device))
 
     def to_numpy(self, tensor: Any) -> Array:
+        if (dtype := self.dtype_of(tensor)) is not None and dtype in FLOAT8S:
+            return np.asarray(tensor.astype("float32").numpy()).astype(dtype)
         array: Array = tensor.numpy()
         return array.view(BFLOAT16) if self.dtype_of(tensor) is BFLOAT16 else array
 
@@ -95,7 +101,7 @@ class Paddle(Adapter):
             _distinct([outputs[name] for name in live]),
             # Go back through the clone only if it was overwritten: its backward takes no sparse gradient.
             [leaves[name] if tensor.inplace_version else tensor for name, tensor in handed.items()],
-            [cotangents[name] for name in live],
+            [cotangents[name].astype(outputs[name].dtype) for name in live],
             allow_unused=True,
             retain_graph=True,  # a tensor that the function closes over may have a graph, which is not ours
             create_graph=graph,

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from optest.backends.adapter import Adapter, Named, Tensors
 from optest.backends.devices import parse_device
-from optest.core.dtypes import BFLOAT16, KNOWN, Array, DType
+from optest.backends.torch_arithmetic import Narrow, Wide
+from optest.core.dtypes import BFLOAT16, FLOAT8S, KNOWN, Array, DType
+from optest.core.kernel import Arithmetic
 
 __unittest = True
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in KNOWN if hasattr(torch, dtype.name)}
+# Those that PyTorch cannot exchange with NumPy, and the integers that carry their bits.
+_AS_BITS = {BFLOAT16: "int16"} | dict.fromkeys(FLOAT8S, "int8")
 
 
 class _Alias(torch.autograd.Function):  # type: ignore[misc]
@@ -34,6 +37,7 @@ class _Alias(torch.autograd.Function):  # type: ignore[misc]
 class Torch(Adapter):
     name = "torch"
     keeps_strides = True
+    recasts = True
     module_types = (torch.nn.Module,)
 
     def is_tensor(self, value: Any) -> bool:
@@ -62,8 +66,8 @@ class Torch(Adapter):
             array = array.copy()
         if not array.size:  # NumPy gives an empty array strides of zero, which PyTorch reads as overlap
             tensor = torch.empty(array.shape, dtype=self.native_dtype(array.dtype), device="cpu")
-        elif array.dtype == BFLOAT16:
-            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        elif array.dtype in _AS_BITS:
+            tensor = torch.from_numpy(array.view(_AS_BITS[array.dtype])).view(self.native_dtype(array.dtype))
         else:
             tensor = torch.from_numpy(array)
         if device == "cpu":
@@ -74,9 +78,9 @@ class Torch(Adapter):
 
     def to_numpy(self, tensor: Any) -> Array:
         tensor = _plain(tensor.detach())
-        if tensor.dtype == torch.bfloat16:
-            bits: Array = tensor.resolve_neg().view(torch.int16).numpy(force=True)
-            return bits.view(BFLOAT16)
+        if (dtype := _DTYPES[tensor.dtype]) in _AS_BITS:
+            bits: Array = tensor.resolve_neg().view(getattr(torch, _AS_BITS[dtype])).numpy(force=True)
+            return bits.view(dtype)
         array: Array = tensor.numpy(force=True)
         return array
 
@@ -91,6 +95,15 @@ class Torch(Adapter):
         finally:
             for generator, state in zip(generators, saved, strict=True):
                 generator.set_state(state)
+
+    def arithmetic(self, arithmetic: Arithmetic, dtype: DType) -> AbstractContextManager[object]:
+        native = self.native_dtype(dtype)
+        mode: AbstractContextManager[object] = (
+            Wide(native)
+            if arithmetic == "wide"
+            else Narrow(native, arithmetic == "hardware" and dtype.itemsize == 2)
+        )
+        return mode
 
     def track(self, tensor: Any) -> Any:
         return _Alias.apply(_leaf(tensor))

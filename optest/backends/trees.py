@@ -22,6 +22,12 @@ def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from leaves(child, path + step)
 
 
+def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """``value`` with ``function`` applied to everything in it that is no container."""
+    node = _open(value)
+    return function(value) if node is None else node[1]([mapped(child, function) for _, child in node[0]])
+
+
 def template(value: Any, path: str, names: Mapping[str, str]) -> Build:
     """A function that rebuilds ``value`` from named leaves. Those whose path is not in ``names`` stay."""
     return _template(value, path, names) or (lambda named: value)

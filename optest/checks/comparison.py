@@ -13,7 +13,7 @@ from optest.checks.running import run_check
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel, Sample
 from optest.core.options import GradOptions
-from optest.core.result import Failed, Failure, Result, extended
+from optest.core.result import Failed, Failure, Result, extended, resolution_of
 from optest.core.runner import Runner
 from optest.numerics.linearization import Tolerance
 from optest.numerics.streams import Stream
@@ -40,12 +40,17 @@ def _compare(other: Kernel, options: GradOptions, runner: Runner, result: Result
     if not (first.x.size and first.y.size):
         empty = "the arrays are empty, so nothing was compared"
         return replace(result, calls=first.runner.calls, weaknesses=(empty,))
-    # Each of the two has its own rounding.
-    tolerance = Tolerance(first.precision, relative=2 * first.precision.eps)
-    check = PrecisionCheck(second, first, tolerance, stream.of("precision"), f"backward of {other.name}")
-    cotangent = check.defined_part(second.drawn_cotangent(stream.of("cotangent")))
+    # Rounding is measured on the first kernel's widest run.
+    wider = other_runner.wider(
+        lambda x: Flat(other_runner, x, other_runner.outputs(x), first.x.names, outputs), first.x.names
+    )
+    wide, tolerance = next(wider, (None, first))[1], Tolerance(first.precision)
+    check = PrecisionCheck(
+        second, wide, tolerance, stream.of("precision"), "peer", f"backward of {other.name}", first
+    )
+    cotangent = first.origin.defined_part(check.defined_part(second.drawn_cotangent(stream.of("cotangent"))))
     ours, theirs = second.origin.vjp(cotangent), first.origin.vjp(cotangent)
-    weaknesses = [check.check(cotangent, ours, theirs)]
+    result, weaknesses = check.check(cotangent, ours, theirs, result), []
     for i in np.flatnonzero(np.isfinite(ours) & ~np.isfinite(theirs)):
         name, index, _ = first.x.locate(int(i))
         summary = f"the gradient of {name} is finite, but not in {other.name}"
@@ -54,5 +59,6 @@ def _compare(other: Kernel, options: GradOptions, runner: Runner, result: Result
         weaknesses.append(f"{unverified:,} elements are not finite in either gradient, and were not compared")
     if not cotangent.any():
         weaknesses.append("no output is finite, so nothing was compared")
-    result = replace(result, resolution=check.resolution, unverified=unverified, calls=first.runner.calls)
+    resolution = resolution_of(result.errors.values())
+    result = replace(result, resolution=resolution, unverified=unverified, calls=first.runner.calls)
     return extended(result, weaknesses=weaknesses, allowances=tolerance.allowances.used)

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from optest.checks.evidence import Mismatch
 from optest.checks.flat import jittered_inputs
+from optest.checks.given_values import mixed_limit
 from optest.core import dtypes
 from optest.core.allowances import Allowances
-from optest.core.dtypes import Array
-from optest.core.errors import ContractError
-from optest.core.kernel import Arrays, Direction, copies
-from optest.core.precision import FP32, narrowest, precision_of
+from optest.core.dtypes import Array, doubled
+from optest.core.errors import ContractError, unknown
+from optest.core.kernel import Arrays, Direction, InPlace, copies
+from optest.core.precision import FP32, TF32, Precision, arithmetic_of, float8_only, precision_of
 from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import Runner
+from optest.numerics.judge import Judge, Term, apply, settle
 from optest.numerics.layouts import same_bits, strided, within
-from optest.numerics.packing import Packing
-from optest.numerics.rounding import JITTERS, Judge
 from optest.numerics.sizes import rms, typical
 from optest.numerics.streams import Stream
 
 # A sum in another order moves by up to this many roundings of its terms (empirical).
 REORDERING = 64
+# Jittered calls that measure how far rounding can move a result, and their distance in eps.
+JITTERS, NEARBY = 4, 2
+# After a sum in another order, up to this share of 8-bit codes may land on their neighbours.
+NEIGHBOURS = 0.01
 
 _UNSTEADY = {
     "forward": "Forward keeps state, reads uninitialised memory, or draws from a generator of its own. "
@@ -43,16 +46,17 @@ class Contract:
     direction: Direction
     call: Callable[[Sequence[Arrays], str], Arrays]
     arguments: Sequence[Arrays]
-    labels: Sequence[str]  # how to name an array of each group of arguments
-    in_place: bool
+    groups: Sequence[str]  # "dout", "out", or "" for the inputs
+    in_place: InPlace  # besides what the kernel declares
+    returned: Arrays = field(default_factory=dict)  # all of forward's outputs, covered or not
 
     def first_call(self) -> Arrays:
         handed = [copies(group) for group in self.arguments]
         result = self.call([dict(group) for group in handed], "")
-        for label, ours, theirs in zip(self.labels, self.arguments, handed, strict=True):
+        for group, ours, theirs in zip(self.groups, self.arguments, handed, strict=True):
             for name, array in ours.items():
-                if not (self.in_place or self.runner.kernel.in_place or same_bits(array, theirs[name])):
-                    raise Failed(self._overwritten(label.format(name), name, array, theirs[name]))
+                if not (self._may_overwrite(group or name) or same_bits(array, theirs[name])):
+                    raise Failed(self._overwritten(group, name, array, theirs[name]))
         return copies(result)
 
     def second_call(self, first: Arrays, stream: Stream, result: Result) -> Result:
@@ -81,18 +85,25 @@ class Contract:
         text = "changed when the same values came as strided arrays"
         if other is not None and (failure := self._difference(first, other, text, allowances, jitters)):
             cause = f"{self.direction} agrees on contiguous arrays twice, and differs only on strided ones"
-            hint = "Honour the strides, or register the op with contiguous=True."
+            hint = "Honour the strides, or make the arguments contiguous inside the kernel."
             raise Failed(replace(failure, cause=cause, notes=(hint,)))
         return extended(result, allowances=allowances.used)
 
-    def _overwritten(self, what: str, name: str, before: Array, after: Array) -> Failure:
+    def _may_overwrite(self, name: str) -> bool:
+        declared = self.in_place, self.runner.kernel.in_place
+        return any(name in names if isinstance(names, frozenset) else names for names in declared)
+
+    def _overwritten(self, group: str, name: str, before: Array, after: Array) -> Failure:
+        what = f"{group} ({name})" if group else name
         failure = Failure(
             "contract",
             f"{self.direction} modified its argument {what}",
             name,
             source="before the call",
             cause=f"{self.direction} writes into {what}, which the caller still needs",
-            notes=("Write to a new array, or declare in_place=True.",),
+            notes=(
+                f"Write to a new array. Only if its callers expect this, declare in_place={[group or name]}.",
+            ),
         )
         if before.shape != after.shape:
             return failure
@@ -111,34 +122,53 @@ class Contract:
         for name, array in first.items():
             if name not in second or (array.shape, array.dtype) != (second[name].shape, second[name].dtype):
                 return Failure("contract", f"the shape or dtype of {what.format(name=name)} {text}", name)
-        packing = Packing(first, [name for name in first if not _agree(first[name], second[name])])
-        if not packing.names:
-            return None
-        truth, natural = packing.pack(first), self._natural(packing)
-        precision = narrowest(first, *self.arguments)
-        judge = Judge(packing.pack(second), truth, packing, precision, allowances)
-        reordering = [REORDERING * min(precision, FP32).eps * size for size in natural]
-        judge.tolerate(precision.repeat_error, precision.repeat_error, reordering)
-        for part, dtype in zip(packing.parts, packing.dtypes, strict=True):
-            judge.plain[part] *= dtypes.is_floating(dtype)
-        measure = partial(judge.conditioning, partial(self._jittered, packing), truth, precision, natural)
-        entries = judge.settle(measure(stream.salt()) for _ in range(JITTERS) if stream)
-        if not entries.size:
-            return None
-        return Mismatch.of(judge, entries).failure("contract", f"{what} {text}", "first call")
+        differing = [name for name in first if not _agree(first[name], second[name])]
+        precision, judges = self._precision(first), {}
+        for name in differing:
+            truth, dtype = doubled(first[name]), first[name].dtype
+            judges[name] = judge = Judge(doubled(second[name]), truth, dtype, precision, 0, allowances)
+            if not judge.codes:
+                reordering = REORDERING * min(precision, FP32).eps * self._natural(truth.size)
+                limit = mixed_limit(truth, precision.repeat_error, precision.repeat_error, reordering)
+                apply(judges, Term(None, "slack", {name: limit}), allowances)
+        findings = settle(judges, self._conditioning(judges, precision, stream), allowances)
+        for name, finding in findings.items():
+            summary = f"{what.format(name=name)} {text}"
+            return Mismatch.of(name, judges[name], finding).failure("contract", summary, "first call")
+        return None
 
-    def _natural(self, packing: Packing) -> list[float]:
-        """How large the terms of each result may be, judging by the first group of arguments."""
+    def _precision(self, results: Arrays) -> Precision:
+        """Unless told, a framework's float32 kernel may use TF32, which magnifies a sum's other order."""
+        kernel, groups = self.runner.kernel, (results, *self.arguments)
+        precision = float8_only(*groups) or arithmetic_of(*groups)
+        if kernel.precision:
+            return max(precision, kernel.precision)
+        return TF32 if precision is FP32 and kernel.has_tensor_cores else precision
+
+    def _natural(self, count: int) -> float:
+        """How large the terms of a result may be, judging by the first group of arguments."""
         given = [a for a in self.arguments[0].values() if dtypes.is_floating(a.dtype)]
         total = sum(rms(np.abs(a).astype(np.float64).reshape(-1)) * a.size**0.5 for a in given)
-        return [total / max(part.stop - part.start, 1) ** 0.5 for part in packing.parts]
+        return float(total / max(count, 1) ** 0.5)
 
-    def _jittered(self, packing: Packing, level: float, salt: int) -> Array:
-        arguments = [jittered_inputs(g, self.runner.sample.exact, (), level, salt) for g in self.arguments]
-        try:
-            return packing.pack(self.call(arguments, ""))
-        except Exception:  # outside the kernel's domain, which shows nothing
-            return np.full(packing.size, np.nan)
+    def _conditioning(
+        self, judges: dict[str, Judge], precision: Precision, stream: Stream | None
+    ) -> Iterator[Term]:
+        is_rounded = any(dtypes.is_floating(array.dtype) for array in self.runner.sample.inputs.values())
+        for name, judge in judges.items():
+            is_quantised = (
+                is_rounded and judge.codes and judge.dtype.itemsize == 1 and judge.dtype != dtypes.BOOL
+            )
+            if is_quantised and np.count_nonzero(judge.error) <= NEIGHBOURS * judge.size.size:
+                yield Term("crossed jump", "slack", {name: judge.step if judge.stored else 1})
+        for salt in (stream.salt() for _ in range(JITTERS) if stream):
+            level, exact = NEARBY * precision.eps, self.runner.sample.exact
+            try:
+                moved = self.call([jittered_inputs(g, exact, (), level, salt) for g in self.arguments], "")
+                changes = {name: doubled(moved[name]) - judge.truth for name, judge in judges.items()}
+            except Exception:  # outside the kernel's domain, which shows nothing
+                continue
+            yield Term("conditioning", "sample", changes)
 
 
 def _agree(a: Array, b: Array) -> bool:
@@ -151,18 +181,26 @@ def _agree(a: Array, b: Array) -> bool:
 
 
 def forward_contract(
-    runner: Runner, in_place: bool = False, keep: Callable[[Arrays], Arrays] = dict
+    runner: Runner, in_place: InPlace = False, keep: Callable[[Arrays], Arrays] = dict
 ) -> Contract:
     """``keep`` picks the outputs that the contract covers."""
+    inputs, returned = runner.sample.inputs, Arrays()
+    for names in (in_place, runner.kernel.in_place):
+        for name in sorted(names - {*inputs, "dout", "out"}) if isinstance(names, frozenset) else ():
+            raise ValueError(unknown("argument", name, [*inputs, "dout", "out"], "in in_place"))
 
     def call(arguments: Sequence[Arrays], occasion: str) -> Arrays:
-        return keep(runner.forward(arguments[0], occasion))
+        outs = runner.forward(arguments[0], occasion)
+        kept = keep(outs)
+        if not returned:
+            returned.update({name: out if name in kept else out.copy() for name, out in outs.items()})
+        return kept
 
-    return Contract(runner, "forward", call, [runner.sample.inputs], ["{}"], in_place)
+    return Contract(runner, "forward", call, [inputs], [""], in_place, returned)
 
 
 def backward_contract(
-    runner: Runner, douts: Arrays, outs: Arrays, checked: tuple[str, ...], in_place: bool
+    runner: Runner, douts: Arrays, outs: Arrays, checked: tuple[str, ...], in_place: InPlace
 ) -> Contract:
     inputs = runner.sample.inputs
 
@@ -175,5 +213,4 @@ def backward_contract(
                 raise ContractError(text, name, gradient)
         return gradients
 
-    labels = ["dout ({})", "out ({})", "{}"]
-    return Contract(runner, "backward", call, [douts, outs, inputs], labels, in_place)
+    return Contract(runner, "backward", call, [douts, outs, inputs], ["dout", "out", ""], in_place)

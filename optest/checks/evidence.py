@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from optest.checks.evaluation import Evaluation
 from optest.checks.flat import Flat
 from optest.core.dtypes import Array
-from optest.core.kernel import Arrays
-from optest.core.precision import Precision
 from optest.core.result import Evidence, Failure, FailureKind
-from optest.core.runner import Runner
+from optest.numerics import witness
+from optest.numerics.judge import Finding, Judge
 from optest.numerics.linearization import Linearization
-from optest.numerics.rounding import Judge
-from optest.numerics.witness import Finding
+
+# In standard deviations.
+STANDS_OUT = 4
 
 
 @dataclass(frozen=True)
@@ -29,41 +30,33 @@ class Mismatch(Evidence):
     wrong: Array
 
     @classmethod
-    def of(cls, judge: Judge, entries: Array, limit: Array | None = None) -> Mismatch:
-        limit = judge.limit if limit is None else limit
-        ratio = np.abs(judge.actual[entries] - judge.truth[entries]) / limit[entries]
-        worst = int(entries[np.argmax(np.where(np.isnan(ratio), np.inf, ratio))])
-        (name, index, _), flags = judge.packing.locate(worst), np.zeros(limit.size)
-        flags[entries] = 1
-        vectors = judge.actual, judge.truth, limit, flags
-        got, due, limits, wrong = (judge.packing.views(vector)[name] for vector in vectors)
-        return cls(name, index, got, due, np.abs(limits), wrong != 0)
+    def of(cls, name: str, judge: Judge, finding: Finding) -> Mismatch:
+        """Where no single element fails, those that stand out count as wrong."""
+        z = np.asarray(np.abs(judge.error) / judge.spread)
+        if finding.axis is not None:
+            np.moveaxis(z, finding.axis, 0)[np.arange(z.shape[finding.axis]) != finding.position] = 0
+        index = tuple(int(i) for i in np.unravel_index(np.argmax(z), z.shape))
+        limit = judge.limit if finding.kind == "element" else judge.slack + STANDS_OUT * judge.spread
+        limit = np.asarray(0 * judge.size + judge.slack if judge.codes else limit)
+        wrong = np.asarray((z > 0) & ~(np.abs(judge.actual - judge.truth) <= limit))
+        wrong[index] = True
+        return cls(name, index, judge.actual, judge.truth, limit, wrong)
 
     def failure(
         self, kind: FailureKind, summary: str, source: str, evidence: Evidence | None = None
     ) -> Failure:
-        """``summary`` may name the tensor as ``{name}``."""
         got, due, allowed = (array[self.index].item() for array in (self.actual, self.expected, self.limit))
-        summary, evidence = summary.replace("{name}", self.name), evidence or self
-        return Failure(kind, summary, self.name, self.index, got, due, allowed, source, evidence=evidence)
+        return Failure(
+            kind, summary, self.name, self.index, got, due, allowed, source, evidence=evidence or self
+        )
 
 
 @dataclass(frozen=True)
-class WrongOutput(Evidence):
-    mismatch: Mismatch
-    runner: Runner
-    outs: Arrays
-    wide: tuple[Precision, Arrays] | None  # the outputs in the widest precision that runs, if it is wider
-
-
-@dataclass(frozen=True)
-class WrongPrecision(Evidence):
-    """A gradient that differs from a wider backward's, or from another kernel's."""
+class WrongSpecialValue(Evidence):
+    """An output that differs from an expected infinity, NaN or huge integer."""
 
     mismatch: Mismatch
-    narrow: Flat
-    wide: Flat
-    cotangent: Array
+    run: Evaluation
 
 
 @dataclass(frozen=True)
@@ -72,7 +65,7 @@ class WrongFormula(Evidence):
 
     flat: Flat
     at: Linearization
-    finding: Finding | None  # None where only a whole direction shows the error
+    finding: witness.Finding | None  # None where only a whole direction shows the error
     error: float  # relative
 
 

@@ -6,20 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from optest.checks.evidence import WrongPrecision
 from optest.checks.flat import Flat
+from optest.checks.given_values import mixed_limit
+from optest.checks.judgement import WrongValues
 from optest.checks.precision import PrecisionCheck
 from optest.core import dtypes
 from optest.core.dtypes import Array
 from optest.core.kernel import Arrays
 from optest.core.options import GradOptions
 from optest.core.precision import narrowest, precision_of
-from optest.core.result import Failed, Failure
+from optest.core.result import Failed, Failure, Result
+from optest.numerics.judge import Term
 from optest.numerics.packing import Packing
 from optest.numerics.sizes import all_finite
-
-# The test's own arithmetic may add this many roundings of the dtype that it gives its gradients in.
-TEST_ROUNDINGS = 4
 
 
 def user_cotangent(flat: Flat, options: GradOptions) -> Array | None:
@@ -34,15 +33,16 @@ def mean_cotangent(flat: Flat) -> Array:
     return flat.y.pack({name: np.array(1 / (len(names) * max(outs[name].size, 1))) for name in names})
 
 
-def check_expected(check: PrecisionCheck, options: GradOptions) -> str | None:
-    """Raises ``Failed``, or may give a weakness."""
+def check_expected(check: PrecisionCheck, options: GradOptions, result: Result) -> Result:
     narrow, given = check.narrow, options.expected
     assert given is not None
     expected = _packed(narrow.x, given, "user_defined_grads")
     cotangent, scale = user_cotangent(narrow, options), 1.0
     if cotangent is None:
         cotangent = mean_cotangent(narrow)
-        if check.precision.width == "half":  # scaled up by a power of two, so that 16 bits can hold it
+        if (
+            narrow.working_precision.width == "half"
+        ):  # scaled up by a power of two, so that 16 bits can hold it
             scale = 2.0 ** np.floor(-np.log2(cotangent.max()) - 1)
         elif cotangent.max() == 1:  # otherwise it stays, as a backward that clips is not linear
             scale = 0.5
@@ -54,20 +54,20 @@ def check_expected(check: PrecisionCheck, options: GradOptions) -> str | None:
     # The test may have computed its gradients in a narrow dtype, and lost the smallest of them.
     floating = [precision_of(a.dtype) for a in given.values() if dtypes.is_floating(a.dtype)]
     lost = max((precision.underflow for precision in floating), default=0)
-    tolerance, theirs = check.tolerance, narrowest(given)
-    relative = tolerance.relative + (TEST_ROUNDINGS * theirs.eps if theirs > check.precision else 0)
-    tolerance = replace(tolerance, relative=relative, absolute=(tolerance.absolute + lost) * scale)
-    # The test's gradients choose a side of each kink, and backward must choose the same.
-    strict = replace(check, tolerance=tolerance, source="user_defined_grads", across_kinks=False)
+    share, truth = narrowest(given).gradient_error, expected * scale
+    limits = {name: mixed_limit(t, share, share, lost * scale) for name, t in narrow.x.views(truth).items()}
+    tolerance = replace(check.tolerance, absolute=check.tolerance.absolute * scale)
+    theirs = replace(check, tolerance=tolerance, basis="given", source="user_defined_grads")
     try:
-        return strict.compare(cotangent, actual, expected * scale, base=check.wide.origin.vjp(cotangent))
+        judged = theirs.compare(cotangent, actual, truth, result, [Term("given values", "slack", limits)])
+        return replace(judged, errors={**judged.errors, **result.errors})
     except Failed as failed:
         raise Failed(_in_users_terms(failed.failure, scale, options)) from None
 
 
 def _in_users_terms(failure: Failure, scale: float, options: GradOptions) -> Failure:
-    assert failure.actual is not None and failure.expected is not None and failure.allowed is not None
-    assert isinstance(failure.evidence, WrongPrecision)
+    assert failure.actual is not None and failure.expected is not None
+    assert isinstance(failure.evidence, WrongValues)
     notes = ["Backward agrees with differences, so suspect the test's gradients."] if options.numeric else []
     if options.cotangents is None:
         notes.append(
@@ -78,7 +78,7 @@ def _in_users_terms(failure: Failure, scale: float, options: GradOptions) -> Fai
         summary=f"the gradient of {failure.tensor} differs from user_defined_grads",
         actual=failure.actual / scale,
         expected=failure.expected / scale,
-        allowed=failure.allowed / scale,
+        allowed=failure.allowed and failure.allowed / scale,
         notes=tuple(notes),
         evidence=failure.evidence.mismatch,
     )

@@ -14,14 +14,14 @@ from optest.core.kernel import Arrays, copies
 from optest.core.precision import Precision, narrowest
 from optest.core.runner import Runner
 from optest.numerics.function import Function
+from optest.numerics.jitter import jittered
 from optest.numerics.packing import Packing
-from optest.numerics.rounding import jittered
 from optest.numerics.sizes import all_finite
 from optest.numerics.streams import COTANGENT, Stream
 
 
 def jittered_inputs(
-    inputs: Arrays, keep: frozenset[str], moved: tuple[str, ...], level: float, salt: int
+    inputs: Arrays, keep: frozenset[str], moved: tuple[str, ...], level: float, salt: int, scale: float = 1.0
 ) -> Arrays:
     """Jittered copies. Whole numbers that are not under test may be labels, and stay."""
 
@@ -30,7 +30,9 @@ def jittered_inputs(
             return name in moved
         return array.dtype.kind == "c" or bool((array != np.floor(array)).any())
 
-    return {name: jittered(a, level, salt) if moves(name, a) else a.copy() for name, a in inputs.items()}
+    return {
+        name: jittered(a, level, salt, scale) if moves(name, a) else a.copy() for name, a in inputs.items()
+    }
 
 
 def floating_outputs(outs: Arrays, names: tuple[str, ...] | None, runner: Runner) -> tuple[str, ...]:
@@ -66,7 +68,8 @@ class Flat:
     @cached_property
     def working_precision(self) -> Precision:
         """The narrowest of any array that takes part, checked or not: the kernel may work in that."""
-        return max(self.precision, narrowest(self.runner.sample.without_exact(self.inputs)))
+        declared = self.runner.kernel.precision or self.precision
+        return max(self.precision, declared, narrowest(self.runner.sample.without_exact(self.inputs)))
 
     @cached_property
     def function(self) -> Function:
@@ -124,16 +127,6 @@ class FlatPoint:
 
         douts, outs = ({n: move(a) for n, a in group.items()} for group in (self.douts(cotangent), self.outs))
         return self.backward(douts, outs, inputs)
-
-    def with_rounded_outputs(self, cotangent: Array, narrow: Arrays, level: float, salt: int) -> Array:
-        """The gradient with ``dout`` jittered, and ``out`` rounded to ``narrow``'s dtypes."""
-        douts, outs = self.douts(jittered(cotangent, level, salt)), copies(self.outs)
-        for name, out in outs.items():
-            if dtypes.is_floating(out.dtype) and name in narrow:
-                rounded = out.astype(narrow[name].dtype).astype(out.dtype)
-                # What rounds exactly, such as a maximum, stays as it is.
-                outs[name] = np.where(rounded == out, out, jittered(rounded, level, salt))
-        return self.backward(douts, outs, self.flat.arrays(self.x))
 
     def backward(self, douts: Arrays, outs: Arrays, inputs: Arrays, *, raising: bool = False) -> Array:
         flat = self.flat

@@ -11,7 +11,7 @@ from optest.checks.evidence import WrongFormula
 from optest.checks.flat import Flat
 from optest.core.options import GradOptions
 from optest.core.progress import counted
-from optest.core.result import Failed, Failure, Result, extended
+from optest.core.result import WEAK_RESOLUTION, Failed, Failure, Result, extended
 from optest.numerics.coverage import Coverage, Refuted, accept
 from optest.numerics.derivative import check_derivative
 from optest.numerics.elements import visit
@@ -19,8 +19,6 @@ from optest.numerics.linearization import Linearization
 from optest.numerics.ties import check_ties
 from optest.numerics.witness import Finding
 
-# A check that would let an error of this size pass has not shown much.
-WEAK_RESOLUTION = 0.25
 # Below this, an error may be an iterative solver's stopping rule. The advice leaves this factor of room.
 SOLVER_ERROR, SOLVER_ROOM = 1e-4, 4
 

@@ -14,13 +14,14 @@ from optest.checks.flat import Flat, floating_outputs
 from optest.checks.gradient_values import Reference, Run, Values
 from optest.checks.running import run_check
 from optest.core.errors import ContractError
-from optest.core.kernel import Kernel, Sample
+from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import GradOptions
 from optest.core.progress import require_affordable
 from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import Runner
 from optest.numerics.elements import CALLS_AN_ELEMENT
 from optest.numerics.linearization import Tolerance
+from optest.numerics.packing import Packing
 from optest.numerics.streams import Stream
 
 
@@ -31,11 +32,50 @@ def check_gradient(
 
 
 def _check(options: GradOptions, reference: Reference | None, runner: Runner, result: Result) -> Result:
-    stream = Stream(runner.sample.seed)
-    narrow, result = _contract(runner, options, stream, result)
+    stream, forward, start = (
+        Stream(runner.sample.seed),
+        forward_contract(runner, options.in_place),
+        time.perf_counter(),
+    )
+    outs = forward.first_call()
+    seconds = time.perf_counter() - start
+    options = replace(options, outputs=floating_outputs(outs, options.outputs, runner))
+    if options.exhaustive:
+        size = Packing(runner.sample.inputs, options.checked).size
+        require_affordable("exhaustive=True", CALLS_AN_ELEMENT * size, seconds)
+    result = forward.second_call(outs, stream, extended(result, outputs=options.outputs or ()))
+    narrow, result = backward_run(runner, outs, options, stream, result)
+    return gradient_values(narrow, options, reference, stream, result)
+
+
+def backward_run(
+    runner: Runner, outs: Arrays, options: GradOptions, stream: Stream, result: Result, repeats: bool = True
+) -> tuple[Run, Result]:
+    """Backward for a random cotangent, and its contract. ``options.outputs`` are floating ones."""
+    flat = Flat(runner, runner.sample.inputs, outs, options.checked, options.outputs or ())
+    drawn = flat.drawn_cotangent(stream.of("cotangent"))
+    cotangent = flat.origin.defined_part(drawn)
+    backward = backward_contract(
+        runner, flat.origin.douts(cotangent), outs, options.checked, options.in_place
+    )
+    try:
+        gradients = backward.first_call()
+        if repeats:
+            result = backward.second_call(gradients, stream, result)
+    except ContractError as error:
+        if error.tensor is None or error.returned is None:
+            raise
+        evidence = WrongShape(flat, error.tensor, error.returned)
+        raise Failed(Failure("contract", str(error), error.tensor, evidence=evidence)) from None
+    return Run(flat, drawn, cotangent, flat.x.pack(gradients, copy=False)), result
+
+
+def gradient_values(
+    narrow: Run, options: GradOptions, reference: Reference | None, stream: Stream, result: Result
+) -> Result:
     if not (narrow.flat.x.size and narrow.flat.y.size):
         return _empty(narrow, result)
-    for name in (name for name in options.checked if not runner.sample.inputs[name].size):
+    for name in (name for name in options.checked if not narrow.flat.inputs[name].size):
         result = extended(result, weaknesses=[f"{name} is empty, so its gradient was not compared"])
     values = Values(narrow, options, reference, Tolerance(narrow.flat.working_precision), stream)
     try:
@@ -47,30 +87,6 @@ def _check(options: GradOptions, reference: Reference | None, runner: Runner, re
     loose = Tolerance(values.tolerance.precision, options.max_relative_error or 0.0, options.atol or 0.0)
     result = extended(result, weaknesses=[weakness], allowances=["user tolerance"])
     return replace(values, tolerance=loose).check(result)
-
-
-def _contract(runner: Runner, options: GradOptions, stream: Stream, result: Result) -> tuple[Run, Result]:
-    forward, start = forward_contract(runner, options.in_place), time.perf_counter()
-    outs = forward.first_call()
-    seconds = time.perf_counter() - start
-    outputs = floating_outputs(outs, options.outputs, runner)
-    flat = Flat(runner, runner.sample.inputs, outs, options.checked, outputs)
-    if options.exhaustive:
-        require_affordable("exhaustive=True", CALLS_AN_ELEMENT * flat.x.size, seconds)
-    drawn = flat.drawn_cotangent(stream.of("cotangent"))
-    cotangent = flat.origin.defined_part(drawn)
-    douts = flat.origin.douts(cotangent)
-    backward = backward_contract(runner, douts, outs, options.checked, options.in_place)
-    try:
-        result = forward.second_call(outs, stream, replace(result, outputs=outputs))
-        gradients = backward.first_call()
-        result = backward.second_call(gradients, stream, result)
-    except ContractError as error:
-        if error.tensor is None or error.returned is None:
-            raise
-        evidence = WrongShape(flat, error.tensor, error.returned)
-        raise Failed(Failure("contract", str(error), error.tensor, evidence=evidence)) from None
-    return Run(flat, drawn, cotangent, flat.x.pack(gradients, copy=False)), result
 
 
 def _empty(narrow: Run, result: Result) -> Result:
@@ -86,5 +102,6 @@ def _loosened(failure: Failure, options: GradOptions) -> str:
     error = failure.evidence.error if isinstance(failure.evidence, WrongFormula) else 0.0
     if not error and failure.actual is not None and failure.expected:
         error = abs(failure.actual - failure.expected) / abs(failure.expected)
-    found = f"the gradient of {failure.tensor}{list(failure.index or ())} has a relative error of {error:.2g}"
+    what = f"{'the gradient of ' * (failure.kind != 'output')}{failure.tensor}{list(failure.index or ())}"
+    found = f"{what} has a relative error of {error:.2g}"
     return f"it passes only thanks to {options.user_tolerance}: {found}"

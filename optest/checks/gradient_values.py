@@ -7,19 +7,26 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
+from optest.checks.evaluation import Evaluation, Point
 from optest.checks.expected_gradient import check_expected, user_cotangent
 from optest.checks.flat import Flat, FlatPoint
 from optest.checks.formula import check_formula
+from optest.checks.judgement import Basis
+from optest.checks.output import Outputs
 from optest.checks.precision import PrecisionCheck
+from optest.checks.reference import undefined, widest_run
 from optest.core.allowances import Allowances
 from optest.core.dtypes import Array
-from optest.core.kernel import Arrays, Kernel
-from optest.core.options import GradOptions
+from optest.core.errors import lacks_gradient
+from optest.core.kernel import Arrays, Kernel, grad_name
+from optest.core.options import GradOptions, OutputOptions
 from optest.core.precision import FP64
-from optest.core.result import Failed, Result, extended
+from optest.core.result import Failed, Result, extended, resolution_of
 from optest.core.runner import Runner
 from optest.numerics.linearization import Linearization, Tolerance, linearize
-from optest.numerics.sizes import finite, norm
+from optest.numerics.sizes import all_finite, finite, norm
 from optest.numerics.streams import Stream
 
 # A widened forward that is further than this from the narrow one is computing something else.
@@ -33,6 +40,8 @@ class Reference:
 
     kernel: Kernel
     always: bool  # otherwise only if the checked kernel cannot run in float64
+    trusted: bool = False  # its gradient is right by definition, even where it is no derivative
+    run: Run | None = None  # its widest, if that has been made
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,20 @@ class Run:
         if cotangent is self.cotangent and self.gradient is not None:
             return self.gradient
         return self.flat.origin.vjp(cotangent)
+
+
+def reference_run(wide: Evaluation, narrow: Run) -> Run:
+    """A trusted reference's gradient for ``narrow``'s cotangent, if it has one."""
+    runner, names = wide.runner, narrow.flat.x.names
+    flat = Flat(runner, wide.point.inputs, wide.outs, names, narrow.flat.y.names)
+    cotangent = flat.origin.defined_part(narrow.cotangent)
+    try:
+        gradient = flat.origin.vjp(cotangent) if runner.kernel.backward else None
+    except Exception as error:
+        if not lacks_gradient(error):
+            raise
+        gradient = None
+    return Run(flat, narrow.drawn, cotangent, None if runner.omitted.issuperset(names) else gradient)
 
 
 @dataclass(frozen=True)
@@ -90,7 +113,13 @@ class Values:
 
     def _reference_run(self, wide: Run) -> Run | None:
         narrow = self.narrow.flat
-        if self.reference and (self.reference.always or wide.flat.precision is not FP64):
+        if self.reference and self.reference.trusted:
+            if self.reference.run:
+                return self.reference.run
+            theirs = widest_run(self.reference.kernel, narrow.runner, narrow.x.names)
+            if narrow.y.fits(theirs.outs):
+                return reference_run(theirs, self.narrow)
+        elif self.reference and (self.reference.always or wide.flat.precision is not FP64):
             runner = Runner(self.reference.kernel, narrow.runner.sample, beside=narrow.runner)
             with suppress(Exception):  # it has no float64 kernel after all
                 if runner.supports(FP64):
@@ -98,30 +127,77 @@ class Values:
         return None
 
     def _against(self, wide: Run, result: Result) -> Result:
-        options, other = self.options, self._reference_run(wide)
-        truth, source = wide, f"{wide.flat.x.dtypes[0]} backward"
-        if other and other.gradient is not None and not (wide.flat.precision is FP64 and options.numeric):
+        options, other, narrow = self.options, self._reference_run(wide), self.narrow
+        truth, differenced = wide, options.numeric
+        if other and other.gradient is not None:
+            is_trusted = self.reference is not None and self.reference.trusted
+            can_difference = wide.flat.precision is FP64 and options.numeric
             # A reference's float64 backward, once verified, resolves more than any narrow difference.
-            with suppress(Failed):
-                result = self._formula(other, None, result) if options.numeric else result
-                truth, source = other, f"float64 backward of {other.flat.runner.kernel.name}"
-        if options.numeric and (truth is wide or options.ties == "strict"):
+            if is_trusted or not can_difference:
+                try:
+                    result = self._formula(other, None, result) if options.numeric else result
+                    truth, differenced = (
+                        other,
+                        can_difference or (options.numeric and options.ties == "strict"),
+                    )
+                except Failed:  # as for a straight-through estimator
+                    truth, differenced = (other, False) if is_trusted else (wide, True)
+        if differenced:
             result = self._formula(wide, other, result)
         elif truth is wide and not options.expected:
             unchecked = "the op is not numerically differentiable, so only user_defined_grads can check it"
             result = extended(result, weaknesses=[unchecked])
-        stream = self.stream.of("precision")
-        check = PrecisionCheck(self.narrow.flat, truth.flat, self.tolerance, stream, source)
-        if truth is not self.narrow:
-            cotangent = self.narrow.flat.origin.defined_part(truth.cotangent)
-            gradients = self.narrow.gradient_for(cotangent), truth.gradient_for(cotangent)
-            check.require_finite_outputs()
-            result = extended(result, compared=[source], weaknesses=[check.check(cotangent, *gradients)])
-            result = replace(result, resolution=check.resolution) if truth is other else result
+        source = f"{truth.flat.x.dtypes[0]} backward" + f" of {truth.flat.runner.kernel.name}" * (
+            truth is other
+        )
+        basis: Basis = "reference" if truth is other else "own"
+        check = PrecisionCheck(
+            narrow.flat, truth.flat, self.tolerance, self.stream.of("precision"), basis, source
+        )
+        if truth is not narrow:
+            result = self._precision(check, truth, self._outputs(truth, result))
+            if not differenced:
+                result = replace(
+                    result, resolution=resolution_of(result.errors[grad_name(n)] for n in options.checked)
+                )
         if options.expected is not None:
-            weakness = check_expected(check, options)
-            result = extended(result, compared=["user_defined_grads"], weaknesses=[weakness])
+            result = extended(check_expected(check, options, result), compared=["user_defined_grads"])
         return extended(result, allowances=self.tolerance.allowances.used)
+
+    def _precision(self, check: PrecisionCheck, truth: Run, result: Result) -> Result:
+        cotangent, x = self.narrow.flat.origin.defined_part(truth.cotangent), self.narrow.flat.x
+        actual, due = self.narrow.gradient_for(cotangent), truth.gradient_for(cotangent)
+        if self.reference and self.reference.trusted and check.basis == "reference" and not all_finite(due):
+            lost = undefined(x.views(actual), x.views(due), self.narrow.flat.inputs, of_gradients=True)
+            result = extended(result, weaknesses=list(lost))
+        return extended(check.check(cotangent, actual, due, result), compared=[check.source])
+
+    def _outputs(self, truth: Run, result: Result) -> Result:
+        """An output that is not finite gets no cotangent, so it must have a reason not to be."""
+        if not self.options.with_outputs and all_finite(self.narrow.flat.origin.y):
+            return result
+        ours, theirs = (_forward_of(run.flat) for run in (self.narrow, truth))
+        if not self.options.with_outputs:
+            values = {
+                n: np.where(np.isfinite(v), theirs.values[n].astype(v.dtype), v)
+                for n, v in ours.values.items()
+            }
+            ours = replace(ours, values=values)
+        # Where the wide run is not finite, the formula check has had its say.
+        masked = {
+            n: np.where(np.isfinite(v), v, ours.values[n].astype(v.dtype)) for n, v in theirs.values.items()
+        }
+        loosened = self.tolerance.relative, self.tolerance.absolute
+        outputs = Outputs(ours, OutputOptions(equal_nan=True), self.stream.of("output"), loosened)
+        try:
+            judged = outputs.against(replace(theirs, values=masked), result)
+        except Failed as failed:
+            failure = failed.failure
+            if failure.actual is not None and not np.isfinite(failure.actual):
+                summary = f"forward's {failure.tensor} is not finite, though its dtype can hold the result"
+                failure = replace(failure, summary=summary)
+            raise Failed(failure) from None
+        return judged if self.options.with_outputs else result
 
     def _formula(self, run: Run, other: Run | None, result: Result) -> Result:
         """``run``'s backward against differences of its own forward, or of ``other``'s."""
@@ -144,6 +220,11 @@ class Values:
             options = replace(options, exhaustive=False, ties="any")
             check_formula(flat, linearized(point.defined_part(given)), options, source, result)
         return result
+
+
+def _forward_of(flat: Flat) -> Evaluation:
+    outs = flat.origin.outs
+    return Evaluation(flat.runner, Point(flat.inputs), outs, {name: outs[name] for name in flat.y.names})
 
 
 def _with_forward_of(flat: Flat, other: Flat, x: Array) -> FlatPoint | None:

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from optest.checks.contract import forward_contract
-from optest.checks.evidence import Mismatch, WrongOutput
-from optest.checks.output_rounding import OutputRounding
+from optest.checks.evaluation import Evaluation, Point
+from optest.checks.evidence import Mismatch, WrongSpecialValue
+from optest.checks.given_values import despite_their_rounding, input_cast, mixed_limit
+from optest.checks.judgement import Basis, Judgement
+from optest.checks.reference import widest_run
 from optest.checks.running import run_check
 from optest.core import dtypes
 from optest.core.allowances import Allowances
-from optest.core.dtypes import Array, DType
+from optest.core.dtypes import Array, doubled
 from optest.core.errors import ContractError
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import OutputOptions
-from optest.core.precision import FP64, Precision, narrowest, precision_of
+from optest.core.precision import Precision, narrowest, precision_of
 from optest.core.result import Failed, Result, extended
 from optest.core.runner import Runner
-from optest.numerics.packing import Packing
-from optest.numerics.rounding import Judge
+from optest.numerics.judge import Term
 from optest.numerics.streams import Stream
-
-# What float64 leaves of thousands of terms of order 1 that cancel.
-RESIDUE = 1e-12
 
 
 def check_output(
@@ -42,14 +41,16 @@ def _check(
     stream, contract = Stream(runner.sample.seed), forward_contract(runner, keep=partial(_kept, options))
     outs = contract.first_call()
     result = contract.second_call(outs, stream, result)
-    forward = _Forward(runner, options, outs, stream.of("output"))
+    forward = Outputs(
+        Evaluation(runner, Point(runner.sample.inputs), outs, outs), options, stream.of("output")
+    )
     if outs and options.expected:
-        result = forward.compare(options.expected, "outputs", result, given=True)
+        result = forward.against_given(options.expected, result)
     for reference in references if outs else ():
-        result = forward.compare(_reference_outputs(reference, runner), reference.name, result)
+        result = forward.against(widest_run(reference, runner), result)
     if outs and not (options.expected or references):
-        if forward.wide:
-            result = forward.compare(forward.wide[1], f"{forward.wide[0].dtype} forward", result, own=True)
+        if wide := forward.run.widened:
+            result = forward.against(wide, result)
         unchecked = "the formula was not checked: give the test `outputs` or a `reference`"
         result = extended(result, weaknesses=[None if has_peers else unchecked])
     elif not result.outputs:
@@ -68,111 +69,145 @@ def _kept(options: OutputOptions, outs: Arrays) -> Arrays:
     return {name: out for name, out in outs.items() if options.skipped.isdisjoint((name, _slot(name)))}
 
 
-def _reference_outputs(reference: Kernel, beside: Runner) -> Arrays:
-    runner, inputs = Runner(reference, beside.sample, beside), beside.sample.inputs
-    try:
-        return runner.outputs(runner.widened(inputs, FP64) if runner.supports(FP64) else inputs)
-    except ContractError as error:
-        raise TypeError(f"{reference.name}: {error}") from None
-
-
 @dataclass(frozen=True)
-class _Forward:
-    """A kernel's outputs, and the means to run it again."""
+class Outputs:
+    """A kernel's outputs, to be compared. The methods raise ``Failed``."""
 
-    runner: Runner
+    run: Evaluation
     options: OutputOptions
-    outs: Arrays
     stream: Stream
+    loosened: tuple[float, float] = (0, 0)  # a relative and an absolute error that are allowed besides
 
-    @cached_property
-    def wide(self) -> tuple[Precision, Arrays] | None:
-        """The outputs in the widest precision that runs, if that is wider than the test's."""
-        return next(self.runner.wider(self.again), None)
+    def against(self, wide: Evaluation, result: Result) -> Result:
+        """``wide`` is a reference's widest run, or the kernel's own."""
+        is_own = wide.runner is self.run.runner
+        source = f"{narrowest(wide.point.inputs).dtype} forward" if is_own else wide.runner.kernel.name
+        names = self._matched(wide.values, source, required=False)
+        groups: dict[Precision, list[str]] = {}
+        for name in names:  # one narrow output does not excuse the others
+            groups.setdefault(self.run.only([name]).precision, []).append(name)
+        for group in groups.values():
+            theirs = wide.only(group)
+            result = self._judged(theirs.values, theirs, "own" if is_own else "reference", source, result)
+        weaknesses = (self._narrowed(name, wide.values[name], wide) for name in names if not is_own)
+        return extended(result, outputs=names, compared=[source], weaknesses=weaknesses)
 
-    def again(self, inputs: Arrays) -> Arrays | None:
-        outs = self.runner.attempt(inputs)
-        return outs if outs is not None and Packing(self.outs, self.outs).fits(outs) else None
+    def against_given(self, expected: Arrays, result: Result) -> Result:
+        for name in self._matched(expected, "outputs", required=not self.run.runner.kernel.autograd):
+            result = self._judged({name: expected[name]}, None, "given", "outputs", result)
+            result = extended(result, outputs=[name], weaknesses=[self._narrowed(name, expected[name], None)])
+        return extended(result, compared=["outputs"])
 
-    def compare(
-        self, expected: Arrays, source: str, result: Result, *, given: bool = False, own: bool = False
-    ) -> Result:
-        """``given`` says that the test computed ``expected`` itself, and ``own`` that this kernel did."""
+    def _matched(self, expected: Arrays, source: str, required: bool) -> list[str]:
+        """The outputs that both sides have."""
+        outs, names = self.run.values, []
         for name, values in _kept(self.options, expected).items():
-            if name not in self.outs:
-                if _slot(name) in self.outs or name in map(_slot, self.outs):
-                    ours, theirs = ("a list", "one array")[:: -1 if _slot(name) in self.outs else 1]
+            if name not in outs:
+                if _slot(name) in outs or name in map(_slot, outs):
+                    ours, theirs = ("a list", "one array")[:: -1 if _slot(name) in outs else 1]
                     raise TypeError(f"{_slot(name)} is {ours} in forward, but {theirs} in {source}")
-                if given and not self.runner.kernel.autograd:
+                if required:
                     raise ContractError(f"forward returned no {name}, which the test expects", name)
-                continue
-            if self.outs[name].shape != values.shape:
-                text = f"{name} has shape {self.outs[name].shape}, but {values.shape} is expected by {source}"
+            elif outs[name].shape != values.shape:
+                text = f"{name} has shape {outs[name].shape}, but {values.shape} is expected by {source}"
                 raise ContractError(text, name)
-            result = self._compare_one(name, values, source, extended(result, outputs=[name]), given, own)
-        return extended(result, compared=[source])
+            else:
+                names.append(name)
+        return names
 
-    def _compare_one(
-        self, name: str, expected: Array, source: str, result: Result, given: bool, own: bool
+    def _judged(
+        self, expected: Arrays, wide: Evaluation | None, basis: Basis, source: str, result: Result
     ) -> Result:
-        out, options, sample = self.outs[name], self.options, self.runner.sample
-        whole = not (dtypes.is_floating(out.dtype) or dtypes.is_floating(expected.dtype))
-        if whole and np.array_equal(out, expected):
-            return result
-        if expected.dtype.kind == "c" != out.dtype.kind:
-            out = out.astype(dtypes.COMPLEX128)
-        packing = Packing({name: out}, [name])
-        inputs = sample.without_exact(sample.inputs)
-        actual, truth = packing.pack({name: out}), packing.pack({name: expected})
-        # The test's values are only as good as the dtypes that it computed them from and in.
-        precision = narrowest(inputs, {name: out}, *([{name: expected}, sample.originals] if given else []))
-        judge = Judge(actual, truth, packing, precision, Allowances())
-        share = precision.output_error if dtypes.is_floating(out.dtype) else 0
-        relative = (0 if whole else precision.eps) + (share if options.rtol is None else options.rtol)
-        judge.tolerate(relative, share if options.atol is None else 0, options.atol or 0)
-        # Where the truth is not finite, the output must be the same.
+        subject, options, allowances = self.run.only(list(expected)), self.options, Allowances()
+        judgement = Judgement(
+            subject,
+            {name: doubled(values) for name, values in expected.items()},
+            lambda: wide or subject.widened or subject,
+            basis,
+            source,
+            self.stream,
+            allowances,
+            tuple(self._slack(subject, expected, basis)),
+            partial(input_cast, subject) if basis == "given" else list,
+            strict=options.atol is not None or options.rtol is not None,
+        )
+        try:
+            result = judgement.check(result)
+        except Failed as failed:
+            if basis != "given":
+                raise
+            result = despite_their_rounding(judgement, failed, next(iter(expected.values())).dtype, result)
+        for name, values in expected.items():
+            self._require_exact(name, values, basis, source, allowances)
+        return extended(result, allowances=allowances.used)
+
+    def _slack(self, subject: Evaluation, expected: Arrays, basis: Basis) -> Iterator[Term]:
+        options, originals = self.options, subject.runner.sample.originals
+        has_tolerance = options.atol is not None or options.rtol is not None
+        for name, values in expected.items():
+            is_floating, truth = dtypes.is_floating(subject.values[name].dtype), doubled(values)
+            # The test's values are only as good as the dtypes that it computed them from and in.
+            theirs = narrowest({name: values}, originals) if basis == "given" else narrowest()
+            precision = max(theirs, subject.precision) if has_tolerance else theirs
+            share = precision.output_error * is_floating
+            relative = precision.eps * dtypes.is_floating(values.dtype)
+            relative += share if options.rtol is None else options.rtol
+            if has_tolerance:
+                limit = mixed_limit(truth, relative, share if options.atol is None else 0, options.atol or 0)
+                yield Term(None, "slack", {name: limit})
+            elif basis == "given":
+                yield Term("given values", "slack", {name: mixed_limit(truth, relative, share)})
+            if any(self.loosened):
+                yield Term(None, "slack", {name: mixed_limit(truth, self.loosened[0], *self.loosened)})
+
+    def _require_exact(
+        self, name: str, expected: Array, basis: Basis, source: str, allowances: Allowances
+    ) -> None:
+        """What no statistic covers: values that are not finite, and integers beyond float64's reach."""
+        out, notes = self.run.values[name], []
+        actual, truth = doubled(out), doubled(expected)
         odd = ~np.isfinite(truth) & (actual != truth)
-        odd &= ~(np.isnan(truth) & np.isnan(actual) & (options.equal_nan or own))
-        if given and dtypes.is_floating(expected.dtype):  # unless the test's own dtype overflowed
-            largest = precision_of(expected.dtype).largest
-            overflowed = odd & np.isinf(truth) & (actual * np.sign(truth) >= largest)
-            odd &= ~overflowed if overflowed.any() and judge.allowances.use("overflow") else True
-        entries, notes = np.flatnonzero(odd), []
-        if judge.wrong().size:
-            wide, outs = self.wide or (None, self.outs)
-            moved = self.runner.widened(sample.inputs, wide) if wide else sample.inputs
-            rounding = OutputRounding(judge, sample, self.again, moved, outs[name], self.stream)
-            wrong, note, weakness = rounding.settle(expected.dtype if given else None)
-            entries, notes = np.union1d(entries, wrong), [note]
-            result = extended(result, weaknesses=[weakness])
-        if whole and not entries.size and not judge.limit.any():  # integers beyond float64's reach
-            entries = np.flatnonzero(out != expected)
-            notes += [f"Exactly: got {out.flat[i]}, expected {expected.flat[i]}." for i in entries[:1]]
-        if entries.size:
-            mismatch = Mismatch.of(judge, entries)
-            if np.isnan(mismatch.actual[mismatch.index]) and np.isnan(mismatch.expected[mismatch.index]):
-                notes.append("NaN never equals NaN unless you pass equal_nan=True.")
-            evidence = WrongOutput(mismatch, self.runner, self.outs, self.wide)
-            failure = mismatch.failure("output", f"{name} is wrong", source, evidence)
-            raise Failed(replace(failure, notes=tuple(filter(None, notes))))
-        weaknesses = _narrowed(name, out.dtype, expected.dtype, inputs), _vacuous(name, judge, options)
-        return extended(result, weaknesses=weaknesses, allowances=judge.allowances.used)
+        odd &= ~(np.isnan(truth) & np.isnan(actual) & (self.options.equal_nan or basis == "own"))
+        if basis == "given" and expected.dtype in dtypes.FLOATS:  # unless the test's own dtype overflowed
+            overflowed = (
+                odd & np.isinf(truth) & (actual * np.sign(truth) >= precision_of(expected.dtype).largest)
+            )
+            odd &= ~overflowed if overflowed.any() and allowances.use("overflow") else True
+        if out.dtype.kind in "iu" and expected.dtype.kind in "iu":
+            odd = (out != expected) & (actual == truth)
+            notes = [
+                f"Exactly: got {out.flat[i]}, expected {expected.flat[i]}." for i in np.flatnonzero(odd)[:1]
+            ]
+        if not odd.any():
+            return
+        index = tuple(int(i) for i in np.argwhere(odd)[0])
+        if np.isnan(actual[index]) and np.isnan(truth[index]):
+            notes.append("NaN never equals NaN unless you pass equal_nan=True.")
+        elif not np.isfinite(truth[index]) and basis == "reference":
+            notes.append(
+                f"The {source.removeprefix('the ')} is not finite here, and may be the one that is wrong."
+            )
+        mismatch = Mismatch(name, index, actual, truth, np.zeros(out.shape), np.asarray(odd))
+        evidence = WrongSpecialValue(mismatch, self.run)
+        raise Failed(
+            replace(mismatch.failure("output", f"{name} is wrong", source, evidence), notes=tuple(notes))
+        )
 
-
-def _narrowed(name: str, out: DType, expected: DType, inputs: Arrays) -> str | None:
-    others = [array.dtype for array in inputs.values() if dtypes.is_floating(array.dtype)]
-    if not (others and dtypes.is_floating(out) and dtypes.is_floating(expected)):
-        return None
-    if precision_of(out) > max(map(precision_of, (expected, *others))):
-        advice = f"if that is meant, give the expected values in {out} too"
-        return f"{name} is {out}, narrower than the inputs, and was compared only to that precision; {advice}"
-    return None
-
-
-def _vacuous(name: str, judge: Judge, options: OutputOptions) -> str | None:
-    if not (judge.size.any() and (judge.size <= judge.limit).all() and np.isfinite(judge.truth).all()):
-        return None
-    # The rounding residue of a result that is truly zero is rightly no better than zeros.
-    if options.atol is None and judge.measured.any() and judge.size.max() < RESIDUE:
-        return None
-    return f"zeros would have passed for {name}, whose largest value is {judge.size.max():.2g}"
+    def _narrowed(self, name: str, expected: Array, reference: Evaluation | None) -> str | None:
+        run, out = self.run, self.run.values[name].dtype
+        inputs = run.runner.sample.without_exact(run.point.inputs).values()
+        others = [array.dtype for array in inputs if dtypes.is_floating(array.dtype)]
+        if not (others and dtypes.is_floating(out) and dtypes.is_floating(expected.dtype)):
+            return None
+        declared = run.runner.kernel.precision or narrowest()
+        if out in dtypes.FLOAT8S or not precision_of(out) > max(
+            declared, *map(precision_of, (expected.dtype, *others))
+        ):
+            return None
+        if reference and (kernel := reference.runner.kernel).autograd:  # it may narrow this output too
+            written = reference.on(kernel.recast(None, out)) if kernel.recast else reference
+            if (outs := written.runner.attempt(run.point.inputs)) and outs[name].dtype == out:
+                return None
+        advice = f"make the reference return {out}" if reference else f"give the expected values in {out}"
+        compared = "narrower than the inputs, and was compared only to that precision"
+        return f"{name} is {out}, {compared}; if that is meant, {advice} too"

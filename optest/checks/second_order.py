@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from optest.checks.gradient import check_gradient
-from optest.core.kernel import Kernel, Sample, grad_name
+from optest.core.kernel import Arrays, Kernel, Sample, grad_name
 from optest.core.options import GradOptions
 from optest.core.result import Result, extended
 from optest.core.runner import Runner
@@ -17,11 +20,9 @@ def check_second_order(sample: Sample, kernel: Kernel, options: GradOptions, fir
     """``first`` is the kernel's passed first-order check."""
     assert kernel.second_order
     with Runner(kernel, sample) as runner:
-        outputs = Packing(runner.outputs(sample.inputs), first.outputs)
-    drawn = outputs.unpack(Stream(sample.seed).of("second order").signed(outputs.size))
-    cotangents = {grad_name(name): value for name, value in drawn.items()}
+        extended_sample, cotangents = with_cotangents(sample, runner.outputs(sample.inputs), first.outputs)
     second = check_gradient(
-        replace(sample, inputs={**sample.inputs, **cotangents}),
+        extended_sample,
         kernel.second_order(options.checked, first.outputs),
         replace(
             options,
@@ -36,3 +37,25 @@ def check_second_order(sample: Sample, kernel: Kernel, options: GradOptions, fir
     if second.failure:
         return second
     return extended(second, weaknesses=first.weaknesses, allowances=first.allowances)
+
+
+def with_cotangents(sample: Sample, outs: Arrays, outputs: Sequence[str]) -> tuple[Sample, tuple[str, ...]]:
+    """The inputs of the backward as a kernel of its own, and the names of the cotangents among them."""
+    packing = Packing(outs, outputs)
+    drawn = packing.unpack(Stream(sample.seed).of("second order").signed(packing.size))
+    cotangents = {grad_name(name): value for name, value in drawn.items()}
+    return replace(sample, inputs={**sample.inputs, **cotangents}), tuple(cotangents)
+
+
+def backward_of(kernel: Kernel, checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
+    """As ``Kernel.second_order``, for a NumPy backward. It has no gradient, but can be differenced."""
+
+    def forward(given: Arrays) -> Arrays:
+        assert kernel.backward
+        inputs = {name: array for name, array in given.items() if name not in map(grad_name, outputs)}
+        outs = kernel.forward(inputs)
+        douts = {name: given.get(grad_name(name), np.zeros_like(out)) for name, out in outs.items()}
+        found = kernel.backward(douts, outs, inputs)
+        return {grad_name(n): np.zeros_like(inputs[n]) if (g := found.get(n)) is None else g for n in checked}
+
+    return Kernel(kernel.name, forward, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
@@ -112,20 +112,20 @@ class Call:
 
         return Kernel(name, run_forward, run_backward, **traits)
 
-    def reference(self, function: Function) -> Kernel:
-        """Bind a test's reference. It may leave out trailing absent inputs, and trailing outputs."""
+    def reference(self, function: Function) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        """A test's reference over named values. It may leave out trailing absent inputs and outputs."""
         count = len(self.layout)
         while count and self.layout[count - 1] is None and not _takes_array(function, count - 1, self.attrs):
             count -= 1
         attrs = self.attrs_for(function, count)
 
-        def run(inputs: Arrays) -> Arrays:
+        def run(inputs: dict[str, Any]) -> dict[str, Any]:
             returned = function(*self.arguments(inputs)[:count], **attrs)
             if returned is None:
                 raise TypeError("the reference returned None, but the expected outputs are due")
             return self.named_outputs(returned, partial=True)
 
-        return Kernel("reference", run, None)
+        return run
 
     def attrs_for(self, function: Function, arrays: int) -> dict[str, Any]:
         """The attrs that ``function`` names after its first ``arrays`` parameters."""

@@ -17,10 +17,13 @@ FLOAT64: DType = np.dtype(np.float64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
 COMPLEX128: DType = np.dtype(np.complex128)
 COMPLEX64: DType = np.dtype(np.complex64)
 
-FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
+FLOAT8S = (E4M3, E5M2)
+FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16, *FLOAT8S)
 COMPLEXES = (COMPLEX128, COMPLEX64)
 INTEGERS: tuple[DType, ...] = tuple(
     np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (64, 32, 16, 8)
@@ -31,9 +34,11 @@ _INEXACT = frozenset((*FLOATS, *COMPLEXES))
 
 
 def as_dtype(spec: Any) -> DType:
-    """Read anything that ``np.dtype`` takes, or ``"bfloat16"``, as a native dtype."""
+    """Read anything that ``np.dtype`` takes, ``"bfloat16"`` or a framework's dtype, as a native dtype."""
+    framework, _, name = str(spec).partition(".")
+    given = name if framework in ("torch", "paddle") else spec
     try:
-        dtype: DType | None = None if spec is None else native(np.dtype(spec))
+        dtype: DType | None = None if spec is None else native(np.dtype(given))
     except (TypeError, ValueError, SyntaxError):
         dtype = None
     if dtype is None or dtype not in KNOWN:

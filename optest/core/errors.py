@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -15,6 +16,12 @@ Names: TypeAlias = str | Iterable[str]  # one name, or a list, tuple or set of t
 MOST_NAMES = 12
 # difflib's ratio for one slip in a name of five letters.
 NEAR_SPELLING = 0.8
+# How the frameworks say that a function has no backward.
+_NO_GRADIENT = re.compile(
+    r"^NotImplementedError|no autograd formula|derivative for .* is not implemented|Tensor that requires grad"
+    r"|(not|n't) support (automatic differentiation|JVP|transpose)|cannot be differentiated"
+    r"|Linearization failed|Reverse-mode differentiation does not work|Tracer\w+ConversionError"
+)
 
 
 class CheckError(AssertionError):
@@ -31,6 +38,11 @@ class ContractError(Exception):
     def __init__(self, text: str, tensor: str | None = None, returned: Any = None) -> None:
         super().__init__(text)
         self.tensor, self.returned = tensor, returned
+
+
+def lacks_gradient(error: Exception) -> bool:
+    """Whether ``error`` says that there is no backward, and not that a backward is broken."""
+    return bool(_NO_GRADIENT.search(f"{type(error).__name__}: {error}"))
 
 
 def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> str:

@@ -7,11 +7,17 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from optest.core.dtypes import Array, DType, is_floating, with_precision
+from optest.core.precision import Precision
 
 Arrays: TypeAlias = dict[str, Array]
 Direction: TypeAlias = Literal["forward", "backward"]
 Forward: TypeAlias = Callable[[Arrays], Arrays]
 Backward: TypeAlias = Callable[[Arrays, Arrays, Arrays], dict[str, Array | None]]
+# Whether a kernel may overwrite its arguments, or the names of those that it may.
+InPlace: TypeAlias = bool | frozenset[str]
+# How a framework's reference is made to compute, whatever casts it has: all in float64; all in the dtype;
+# or the same with rounded constants and the hardware's fast functions.
+Arithmetic: TypeAlias = Literal["wide", "narrow", "hardware"]
 
 
 def copies(arrays: Arrays) -> Arrays:
@@ -41,12 +47,24 @@ class Kernel:
     dtypes: tuple[DType, ...] | None = None
     device: str = "cpu"
     contiguous: bool = False
-    in_place: bool = False
+    in_place: InPlace = False
+    precision: Precision | None = None  # the narrowest arithmetic that it may use, if the user said
     # A framework's function: a None gradient means zero, and refusing strided arrays is no weakness.
     autograd: bool = False
+    by_position: bool = False  # a registered op as a plain call's reference: its outputs have other names
+    may_omit: bool = False  # a None gradient means zero for this NumPy function too
     second_order: Callable[[Sequence[str], Sequence[str]], Kernel] | None = None
     # A backward rule runs the op's own forward, so its outputs show nothing new.
     borrows_forward: bool = False
+    # The same function in another arithmetic (None: as written), for a test in this dtype.
+    recast: Callable[[Arithmetic | None, DType], Kernel] | None = None
+    # Forward with other random numbers from its framework's generators.
+    reseeded: Forward | None = None
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Whether its float32 may be TF32: that of a framework may, on any device."""
+        return self.autograd or self.device != "cpu"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,10 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 from optest.core.dtypes import DType, as_dtype
-from optest.core.errors import name_list, suggests_keywords, unknown
+from optest.core.errors import Names, name_list, suggests_keywords, unknown
+from optest.core.kernel import InPlace
+from optest.core.options import read_in_place
+from optest.core.precision import Precision, PrecisionLike, read_precision
 
 Function: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -85,7 +88,8 @@ class Implementation:
     device: str
     dtypes: tuple[DType, ...] | None
     contiguous: bool
-    in_place: bool
+    in_place: InPlace
+    precision: Precision | None = None
     backward_kernel: Function | None = None
 
     def __call__(self, *inputs: Any, **attrs: Any) -> Any:
@@ -203,7 +207,8 @@ class Op:
         device: str = "cpu",
         dtypes: Iterable[Any] | None = None,
         contiguous: bool = False,
-        in_place: bool = False,
+        in_place: bool | Names = False,
+        precision: PrecisionLike | None = None,
         replace: bool = False,
     ) -> Callable[[Function], Implementation]:
         """Decorator: attach another kernel, which the op's checks then cover too.
@@ -214,7 +219,7 @@ class Op:
             raise TypeError("implementation needs parentheses: write @op.implementation(...)")
         if framework not in FRAMEWORKS:
             raise ValueError(unknown("framework", framework, FRAMEWORKS))
-        supported = _dtypes(dtypes)
+        traits = _dtypes(dtypes), contiguous, read_in_place(in_place), read_precision(precision)
 
         def attach(kernel: Function) -> Implementation:
             label = name or f"{framework}:{device}"
@@ -228,7 +233,7 @@ class Op:
                     "give this one another name, or pass replace=True"
                 )
             forward = _forward(kernel, "an implementation")
-            made = Implementation(label, forward, framework, device, supported, contiguous, in_place)
+            made = Implementation(label, forward, framework, device, *traits)
             self.implementations[label] = made
             return made
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from optest.core.kernel import Kernel, Sample
-from optest.core.options import GradOptions, OutputOptions
+from optest.core.options import CompareOptions, GradOptions, OutputOptions
 from optest.core.result import CheckName
 
 
@@ -23,7 +23,7 @@ class Plan:
     check: CheckName
     sample: Sample
     kernels: tuple[Kernel, ...]  # those to check
-    options: OutputOptions | GradOptions
+    options: OutputOptions | GradOptions | CompareOptions
     origin: Origin
     # What they may be compared with. ``run`` chooses among these.
     reference: Kernel | None = None  # the test's

@@ -8,20 +8,27 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 
 from optest.core import dtypes
 from optest.core.dtypes import Array, DType
+from optest.core.errors import unknown
+
+# A name, or the dtype of that name in NumPy or a framework.
+PrecisionLike: TypeAlias = (
+    Literal["float32", "tf32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"] | Any
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Precision:
     """One row. Unless a comment says otherwise, a limit is relative to the value that it is for."""
 
-    dtype: DType  # the real dtype
-    width: Literal["double", "single", "half"]
+    name: str
+    dtype: DType  # the real dtype that holds it
+    width: Literal["double", "single", "half"]  # "half" stands for all that is narrower than float32
     eps: float  # the gap between 1 and the next value
     underflow: float  # the size below which a result may be lost
 
@@ -36,7 +43,7 @@ class Precision:
     max_scatter: float  # a larger change under a jitter is a kink
     max_cancellation: float  # the same, relative to the size of terms that cancel
 
-    # A result in this precision against a wider one.
+    # How good a result in this precision is taken to be, where its rounding cannot be measured.
     output_error: float
     gradient_error: float  # right kernels need up to 18 eps in float32, and 3.6 eps in 16 bits
     repeat_error: float  # a sum in another order: far above one rounding, far below a stale value
@@ -52,10 +59,11 @@ class Precision:
         return self.eps < other.eps
 
     def __repr__(self) -> str:
-        return f"<Precision {self.dtype}>"
+        return f"<Precision {self.name}>"
 
 
 FP64 = Precision(
+    "float64",
     dtypes.FLOAT64,
     "double",
     eps=2.0**-52,
@@ -74,6 +82,7 @@ FP64 = Precision(
     kink_distance=2.0**-38,
 )
 FP32 = Precision(
+    "float32",
     dtypes.FLOAT32,
     "single",
     eps=2.0**-23,
@@ -89,12 +98,13 @@ FP32 = Precision(
     gradient_error=48 * 2.0**-23,
     repeat_error=2.0**-12,
     argument_roundings=8,
-    kink_distance=8 * 2.0**-23,
+    kink_distance=32 * 2.0**-23,
 )
 
 
 def _half(dtype: DType, eps: float, underflow: float) -> Precision:
     return Precision(
+        dtype.name,
         dtype,
         "half",
         eps,
@@ -108,7 +118,7 @@ def _half(dtype: DType, eps: float, underflow: float) -> Precision:
         max_cancellation=2.0**-5,
         output_error=1.5 * eps,
         gradient_error=5 * eps,
-        repeat_error=8 * eps,
+        repeat_error=min(8 * eps, 2.0**-4),
         argument_roundings=1,
         kink_distance=2 * eps,
     )
@@ -116,17 +126,47 @@ def _half(dtype: DType, eps: float, underflow: float) -> Precision:
 
 FP16 = _half(dtypes.FLOAT16, 2.0**-10, underflow=2.0**-24)  # hardware keeps its subnormals
 BF16 = _half(dtypes.BFLOAT16, 2.0**-7, FP32.underflow)
+E4M3 = _half(dtypes.E4M3, 2.0**-3, underflow=2.0**-9)
+E5M2 = _half(dtypes.E5M2, 2.0**-2, underflow=2.0**-16)
+# Tensor cores cut float32 operands to 10 bits. The hardware's fast tanh is as coarse.
+TF32 = replace(FP16, name="tf32", dtype=dtypes.FLOAT32, underflow=FP32.underflow, argument_roundings=2)
 
 # Measured relative noise. Above the first it is not float64's, even in an ill-conditioned kernel. A few
 # float32 roundings make at most the second. Above the third it is 16-bit rounding, or a real staircase.
 DOUBLE_NOISE, SINGLE_NOISE, HALF_NOISE = 2.0**-32, 2.0**-18, 2.0**-14
 
-_BY_DTYPE = {row.dtype: row for row in (FP64, FP32, FP16, BF16)}
+_BY_DTYPE = {row.dtype: row for row in (FP64, FP32, FP16, BF16, E4M3, E5M2)}
 _BY_DTYPE |= {dtypes.COMPLEX128: FP64, dtypes.COMPLEX64: FP32}
 
 
 def precision_of(dtype: DType) -> Precision:
     return _BY_DTYPE[dtype]
+
+
+def read_precision(spec: PrecisionLike | None) -> Precision | None:
+    """A user's ``precision=``."""
+    if spec is None:
+        return None
+    rows = {row.name: row for row in (FP32, TF32, FP16, BF16, E4M3, E5M2, FP64)}
+    try:
+        return rows[spec if isinstance(spec, str) and spec in rows else dtypes.as_dtype(spec).name]
+    except (KeyError, ValueError):
+        raise ValueError(unknown("precision", spec, rows)) from None
+
+
+def arithmetic_of(*groups: Mapping[str, Array]) -> Precision:
+    """The narrowest precision that a kernel on these arrays is taken to compute in.
+
+    Hardware stores float8 but computes in something wider, so that counts as bfloat16 at most.
+    """
+    rows = {_BY_DTYPE[a.dtype] for arrays in groups for a in arrays.values() if a.dtype in _BY_DTYPE}
+    return max(rows - {E4M3, E5M2}, default=BF16 if rows else FP64)
+
+
+def float8_only(*groups: Mapping[str, Array]) -> Precision | None:
+    """The narrowest float8, if the arrays have no other floating dtype."""
+    rows = {_BY_DTYPE[a.dtype] for arrays in groups for a in arrays.values() if a.dtype in _BY_DTYPE}
+    return max(rows) if rows and rows <= {E4M3, E5M2} else None
 
 
 def narrowest(*groups: Mapping[str, Array]) -> Precision:

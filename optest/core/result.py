@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from math import isfinite
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from optest.core.allowances import Allowance
 from optest.core.dtypes import Array
 
-CheckName: TypeAlias = Literal["output", "gradient", "double gradient", "comparison", "edges"]
+CheckName: TypeAlias = Literal["output", "gradient", "double gradient", "comparison", "edges", "reference"]
 FailureKind: TypeAlias = Literal["contract", "formula", "precision", "output"]
 Status: TypeAlias = Literal["passed", "failed", "weak", "not run"]
+
+# A check that would let an error of this size pass has not shown much.
+WEAK_RESOLUTION = 0.25
 
 
 class Evidence:
     """What diagnosis needs to go on from a failure. ``checks/evidence.py`` has the kinds."""
+
+
+class TensorError(NamedTuple):
+    """One tensor's figures, each relative to the tensor's rms."""
+
+    kernel: float  # the rms error
+    reference: float  # the reference's own in the same dtype; an estimate if it cannot run in that
+    resolution: float  # the smallest error of scale that would have been caught
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class Failure:
     allowed: float | None = None
     source: str = "expected"  # where ``expected`` comes from
     at: complex | None = None  # the input's value at ``index``
+    errors: TensorError | None = None  # over the whole tensor
     extent: str | None = None  # how many elements are wrong, and where
     cause: str | None = None  # only ever one that was tested
     notes: tuple[str, ...] = ()
@@ -70,12 +83,31 @@ class Result:
     failure: Failure | None = None
     implementations: tuple[Result, ...] = field(default=(), repr=False)
     allowances: tuple[Allowance, ...] = ()  # those that the pass needed
+    # By tensor, such as "out" or "x@GRAD", for those that were compared with a reference or a wider run.
+    errors: Mapping[str, TensorError] = field(default_factory=dict, repr=False, hash=False)
 
     @property
     def status(self) -> Status:
         if self.failure:
             return "failed"
         return "not run" if self.not_run else "weak" if self.weaknesses else "passed"
+
+    def __str__(self) -> str:
+        head = f"{self.op} [{self.dtype}, {self.implementation}]: {self.status}"
+        rows: list[tuple[str, ...]] = [("tensor", "error", "reference's", "would catch")] * bool(self.errors)
+        rows += [(name, *(f"{x:.1e}" for x in row)) for name, row in self.errors.items()]
+        width = max((len(row[0]) for row in rows), default=0)
+        table = [f"{name:{width}}  {a:>7}  {b:>11}  {c:>11}" for name, a, b, c in rows]
+        reasons = [
+            *self.weaknesses,
+            *filter(None, [self.not_run, self.failure.summary if self.failure else None]),
+        ]
+        return "\n  ".join([head, *table, *reasons])
+
+
+def resolution_of(errors: Iterable[TensorError]) -> float | None:
+    """The coarsest, leaving out tensors that are zero and so have no scale."""
+    return max((figures.resolution for figures in errors if isfinite(figures.resolution)), default=None)
 
 
 def extended(result: Result, **items: Iterable[str | None]) -> Result:

@@ -42,8 +42,9 @@ class Runner:
     def __init__(self, kernel: Kernel, sample: Sample, beside: Runner | None = None) -> None:
         """A runner ``beside`` another shares its random numbers and its budget."""
         self.kernel, self.sample = kernel, sample
-        self.calls = 0
+        self.calls, self.max_calls = 0, sys.maxsize  # the second is the user's limit, for this kernel alone
         self.ran = [sample.dtype]
+        self.omitted: set[str] = set()  # inputs for which backward gave no gradient
         self.budget: Budget = beside.budget if beside else Budget()
         self._generators: GeneratorStates = beside._generators if beside else GeneratorStates()
 
@@ -92,9 +93,11 @@ class Runner:
         gradients = {}
         for name, shape in shapes.items():
             value = returned.get(name)
-            if value is None and not self.kernel.autograd:
-                raise ContractError(f"backward returned None for {name}, whose gradient is checked", name)
-            value = np.zeros(shape, inputs[name].dtype) if value is None else value
+            if value is None:
+                if not (self.kernel.autograd or self.kernel.may_omit):
+                    raise ContractError(f"backward returned None for {name}, whose gradient is checked", name)
+                self.omitted.add(name)
+                value = np.zeros(shape, inputs[name].dtype)
             gradient = _as_array(value, f"{name}'s gradient")
             if gradient.shape != shape:
                 text = f"the gradient of {name} has shape {gradient.shape}, but {name} has shape {shape}"
@@ -136,7 +139,7 @@ class Runner:
 
     def call(self, direction: Direction, occasion: str, function: Callable[..., T], *arguments: Arrays) -> T:
         """One call of the kernel's ``function``, whose result is not vetted."""
-        if self.budget.spent >= self.budget.limit:
+        if self.budget.spent >= self.budget.limit or self.calls >= self.max_calls:
             raise OutOfCalls
         if self.budget.spent:
             self._generators.restore()

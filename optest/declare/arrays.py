@@ -7,12 +7,14 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from optest.backends import device_of, trees
+from optest.backends.detect import adapter_of_tensor
 from optest.core import dtypes
 from optest.core.call import Call
 from optest.core.dtypes import Array, DType
 from optest.core.errors import unknown
 from optest.core.kernel import Arrays, Sample
-from optest.core.op import Op, Slot
+from optest.core.op import Framework, Op, Slot
 from optest.core.precision import precision_of
 from optest.declare.bits import Decode, as_is
 from optest.ops import BUILTINS
@@ -32,7 +34,7 @@ def bind(
     given = _by_slot(op, inputs, op.inputs, "input")
     arrays: Arrays = {}
     layout: list[str | tuple[str, ...] | None] = []
-    exact, untyped = set(), set()
+    exact, untyped, from_bits = set(), set(), set()
     for slot in op.inputs:
         value = given.get(slot.name)
         if value is None or (slot.is_list and isinstance(value, list | tuple) and not value):
@@ -50,7 +52,10 @@ def bind(
         for name, member in members or [(slot.name, value)]:
             if name in arrays:
                 raise ValueError(f"two inputs of op {op.name!r} are named {name!r}")
-            arrays[name] = decode(slot.name, as_array(member, f"input {name!r}"))
+            declared = as_array(member, f"input {name!r}")
+            arrays[name] = decode(slot.name, declared)
+            if arrays[name].dtype != declared.dtype:
+                from_bits.add(name)
             if slot.name in op.exact:
                 exact.add(name)
             elif isinstance(member, float | complex | list | tuple) and not isinstance(member, np.generic):
@@ -58,7 +63,8 @@ def bind(
     if not isinstance(attrs, Mapping | None):
         raise TypeError(f"attrs must be a dict, not {type(attrs).__name__}")
     cast = _cast(arrays, exact, untyped, dtype)
-    originals = {name: arrays[name] for name in cast}
+    # Bits are made by truncation, most often after the expected values were computed.
+    originals = {name: array for name, array in arrays.items() if name in cast or name in from_bits}
     arrays.update(cast)
     sample = Sample(op.name, arrays, _infer(arrays, exact), seed, frozenset(exact), originals)
     return Call(op, op.bind_attrs(attrs or {}), tuple(layout), sample, _inner_names(op, outputs))
@@ -67,7 +73,8 @@ def bind(
 def as_array(value: Any, what: str) -> Array:
     """A native, C-ordered array that cannot be written to. The user's own array is never touched."""
     try:
-        array = np.asarray(value)
+        adapter = adapter_of_tensor(value)
+        array = np.asarray(adapter.to_numpy(value) if adapter else value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{what} is not an array, a number or a regular list of numbers: {error}") from None
     native = dtypes.native(array.dtype)
@@ -78,6 +85,14 @@ def as_array(value: Any, what: str) -> Array:
     array = np.asarray(array, native, order="C").view()
     array.flags.writeable = False
     return array
+
+
+def home(inputs: Any) -> tuple[Framework, str] | None:
+    """The framework and the device of the first tensor among a test's inputs."""
+    for _, value in trees.leaves(inputs, ""):
+        if adapter := adapter_of_tensor(value):
+            return adapter.name, device_of(adapter.place_of(value))
+    return None
 
 
 def expected_outputs(op: Op, outputs: Any, skipped: frozenset[str], decode: Decode = as_is) -> Arrays:

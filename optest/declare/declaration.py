@@ -16,12 +16,14 @@ from optest.core.call import Call
 from optest.core.dtypes import DType
 from optest.core.errors import NEAR_SPELLING, Names, name_list, unknown
 from optest.core.op import Function, Op, Parameters, RuleKind
-from optest.core.options import GradOptions, OutputOptions, switch
+from optest.core.options import GradOptions, OutputOptions, read_in_place, switch
 from optest.core.plan import Origin, Plan
+from optest.core.precision import PrecisionLike, read_precision
 from optest.core.result import CheckName
 from optest.declare import arrays, names
 from optest.declare.bits import Decode, as_is, declared_dtype, decoder
 from optest.declare.implementations import Selection, with_kernels
+from optest.declare.references import declared_reference
 from optest.declare.registry import get_op
 from optest.declare.seeded_case import origin_of, seed_of
 
@@ -87,7 +89,7 @@ class Declaration:
         user_defined_grads: Any = None,
         user_defined_grad_outputs: Any = None,
         *,
-        in_place: bool | None = None,
+        in_place: bool | Names | None = None,
         atol: float | None = None,
         **options: Any,
     ) -> GradOptions:
@@ -101,7 +103,7 @@ class Declaration:
             checked,
             outputs,
             atol=self.atol if atol is None else atol,
-            in_place=switch("in_place", in_place),
+            in_place=read_in_place(in_place),
             numeric=self.op.numerically_differentiable,
             cotangents=read(user_defined_grad_outputs, outputs or (), "user_defined_grad_outputs"),
             expected=read(user_defined_grads, checked, "user_defined_grads"),
@@ -114,10 +116,11 @@ class Declaration:
         options: OutputOptions | GradOptions,
         implementations: Names | None = None,
         device: str | None = None,
+        precision: PrecisionLike | None = None,
     ) -> Plan:
         call = self.call
         chosen = None if implementations is None else tuple(name_list(implementations, "implementations"))
-        selection = replace(self.selection, names=chosen, device=device)
+        selection = replace(self.selection, names=chosen, device=device, precision=read_precision(precision))
         if check == "double gradient" and selection.rule == "off":
             selection = replace(selection, rule="if any")
         reference = self.reference() if self.reference and check != "comparison" else None
@@ -127,7 +130,9 @@ class Declaration:
             (),
             options,
             self.origin,
-            reference=None if reference is None else call.reference(reference),
+            reference=None
+            if reference is None
+            else declared_reference(call, reference, arrays.home(self.inputs)),
             forward_rule=partial(rule_kernel, call, "comp") if self.op.forward_rule else None,
             weaknesses=self.weaknesses,
         )

@@ -15,6 +15,7 @@ from optest.core.errors import unknown
 from optest.core.kernel import Kernel, refusal
 from optest.core.op import OWN_KERNEL, PYTHON_API, RULE, RuleKind
 from optest.core.plan import Plan
+from optest.core.precision import Precision
 
 RuleUse: TypeAlias = Literal["off", "on", "only", "if any"]
 
@@ -27,6 +28,7 @@ class Selection:
     rule: RuleUse = "off"
     rule_kind: RuleKind | None = None  # None for whichever the op has
     python_api: Callable[[Call], Kernel] | None = None
+    precision: Precision | None = None  # the check's, which goes before an implementation's own
 
 
 def own_kernel(call: Call) -> Kernel:
@@ -69,8 +71,9 @@ def with_kernels(plan: Plan, call: Call, selection: Selection) -> Plan:
         if reason := refusal(supported, call.sample) or absent():
             not_run.append((name, reason))
         else:
-            kernels.append(make())
-    if selection.device not in (None, "cpu") and all(kernel is rule for kernel in kernels):
+            kernel = make()
+            kernels.append(replace(kernel, precision=selection.precision) if selection.precision else kernel)
+    if selection.device not in (None, "cpu") and all(kernel.name == RULE for kernel in kernels):
         if not selection.stand_in:
             raise ValueError(_nothing_ran(op.name, selection.device, not_run))
         names = (RULE,) if only_rule else (OWN_KERNEL, *[RULE] * bool(rule))

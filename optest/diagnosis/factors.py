@@ -65,7 +65,12 @@ def fit_factor(errors: Errors, arrays: Mapping[str, Array], precision: float) ->
     scatter = float(np.median(np.abs(ratios - value)))
     # A median improves with the sample, until errors that all elements share take over.
     doubt = max(DEVIATIONS * scatter, precision * abs(value)) / min(ratios.size, MOST_AVERAGED) ** 0.5
-    factor = Factor(value, max(doubt, LEAST_DOUBT * abs(value)))
+    return named_factor(value, max(doubt, LEAST_DOUBT * abs(value)), errors, arrays)
+
+
+def named_factor(value: float, doubt: float, errors: Errors, arrays: Mapping[str, Array]) -> Factor:
+    """The usual suspect within ``doubt`` of ``value``, or else the shortest number there."""
+    factor = Factor(value, doubt)
     for named, name in _suspects(errors, arrays) if factor.uncertainty < NAMING else ():
         if abs(named - value) <= factor.reach:
             return Factor(named, min(factor.doubt, NAMED_DIGITS * min(abs(named), abs(named - 1))), name)

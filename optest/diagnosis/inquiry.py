@@ -7,13 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from optest.checks.evidence import Mismatch, WrongFormula, WrongOutput, WrongPrecision, WrongShape
+from optest.checks.evaluation import Evaluation
+from optest.checks.evidence import Mismatch, WrongFormula, WrongShape, WrongSpecialValue
 from optest.checks.flat import Flat
+from optest.checks.judgement import Judgement, WrongValues
 from optest.core.result import Failure, Result
 from optest.diagnosis.cause import attempt
 from optest.diagnosis.hypotheses import explain_formula
-from optest.diagnosis.output import explain_output
-from optest.diagnosis.precision import explain_precision
+from optest.diagnosis.judged import explain_judged, explain_special_value
 from optest.diagnosis.shapes import explain_shape
 from optest.diagnosis.values import explain_values
 
@@ -27,11 +28,11 @@ def inquire(result: Result, failure: Failure) -> Result:
             explain = partial(explain_formula, failure, evidence)
         case WrongShape(flat=Flat(runner=runner, size=size)):
             explain = partial(explain_shape, failure, evidence)
-        case WrongPrecision(narrow=Flat(runner=runner, size=size)):
-            explain = partial(explain_precision, failure, evidence)
-        case WrongOutput(runner=runner, outs=outs):
-            explain = partial(explain_output, failure, evidence)
-            size = sum(array.size for array in (*runner.sample.inputs.values(), *outs.values()))
+        case WrongValues(judgement=Judgement(subject=run)):
+            explain, runner = partial(explain_judged, failure, evidence), run.runner
+            size = sum(array.size for array in (*run.point.inputs.values(), *run.outs.values()))
+        case WrongSpecialValue(run=Evaluation(runner=runner)):
+            explain, size = partial(explain_special_value, failure, evidence), 0
         case _:
             assert isinstance(evidence, Mismatch)
             with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Kernels that are right in a wide dtype, but run out of range or precision in the test's."""
+"""Kernels that run out of range or precision in the test's dtype."""
 
 from __future__ import annotations
 
@@ -36,10 +36,10 @@ LOST = 0.5
 
 @dataclass(frozen=True)
 class TwoPrecisions:
-    """One tensor computed in the test's dtype and in a wider one."""
+    """One tensor computed in the test's dtype, and in a wider one by the kernel or by its reference."""
 
     dtype: DType
-    wide_dtype: DType
+    wide_dtype: DType | None  # None for a reference
     arguments: Arrays  # in the test's dtypes, by the names that a message uses
     free: tuple[str, ...]  # the floating arguments that may be changed
     narrow: Callable[[Arrays], Array]
@@ -50,6 +50,9 @@ class TwoPrecisions:
     def changed(self, values: Arrays) -> Arrays:
         cast = {name: np.asarray(v).astype(self.arguments[name].dtype) for name, v in values.items()}
         return self.arguments | cast
+
+    def when_wide(self, joint: str) -> str:
+        return f"in {self.wide_dtype}{joint}" if self.wide_dtype else ""
 
     def agree(self, arguments: Arrays) -> bool:
         actual, truth = self.narrow(arguments), self.wide(arguments)
@@ -74,7 +77,7 @@ def explain_low_precision(failure: Failure, both: TwoPrecisions) -> Failure:
 def _out_of_range(both: TwoPrecisions) -> Cause | None:
     errors = both.errors
     seen = _overflow_seen(both)
-    if errors.finite and not (seen or _overflow_likely(both)):
+    if errors.finite and not (seen or (both.wide_dtype and _overflow_likely(both))):
         return None
     groups = [(name,) for name in both.free] + [both.free] * (len(both.free) > 1)
     signs = (-1,) if errors.finite else (-1, 1)
@@ -87,8 +90,8 @@ def _out_of_range(both: TwoPrecisions) -> Cause | None:
             size = 2**power if power <= LAST_IN_FULL else f"2**{power}"
             factor = f"{'divided' if sign < 0 else 'multiplied'} by {size}"
             return Cause(
-                f"{trouble} in {both.dtype}: it is right in {both.wide_dtype}, "
-                f"and in {both.dtype} with {' and '.join(names)} {factor}",
+                f"{trouble} in {both.dtype}: it is right {both.when_wide(', and ')}"
+                f"in {both.dtype} with {' and '.join(names)} {factor}",
                 "Keep intermediates in a wider dtype, or rearrange the formula so that they stay in range.",
             )
     return None
@@ -100,8 +103,8 @@ def _bad_sum(both: TwoPrecisions) -> Cause | None:
         if left * LEAST_GAIN <= 1:
             wider = "float32" if precision_of(both.dtype).width == "half" else "float64, or pairwise"
             return Cause(
-                f"a long sum accumulates rounding in {both.dtype}: it is right in {both.wide_dtype} "
-                f"and on a few terms, and summing {name} in {PIECES} pieces "
+                f"a long sum accumulates rounding in {both.dtype}: it is right {both.when_wide(' and ')}"
+                f"on a few terms, and summing {name} in {PIECES} pieces "
                 f"removes {np.floor(100 - 100 * left):.0f}% of the error",
                 f"Accumulate in {wider}, and round once at the end.",
             )

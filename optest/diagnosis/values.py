@@ -102,10 +102,8 @@ def described(
     sides = mismatch.actual, mismatch.expected, mismatch.limit, mismatch.wrong
     actual, expected, limit, wrong = map(np.atleast_1d, sides)
     errors = Errors(actual, expected, limit, wrong, wrong | (np.isfinite(expected) & np.isfinite(actual)))
-    if failure.extent:  # a bias, which the check saw in the larger elements together, not in any one
-        errors = replace(errors, allowed=2 * limit + np.abs(expected) * precision_of(dtype).eps, judged=wrong)
     region = attempt(find_region, mismatch.name, errors, guides_for(wrong.shape, inputs))
-    extent = failure.extent or counted_extent(replace(errors, judged=np.ones_like(wrong)), region)
+    extent = counted_extent(replace(errors, judged=np.ones_like(wrong)), region)
     error_map = partial(coarse, np.asarray(np.abs(mismatch.actual - mismatch.expected)))
     tensor = Tensor(label, dtype, errors, region, inputs | outs)
     return replace(failure, extent=extent, error_map=error_map), tensor

@@ -13,8 +13,8 @@ import numpy as np
 from optest.core.dtypes import Array
 from optest.core.precision import FP32, FP64, HALF_NOISE, Precision, like_half
 from optest.numerics.forward_noise import forward_noise, only_input
+from optest.numerics.jitter import JITTER_ROUNDINGS, UNEVEN, response
 from optest.numerics.linearization import Linearization, natural_gradient
-from optest.numerics.rounding import JITTER_ROUNDINGS, UNEVEN, response
 from optest.numerics.sizes import HIGH_QUARTILE, finite, norm, typical
 from optest.numerics.stencil import CENTRAL, changes, fit
 from optest.numerics.step_sweep import Noise

@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar
 from optest.core.errors import CheckError, WeakCheckWarning, keyword_error
 from optest.core.kernel import Arrays
 from optest.core.plan import Origin
-from optest.core.result import Result, extended
+from optest.core.result import Result, TensorError, extended
 from optest.report import journal
 from optest.report.text import failure_text, weakness_text
 
@@ -95,6 +95,12 @@ def _warn(warning: WeakCheckWarning) -> None:
     warnings.warn(warning, stacklevel=level)
 
 
+def _worst_errors(results: Sequence[Result]) -> dict[str, TensorError]:
+    """For each tensor, the figures of the implementation that is furthest off."""
+    rows = [row for result in results for row in result.errors.items()]
+    return dict(rows) | dict(sorted(rows, key=lambda row: row[1].kernel))
+
+
 def _summary(results: Sequence[Result]) -> Result:
     ran = [result for result in results if not result.not_run] or list(results)
     if len(results) == 1:
@@ -107,6 +113,7 @@ def _summary(results: Sequence[Result]) -> Result:
         unverified=max(result.unverified for result in ran),
         calls=sum(result.calls for result in ran),
         implementations=tuple(results),
+        errors=_worst_errors(ran),
     )
     lists = ("compared", "dtypes", "weaknesses", "allowances")
     return extended(total, **{name: [item for r in ran for item in getattr(r, name)] for name in lists})

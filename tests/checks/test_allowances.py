@@ -11,8 +11,9 @@ import numpy as np
 from parameterized import parameterized
 
 import optest.run
-from optest import CheckError, OpTest, WeakCheckWarning, register_op
+from optest import CheckError, OpTest, WeakCheckWarning, compare, register_op
 from optest.core.allowances import Allowance, Allowances
+from tests.support.markers import needs
 from tests.zoo import SPECIMENS, trials
 from tests.zoo.bends import first, log_sum_exp
 from tests.zoo.kinks import coarse, network, network_grad
@@ -56,6 +57,34 @@ class Output:
         return test.check_output()
 
 
+@dataclass(frozen=True)
+class InTorch:
+    """The outputs of a kernel and of its reference, which can then run in the dtype."""
+
+    shapes: list
+    kernel: object
+    reference: object
+    dtypes: list
+
+    def check(self, seed, factor=1):
+        import torch
+
+        generator = torch.Generator().manual_seed(seed)
+        pairs = zip(self.shapes, self.dtypes, strict=True)
+        args = [torch.randn(shape, generator=generator).to(getattr(torch, dtype)) for shape, dtype in pairs]
+        return compare(lambda *args: factor * self.kernel(*args), self.reference, args, modes=[])
+
+
+def rms_norm(x):
+    import torch
+
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
+def ten_bits(x):
+    return ((x.view(np.int32) + 2**12) & -(2**13)).view(np.float32) if x.dtype == np.float32 else x
+
+
 def nonzero(gradients):
     """So that a zero gradient is wrong too."""
     return gradients if isinstance(gradients, tuple) or gradients.any() else np.ones_like(gradients)
@@ -85,13 +114,7 @@ def median_grad(g, y, x):
     return g[:, None] * (np.arange(41) == np.argsort(x, 1, kind="stable")[:, 20, None])
 
 
-def through_fft(g, y, x):
-    scaled = g * HUGE.astype(x.dtype)
-    return scaled if x.dtype == np.float64 else np.fft.irfft(np.fft.rfft(scaled))
-
-
 FAINT = np.r_[np.ones(39), 1e-5].astype(np.float32)
-HUGE = np.r_[3e3, np.ones(255)]
 KNOTS, BENDS = 1 + 2e-10 * np.arange(12), np.r_[1, np.tile([-3, 3], 6)[:11]]
 MASK = -1e5 * (np.arange(6) == 5)[:, None].astype(np.float32)
 masked_softmax = kernel(
@@ -160,10 +183,30 @@ CASES = [
         kernel(with_last(0), lambda x: np.sqrt(x) ** 4, lambda g, y, x: 2 * g * x**1.5 / np.sqrt(x)),
     ),
     ("unconfirmed", masked_softmax),
-    ("conditioning", zoo("ripple_plain", "float32")),
+    (
+        "rounded constant",
+        Output(gaussians((50, 80)), lambda x: x * x.dtype.type(1.0035), lambda x: x * 1.0035, "bfloat16"),
+    ),
+    (
+        "summation order",
+        Output(gaussians((2**17, 8)), lambda x: x.cumsum(0)[-1], lambda x: x.T.copy().sum(1), "float32"),
+    ),
     (
         "conditioning",
-        Output(between(1, 2, 50), lambda x: np.sin(1000 * x), lambda x: np.sin(1000 * x), "float32"),
+        Output(between(1, 2, 50), lambda x: np.sin(30 * x), lambda x: np.sin(30 * x), "bfloat16"),
+    ),
+    (
+        "rounded intermediates",
+        Output(between(1e-3, 2e-3, 200), lambda x: np.exp(x) - 1, np.expm1, "float32", given=True),
+    ),
+    ("short sum", Output(gaussians((100, 40)), lambda x: x.sum(0), lambda x: x.sum(0), "bfloat16")),
+    (
+        "coarser arithmetic",
+        Output(gaussians((40, 40)), lambda x: ten_bits(x) @ ten_bits(x), lambda x: x @ x, "float32"),
+    ),
+    (
+        "given values",
+        Output(between(0, 0.1, 50), np.exp, lambda x: np.float32(np.exp(x + 8e-6)), "float32", given=True),
     ),
     (
         "saved output",
@@ -184,9 +227,9 @@ CASES = [
     (
         "crossed kink",
         kernel(
-            between(0.32, 0.35, 200),
+            between(0.1, 0.6, 2000),
             lambda x: np.maximum(3 * x, 1),
-            lambda g, y, x: 3 * g * (y > 1),
+            lambda g, y, x: 3 * g * (3 * x > 1),
             "bfloat16",
         ),
     ),
@@ -203,17 +246,16 @@ CASES = [
         "crossed jump",
         Output(between(0.5, 2, 2000), lambda x: np.rint(7.3 * x), lambda x: np.rint(7.3 * x), "float16"),
     ),
-    ("huge elements", kernel(gaussians(256), lambda x: x * HUGE.astype(x.dtype), through_fft, "float32")),
     (
         "overflow",
         kernel(between(1e-3, 2e-3, 50), usual(np.reciprocal), usual(lambda g, y, x: -g / x / x), "float16"),
     ),
     ("overflow", Output(between(8, 14, 50), np.exp, np.exp, "float16")),
-    ("input cast", Output(between(0, 3, 5000), np.floor, np.floor, "bfloat16", given=True)),
+    ("input cast", Output(lambda rng: [np.full(50, 2.999)], np.floor, np.floor, "bfloat16", given=True)),
     (
         "16-bit expected values",
         Output(
-            between(0, 1, (8, 500)),
+            between(0, 1, (8, 2000)),
             usual(lambda x: x.sum(1)),
             lambda x: x.astype(np.float16).cumsum(1)[:, -1],
             "float16",
@@ -225,6 +267,30 @@ CASES = [
     (
         "user tolerance",
         kernel(gaussians(20), np.sin, lambda g, y, x: 1.001 * g * np.cos(x), max_relative_error=0.01),
+    ),
+]
+TORCH_CASES = [
+    (
+        "rounded statistic",
+        InTorch([(1, 4096)], lambda x: x * (x.square().mean() + 1e-6).rsqrt(), rms_norm, ["bfloat16"]),
+    ),
+    (
+        "fast functions",
+        InTorch(
+            [(200, 200)] * 2,
+            lambda x, y: x * y * x.new_tensor(1.41),
+            lambda x, y: x * y * 1.41,
+            ["bfloat16"] * 2,
+        ),
+    ),
+    (
+        "mixed precision",
+        InTorch(
+            [(50, 50), (50,)],
+            lambda x, w: (x * w.to(x.dtype)).float(),
+            lambda x, w: x * w,
+            ["bfloat16", "float32"],
+        ),
     ),
 ]
 
@@ -247,6 +313,14 @@ def outcome(case, seed, factor=1):
 class TestAllowances(unittest.TestCase):
     @parameterized.expand(CASES)
     def test_a_right_kernel_needs_it(self, name, case):
+        self.assert_needed(name, case)
+
+    @parameterized.expand(TORCH_CASES)
+    @needs("torch")
+    def test_a_right_torch_kernel_needs_it(self, name, case):
+        self.assert_needed(name, case)
+
+    def assert_needed(self, name, case):
         for seed in range(DRAWS):
             verdict, named = outcome(case, seed)
             with mock.patch.object(Allowances, "withheld", {name}):
@@ -257,7 +331,7 @@ class TestAllowances(unittest.TestCase):
         self.assertEqual(outcome(case, seed, factor=2)[0], 2, "it excuses a wrong kernel")
 
     def test_each_has_a_case_and_is_documented(self):
-        self.assertEqual({name for name, _ in CASES}, set(get_args(Allowance)))
+        self.assertEqual({name for name, _ in CASES + TORCH_CASES}, set(get_args(Allowance)))
         page = (Path(__file__).parents[2] / "docs" / "method.md").read_text("utf-8")
         self.assertEqual([name for name in get_args(Allowance) if f"| `{name}` |" not in page], [])
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optest import CheckError
-from optest.core.dtypes import FLOATS
+from optest.core.dtypes import FLOAT8S, FLOATS
 from tests.support.markers import RUNS_SLOW
 from tests.support.properties import seeded_examples
 from tests.zoo.specimen import check, times, working_in
@@ -16,7 +16,7 @@ from tests.zoo.specimen import check, times, working_in
 quick = seeded_examples(40 if RUNS_SLOW else 10)
 usual = working_in(None)
 shapes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
-floats, seeds = st.sampled_from(FLOATS), st.integers(0, 2**16)
+floats, seeds = st.sampled_from([d for d in FLOATS if d not in FLOAT8S]), st.integers(0, 2**16)
 
 
 def gaussian(seed, shape, dtype):

@@ -6,9 +6,10 @@ import unittest
 import numpy as np
 from parameterized import parameterized
 
-from optest.checks.evidence import Mismatch, WrongFormula, WrongOutput, WrongPrecision, WrongShape
+from optest.checks.evidence import Mismatch, WrongFormula, WrongShape
 from optest.checks.gradient import check_gradient
 from optest.checks.gradient_values import Reference
+from optest.checks.judgement import WrongValues
 from optest.checks.output import check_output
 from optest.core.dtypes import FLOAT16, FLOAT32, FLOAT64
 from optest.core.kernel import Kernel, Sample
@@ -87,7 +88,7 @@ class TestValues(unittest.TestCase):
     def test_a_fault_of_the_narrow_branch_fails_the_precision(self, _, factor, text):
         backward = lambda dout, x: right(dout, x) * (factor if x.dtype == FLOAT16 else 1)
         failure = checked(kernel_of(backward), FLOAT16).failure
-        self.assertEqual((failure.kind, type(failure.evidence)), ("precision", WrongPrecision))
+        self.assertEqual((failure.kind, type(failure.evidence)), ("precision", WrongValues))
         self.assertIn(text, failure.summary)
 
     def test_a_fallback_reference_serves_only_a_kernel_that_cannot_be_widened(self):
@@ -106,5 +107,5 @@ class TestOutput(unittest.TestCase):
 
     def test_the_evidence_marks_the_wrong_elements(self):
         failure = self.checked(kernel_of(forward=lambda x: x * x + (x > 1.5))).failure
-        self.assertIsInstance(failure.evidence, WrongOutput)
+        self.assertIsInstance(failure.evidence, WrongValues)
         np.testing.assert_array_equal(failure.evidence.mismatch.wrong, X > 1.5)

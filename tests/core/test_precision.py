@@ -24,7 +24,7 @@ class TestTable(unittest.TestCase):
         self.assertIs(narrowest({"X": np.ones(1)}, {"Out": np.ones(1, "complex64")}), FP32)
 
     def test_a_dtype_without_a_row_gets_no_limits(self):
-        self.assertRaises(KeyError, precision_of, np.dtype(ml_dtypes.float8_e4m3fn))
+        self.assertRaises(KeyError, precision_of, np.dtype(ml_dtypes.float4_e2m1fn))
 
 
 class TestAllowances(unittest.TestCase):

@@ -20,7 +20,7 @@ class TestPatterns(Diagnosed):
             ("flipped", lambda y: y[::-1].copy(), "reversed along axis 0"),
             ("shifted", lambda y: np.roll(y, 1, 1), "rolled by -1 along axis 1"),
             ("shuffled", lambda y: y[[2, 0, 1, 5, 3, 4]], None),
-            ("rounded", lambda y: y.astype(np.float16).astype(float), None),
+            ("rounded", lambda y: y.astype(np.float16).astype(float), "rounding noise.* float16"),
             ("last_row_zero", changed(np.array, -1, 0), "in the last row.* Out is zero"),
             ("column_doubled", changed(np.array, (..., 2), 2), "in column 2.* 2 times"),
             ("factor_and_offset", lambda y: 2 * y + 1, None),

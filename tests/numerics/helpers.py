@@ -9,8 +9,8 @@ from optest.core.precision import FP64
 from optest.numerics.coverage import Refuted
 from optest.numerics.derivative import check_derivative
 from optest.numerics.function import Function
+from optest.numerics.jitter import jittered
 from optest.numerics.linearization import Tolerance, linearize
-from optest.numerics.rounding import jittered
 from optest.numerics.streams import COTANGENT, Stream
 from tests.support.properties import seeded_examples
 

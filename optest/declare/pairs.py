@@ -1,0 +1,108 @@
+"""A plain call's kernel and its reference, bound to the same named arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+
+from optest.backends import trees
+from optest.backends.adapter import Adapter
+from optest.backends.arguments import Arguments, Bound
+from optest.backends.detect import adapter_of_tensor, framework_of, home_of, is_native, other_framework
+from optest.backends.framework_call import FrameworkCall
+from optest.backends.numpy_call import bind_numpy, numpy_kernel
+from optest.backends.updates import updated_by, with_updates
+from optest.checks.reference import blaming_the_reference
+from optest.core.call import Call
+from optest.core.dtypes import FLOAT64, DType, as_dtype, doubled, is_floating
+from optest.core.errors import ContractError
+from optest.core.kernel import Arrays, InPlace, Kernel, Sample
+from optest.core.op import Function, Op
+from optest.core.precision import arithmetic_of
+from optest.declare.implementations import own_kernel
+
+__unittest = True
+
+
+def bind_pair(
+    arguments: Arguments,
+    adapter: Adapter | None,
+    backward: Function | None,
+    reference: Function | Op,
+    wanted: Sequence[str] | None,
+    seed: int,
+    in_place: InPlace,
+) -> tuple[Bound, Kernel]:
+    """``wanted`` are the inputs to differentiate, or None for the default."""
+    framework = adapter.name if adapter else "numpy"
+    if is_native(reference) and adapter and (home := home_of(reference)) not in (None, framework):
+        raise TypeError(f"reference: {other_framework(home, framework)}")
+    call = adapter and FrameworkCall(arguments, adapter, seed, reference)
+    bound = call.bound(wanted) if call else bind_numpy(arguments, backward, wanted)
+    if isinstance(reference, Op):
+        names = call.paths if call else {name: name for name in bound.inputs}
+        return bound, _of_op(reference, arguments, names, bound.inputs)
+    theirs = (
+        call.reference(reference, bound) if call else numpy_kernel("reference", arguments, reference, None)
+    )
+    changed = _updated(theirs, bound.inputs, reference, framework)
+    # A reference may use an argument as scratch space, so that alone does not make it a result.
+    named = in_place if isinstance(in_place, frozenset) else frozenset()
+    if changed - bound.held - named:
+        changed &= bound.held | named | updated_by(bound.kernel, bound.inputs)
+    if not changed:
+        return bound, theirs
+    updated = sorted(changed)
+    return replace(bound, kernel=with_updates(bound.kernel, updated)), with_updates(theirs, updated)
+
+
+def made_by(reference: Function, arguments: Arguments) -> tuple[Adapter | None, DType]:
+    """For a call with no array, as of a table's maker: the framework and the dtype of what it returns."""
+    args, kwargs = arguments.filler({})({})
+    with blaming_the_reference():
+        values = [value for _, value in trees.leaves(reference(*args, **kwargs), "")]
+    for value in values:
+        if (adapter := adapter_of_tensor(value)) or isinstance(value, np.ndarray):
+            return adapter, as_dtype(value.dtype)
+    raise TypeError(
+        "there is no array or tensor among the arguments or the results; args is one tuple of them"
+    )
+
+
+def _updated(kernel: Kernel, inputs: Arrays, reference: Function, framework: str) -> set[str]:
+    try:
+        if kernel.recast:  # so that it does not update a cast copy
+            wide = {name: doubled(a) if is_floating(a.dtype) else a for name, a in inputs.items()}
+            with suppress(Exception):
+                return updated_by(kernel.recast("wide", arithmetic_of(inputs).dtype), wide)
+        return updated_by(kernel, inputs)
+    except ContractError:
+        return set()
+    except Exception as error:  # the check will try other dtypes, and report it if none runs
+        if (home := framework_of(reference, guess=False)) not in (None, "numpy", framework):
+            raise TypeError(f"reference: {other_framework(home, framework)}") from error
+        return set()
+
+
+def _of_op(op: Op, arguments: Arguments, names: Mapping[str, str], inputs: Arrays) -> Kernel:
+    """``op`` takes the arrays in the order of its slots, and then its attrs. ``names`` are by path."""
+    slots, given = op.inputs, arguments.positional
+    layout: list[str | tuple[str, ...] | None] = []
+    for slot, (path, value) in zip(slots, chain(given, [("", None)] * len(slots)), strict=False):
+        members = [names.get(leaf) for leaf, _ in trees.leaves(value, path)]
+        if value is None and slot.optional:
+            layout.append(None)
+        elif None in members:
+            raise TypeError(f"the reference, op {op.name!r}, takes an array for {slot.name}, not {value!r}")
+        else:
+            layout.append(names[path] if path in names else tuple(map(str, members)))
+    extra = [value for _, value in given[len(slots) :]]
+    if len(extra) > len(op.parameters.attrs):
+        raise TypeError(f"the reference, op {op.name!r}, does not take {len(given)} arguments")
+    attrs = dict(zip(op.parameters.attrs, extra, strict=False)) | arguments.keywords
+    call = Call(op, op.bind_attrs(attrs), tuple(layout), Sample(op.name, inputs, FLOAT64, 0), {})
+    return replace(own_kernel(call), name="reference", may_omit=True, by_position=True)

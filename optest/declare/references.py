@@ -1,0 +1,44 @@
+"""A test's ``reference`` as a kernel: a registered op, or a function of NumPy or of a framework."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from optest.backends.adapter import adapter_for
+from optest.backends.bridge import Bridge
+from optest.backends.detect import framework_of
+from optest.core.call import Call
+from optest.core.dtypes import is_floating
+from optest.core.kernel import Kernel, Sample
+from optest.core.op import Framework, Function, Op
+from optest.core.precision import FP64
+from optest.core.runner import Runner
+
+__unittest = True
+
+
+def declared_reference(call: Call, function: Function, inputs_from: tuple[Framework, str] | None) -> Kernel:
+    """``inputs_from`` are the framework and the device of the test's inputs, unless those are NumPy's.
+
+    Much code runs on arrays and tensors alike, so the reference is tried on the test's own kind first.
+    """
+    if isinstance(function, Op) and function.backward_kernel:
+        return call.kernel("reference", function.forward, function.backward_kernel)
+    on_arrays = Kernel("reference", call.reference(function), None)
+    framework, device = inputs_from or (framework_of(function), "cpu")
+    if framework is None or framework == "numpy":
+        return on_arrays
+    if not inputs_from and _runs(on_arrays, call.sample):
+        return on_arrays
+    floating = tuple(name for name, array in call.sample.inputs.items() if is_floating(array.dtype))
+    bridge = Bridge(adapter_for(framework), call.reference(function), device, call.sample.seed)
+    # A NumPy function may take a tensor as an array, but not one that wants a gradient.
+    tracked = replace(bridge, wrt=floating).kernel("reference")
+    if inputs_from and not _runs(tracked, call.sample) and _runs(on_arrays, call.sample):
+        return on_arrays
+    return bridge.kernel("reference", contiguous=True)
+
+
+def _runs(kernel: Kernel, sample: Sample) -> bool:
+    with Runner(kernel, sample) as runner:
+        return runner.attempt(runner.widened(sample.inputs, FP64)) is not None

@@ -1,0 +1,347 @@
+"""The rounding judge: whether one tensor is as near the truth as rounding explains.
+
+Each element has a standard deviation ``s``: one rounding of itself, plus whatever samples of the error have
+been added. The statistics are those of ``z = error / s``: its largest value, its rms, and its projection on
+the truth, for the whole tensor and for each slice. Independent roundings average out of a projection, and a
+fault does not, so it shows an error of scale far below one rounding.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from optest.core import dtypes
+from optest.core.allowances import Allowance, Allowances
+from optest.core.dtypes import Array, DType
+from optest.core.precision import Precision, precision_of
+from optest.numerics.projection import Projection
+from optest.numerics.sizes import finite, typical
+
+# The limits, in standard deviations (empirical).
+ELEMENT_LIMIT, RMS_LIMIT, SLICE_RMS_LIMIT, SCALE_LIMIT, SLICE_SCALE_LIMIT = 16.0, 2.0, 4.0, 6.0, 8.0
+# The limit of an rms over n elements grows by this over sqrt(n).
+FEW_ELEMENTS = 3.0
+# One rounding's standard deviation, in eps: that of a uniform error of half a step either way.
+ROUNDING = 12**-0.5
+# Another algorithm rounds other intermediates, so each element gets this share of the rms ``s``: of
+# the tensor, or of a slice of at least so many elements.
+POOLED, FEWEST_POOLED = 0.4, 16
+# A share that is granted as a standard deviation is granted this many times as an error of scale.
+SHARED = 2.4
+# In eps. A 16-bit format has so few values that their roundings do not average out below this.
+FINEST_SCALE = 1 / 12
+# In eps. A row's statistic may be rounded twice, as a mean and its root are, which scales the whole row.
+STATISTIC = 1.0
+# Truncation loses half a step on average. At least this much must show, with this many standard errors, in
+# this many distinct values. With other roundings, the usual error is still below the last, in steps.
+TRUNCATED, TRUNCATION_LIMIT, FEWEST_TRUNCATED = 0.3, 5.0, 32
+MOST_STEPS = 1.5
+# An error right at the limit fails only half of the time, and further samples may widen the limit.
+SURELY = 2
+# A result this many eps below the dtype's largest value may already overflow.
+NEAR_OVERFLOW = 8
+# Relative to the tensor's peak: keeps squares within float64's range.
+TINY = 1e-100
+# A term is named in the result if it takes this share off the worst statistic.
+HELPED = 0.1
+
+Kind = Literal["element", "truncation", "scale", "slice", "noise", "noisy slice"]
+
+
+class Finding(NamedTuple):
+    """A statistic that is beyond its limit."""
+
+    kind: Kind
+    excess: float  # the statistic over its limit
+    scale: float = 0.0  # by what share the tensor, or the slice, is too large
+    axis: int | None = None  # a slice's, and its position along that
+    position: int = 0
+
+
+class Term(NamedTuple):
+    """More that rounding may explain, by tensor. ``name`` is None for what is always part of the method.
+
+    A "sample" is a signed error that rounding could make; samples of one name are averaged. A "run" is such
+    a sample from the reference itself, and a "jump" one that only concerns the elements where it is not 0.
+    "slack" is not counted as error at all. A "share" is a relative standard deviation, and a "scale" an error
+    of scale that passes. A "precision" replaces that in which the tensor is taken to be computed.
+    """
+
+    name: Allowance | None
+    kind: Literal["run", "sample", "jump", "slack", "share", "scale", "precision"]
+    amounts: Mapping[str, Any]
+
+
+class Judge:
+    """``actual`` against ``truth``. It was computed in ``precision``, and is stored in ``dtype``.
+
+    Elements whose truth is not finite are not judged. ``share`` is the least relative standard deviation.
+    """
+
+    def __init__(
+        self,
+        actual: Array,
+        truth: Array,
+        dtype: DType,
+        precision: Precision,
+        share: float,
+        allowances: Allowances,
+    ) -> None:
+        self.dtype, self.precision, self.allowances = dtype, precision, allowances
+        self.actual, self.truth = actual, truth
+        self.size = np.abs(finite(truth))
+        self.unit = float(self.size.max(initial=0) or np.abs(finite(actual)).max(initial=0) or 1)
+        self.stored = precision_of(dtype) if dtypes.is_floating(dtype) else None
+        is_coarse = self.stored is not None and self.stored > precision
+        # Codes, such as integers or a quantised float8, are right or wrong: no statistics apply.
+        self.codes = self.stored is None or (
+            is_coarse and dtype in dtypes.FLOAT8S and np.array_equal(self.nearest, truth, True)
+        )
+        self.share, self.scale = share, FINEST_SCALE * precision.eps
+        self.variance_factor = 1.0  # 2 if the truth has been rounded as much
+        self._slack: dict[Allowance | None, Any] = {}
+        self._samples: dict[tuple[str, Allowance | None], list[Array]] = {}
+        self._spread: Array | None = None
+        if is_coarse and not self.codes:  # any value must become the nearest that the dtype has
+            self._slack[None] = self.step / 2
+
+    def add(self, term: Term, amount: Any) -> None:
+        self._spread = None
+        if term.kind == "slack":
+            self._slack[term.name] = np.fmax(self._slack.get(term.name, 0), amount)
+        elif term.kind == "share":
+            self.share += amount
+        elif term.kind == "scale":
+            self.scale = max(self.scale, amount)
+        elif term.kind == "precision":
+            self.precision, self.scale = amount, max(self.scale, FINEST_SCALE * amount.eps)
+        elif not self.codes:
+            group = term.kind, None if term.kind == "run" else term.name
+            self._samples.setdefault(group, []).append(finite(np.asarray(amount / self.unit)))
+
+    def against(self, actual: Array, truth: Array | None = None) -> Judge:
+        """The same judge of other values, as when a repair is tried."""
+        other = copy.copy(self)
+        other.actual, other.truth = actual, self.truth if truth is None else truth
+        return other
+
+    @property
+    def step(self) -> Array:
+        """The gap between the dtype's values at each element."""
+        assert self.stored
+        exponent = np.frexp(self.size)[1] - 1
+        step: Array = np.maximum(np.ldexp(self.stored.eps, exponent) * (self.size > 0), self.stored.underflow)
+        return step
+
+    @property
+    def nearest(self) -> Array:
+        """The truth, rounded to the dtype."""
+        is_real = self.dtype.kind != "c"
+        return dtypes.doubled((self.truth.real if is_real else self.truth).astype(self.dtype))
+
+    @property
+    def slack(self) -> Any:
+        return sum(self._slack.values())
+
+    @property
+    def spread(self) -> Array:
+        """Each element's ``s``."""
+        if self._spread is None:
+            jumps = [_mean_square(group) for (kind, _), group in self._samples.items() if kind == "jump"]
+            self._spread = np.asarray(self.unit * np.sqrt(sum(jumps, self._variance())))
+        return self._spread
+
+    @property
+    def smooth_spread(self) -> Array:
+        """``spread`` without the jumps."""
+        return np.asarray(self.unit * np.sqrt(self._variance()))
+
+    @property
+    def limit(self) -> Array:
+        """The most that one element may be off, whatever the others do."""
+        limit: Array = self.slack + ELEMENT_LIMIT * self.spread + self.free_scale * self.size
+        return limit
+
+    @property
+    def free_scale(self) -> float:
+        """An error of scale that always passes."""
+        return 0.0 if self.codes else self.scale + SHARED * self.share
+
+    @property
+    def error(self) -> Array:
+        """What is beyond the slack. It is infinite where the result is not finite, and should be."""
+        error = np.asarray(self.actual - self.truth)
+        if not np.isfinite(error).all():
+            error = np.where(np.isfinite(self.truth), np.where(np.isfinite(error), error, np.inf), 0)
+        if self.stored and self.unit * (1 + NEAR_OVERFLOW * self.precision.eps) >= self.stored.largest:
+            error = self._without_overflow(error, self.stored.largest)
+        if self._slack:
+            size = np.abs(error)
+            error = np.where(size > self.slack, error * (1 - self.slack / np.maximum(size, TINY**3)), 0)
+        return error
+
+    def finding(self) -> Finding | None:
+        """The first statistic that fails, from the most local to the most diffuse."""
+        if not self.size.size:
+            return None
+        z = self.error / self.spread
+        if self.codes or not np.abs(z).max() < 1 / TINY:
+            wrong = int(np.count_nonzero(z if self.codes else ~(np.abs(z) < 1 / TINY)))
+            return Finding("element", 1 + wrong / TINY) if wrong else None
+        fit = self.fit(z)
+        free = float(np.clip(fit.scale, -self.free_scale, self.free_scale))
+        left = np.abs(z - free * fit.weights)
+        if (largest := float(left.max())) > ELEMENT_LIMIT:
+            return Finding("element", largest / ELEMENT_LIMIT, fit.scale)
+        if (beyond := abs(fit.scale - free)) > SCALE_LIMIT * fit.least_error:
+            excess = beyond / (SCALE_LIMIT * fit.standard_error(clustered=True))
+            if excess > 1:
+                return Finding("scale", excess, fit.scale)
+        if (excess := self.truncation(z) / TRUNCATION_LIMIT) > 1:
+            return Finding("truncation", excess, fit.scale)
+        free_slice = max(self.free_scale, STATISTIC * self.precision.eps)
+        for axis, position, scale, excess in fit.slices_beyond(free_slice, SLICE_SCALE_LIMIT):
+            return Finding("slice", excess, scale, axis, position)
+        squares = np.square(left)
+        if (excess := float(np.sqrt(squares.mean())) / _rms_limit(RMS_LIMIT, left.size)) > 1:
+            return Finding("noise", excess, fit.scale)
+        for axis, means in _slice_means(squares):
+            excess = float(np.sqrt(means.max())) / _rms_limit(SLICE_RMS_LIMIT, left.size / means.size)
+            if excess > 1:
+                return Finding("noisy slice", excess, fit.scale, axis, int(means.argmax()))
+        return None
+
+    def fit(self, z: Array | None = None) -> Projection:
+        """The error's projection on the truth."""
+        z = finite(np.asarray(self.error / self.spread)) if z is None else z
+        samples, truth = list(self._samples.values()), finite(self.truth)
+        return Projection(z, truth / self.spread, truth, samples, self.spread / self.unit)
+
+    def truncation(self, z: Array) -> float:
+        """In standard errors, how clearly the error follows the dtype's step rather than the value.
+
+        Chopping loses half a step, which doubles at each power of two. A rounded constant loses a share.
+        """
+        if self.stored is None or self.stored.width != "half":
+            return 0.0
+        if (fit := self.fit(z)).scale > -TRUNCATED * self.stored.eps / 2:
+            return 0.0
+        # Chopping misses the nearest value half of the time. A few values may be rounded down by chance.
+        missed = np.isfinite(self.truth) & (self.actual != self.nearest)
+        if missed.mean() < TRUNCATED or np.unique(self.size[missed]).size < FEWEST_TRUNCATED:
+            return 0.0
+        if (
+            np.median((np.abs(self.actual - self.truth) / self.step)[missed]) > MOST_STEPS
+        ):  # a sum that stalls
+            return 0.0
+        loss, error = fit.beside(-np.sign(finite(self.truth)) * self.step / self.spread)
+        return loss / error if loss > TRUNCATED else 0.0
+
+    def resolution(self) -> float:
+        """The smallest error of scale that would fail."""
+        if not self.size.any():
+            return np.inf
+        if self.codes:
+            return float(np.min((self.slack / self.size)[self.size > 0]))
+        fit = self.fit()
+        slack = fit.of(np.sign(finite(self.truth)) * self.slack / self.spread) if self._slack else 0.0
+        return self.free_scale + slack + SURELY * SCALE_LIMIT * fit.standard_error()
+
+    def relative(self, error: Array) -> float:
+        """An error's rms over the truth's. One that is not finite where the truth is counts as infinite."""
+        scaled = np.where(np.isfinite(self.truth), error, 0) / self.unit
+        ours, whole = (
+            float(np.linalg.norm(values.reshape(-1))) for values in (scaled, self.size / self.unit)
+        )
+        return 0.0 if not ours else ours / whole if whole and ours < np.inf else np.inf
+
+    def expected_error(self) -> float:
+        """What the reference's runs show, or else the samples, or else one rounding of the truth."""
+        groups = [samples for (kind, _), samples in self._samples.items() if kind == "run"]
+        if groups:
+            return self.relative(groups[0][0] * self.unit)
+        variance = sum(map(_mean_square, self._samples.values()), np.zeros(self.size.shape))
+        rounding = np.abs(self.nearest - self.truth) if self.stored else 0
+        return self.relative(np.hypot(np.sqrt(variance) * self.unit, finite(np.asarray(rounding))))
+
+    def _variance(self) -> Array:
+        if self.codes:
+            return np.full(self.size.shape, TINY**2)
+        size = self.size / self.unit
+        variance = np.square(size * np.hypot(ROUNDING * self.precision.eps, self.share))
+        for (kind, _), samples in self._samples.items():
+            if kind != "jump":
+                variance = variance + _mean_square(samples)
+        # A few huge elements must not excuse the rest: they take at most half the digits of a typical one.
+        # But errors on the scale of 1 are everywhere.
+        huge = max(typical(size.reshape(-1)) / self.precision.eps**0.5, 1 / self.unit)
+        pooled = _pooled(variance if huge >= 1 else variance * np.square(huge / np.maximum(size, huge)))
+        assert self.stored
+        lost = max(self.precision.underflow, min(self.stored, self.precision).underflow)
+        least = max(lost / self.unit, TINY)
+        return np.asarray(
+            self.variance_factor * (variance + (POOLED**2 * pooled + min(least, 1 / TINY) ** 2))
+        )
+
+    def _without_overflow(self, error: Array, largest: float) -> Array:
+        """Hardware gives an infinity, a NaN or the largest value for what the dtype cannot hold."""
+        too_large = self.size * (1 + NEAR_OVERFLOW * self.precision.eps) >= largest
+        saturated = (self.actual == np.sign(self.truth) * largest) & (self.size > largest)
+        overflowed = too_large & (saturated | ~np.isfinite(self.actual)) & (error != 0)
+        return (
+            np.where(overflowed, 0, error) if overflowed.any() and self.allowances.use("overflow") else error
+        )
+
+
+def settle(judges: Mapping[str, Judge], terms: Iterator[Term], allowances: Allowances) -> dict[str, Finding]:
+    """Take ``terms``, which cost kernel calls, only while a tensor fails. Gives the findings that stay."""
+    findings = {name: found for name, judge in judges.items() if (found := judge.finding())}
+    while findings and (term := next(terms, None)):
+        if not apply(judges, term, allowances):
+            continue
+        for name in findings.keys() & term.amounts.keys():
+            before, now = findings[name], judges[name].finding()
+            helped = now is None or now.kind != before.kind or now.excess < (1 - HELPED) * before.excess
+            if helped and term.name:
+                allowances.use(term.name)
+            if now:
+                findings[name] = now
+            else:
+                del findings[name]
+    return findings
+
+
+def apply(judges: Mapping[str, Judge], term: Term, allowances: Allowances) -> bool:
+    """Add ``term`` to the judges, unless it is withheld."""
+    if term.name and not allowances.offers(term.name):
+        return False
+    for name in judges.keys() & term.amounts.keys():
+        judges[name].add(term, term.amounts[name])
+    return True
+
+
+def _rms_limit(limit: float, count: float) -> float:
+    return float(limit * (1 + FEW_ELEMENTS / count**0.5))
+
+
+def _slice_means(values: Array) -> Iterator[tuple[int, Array]]:
+    """For each axis whose slices are large enough, their means."""
+    for axis, length in enumerate(np.shape(values)):
+        if 1 < length <= values.size / FEWEST_POOLED:
+            yield axis, values.mean(tuple(a for a in range(values.ndim) if a != axis), keepdims=True)
+
+
+def _pooled(variance: Array) -> Any:
+    """The mean over the tensor, or over a slice that the element lies in if that is larger."""
+    whole: Any = np.mean(variance) if variance.size else 0.0
+    return reduce(np.maximum, (means for _, means in _slice_means(variance)), whole)
+
+
+def _mean_square(samples: list[Array]) -> Array:
+    total: Any = sum(np.square(np.minimum(np.abs(sample), 1 / TINY)) for sample in samples)
+    return np.asarray(total / len(samples))

@@ -1,0 +1,109 @@
+"""Weighted least squares of an error on the truth: by what share a tensor is too large, and how sure that is.
+
+Rounding errors that elements share do not average out, so a standard error is the largest of several: that of
+independent errors, that which samples of the error show, and cluster-robust ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from optest.core.dtypes import Array
+
+# Values whose leading bits agree this far count as equal, up to a power of two.
+MANTISSA_BITS = 16
+# Fewer slices than this say nothing of how much slices differ.
+FEWEST_SLICES = 3
+
+
+class Projection:
+    """``z`` is the error and ``weights`` the truth, both over each element's standard deviation.
+
+    Each of ``samples`` is a group of errors that rounding could make. Over ``spread`` they are like ``z``.
+    """
+
+    def __init__(
+        self, z: Array, weights: Array, truth: Array, samples: Sequence[Sequence[Array]], spread: Array
+    ) -> None:
+        self.z, self.weights, self.truth, self.samples, self.spread = z, weights, truth, samples, spread
+        self.power = _dot(weights, weights)
+        self.scale = self.of(z)
+
+    def of(self, z: Array) -> float:
+        return _dot(self.weights, z) / self.power if self.power else 0.0
+
+    @property
+    def least_error(self) -> float:
+        """The standard error if the elements' errors were independent."""
+        return float(self.power**-0.5) if self.power else np.inf
+
+    def standard_error(self, *, clustered: bool = False) -> float:
+        """With ``clustered``, slices may each have a scale of their own."""
+        if not self.power:
+            return np.inf
+        sampled = sum(np.mean([self.of(s / self.spread) ** 2 for s in group]) for group in self.samples)
+        errors = [max(self._scatter, 1) * self._repeats(self.weights) * self.least_error, sampled**0.5]
+        for axis in self._axes if clustered else ():
+            if (count := self.z.shape[axis]) >= FEWEST_SLICES:
+                left = self._sums(self.z, axis) - self.scale * self._sums(self.weights, axis)
+                errors.append(float(np.linalg.norm(left)) / self.power * (count / (count - 1)) ** 0.5)
+        return float(max(errors))
+
+    def beside(self, pattern: Array) -> tuple[float, float]:
+        """The error's coefficient on ``pattern``, whatever its scale, and that one's standard error."""
+        pattern = pattern - self.of(pattern) * self.weights
+        if not (power := _dot(pattern, pattern)):
+            return 0.0, np.inf
+        return _dot(pattern, self.z) / power, max(self._scatter * self._repeats(pattern) / power**0.5, 1e-9)
+
+    def slices_beyond(self, free: float, limit: float) -> Iterator[tuple[int, int, float, float]]:
+        """The worst slice of each axis whose scale is more than ``limit`` standard errors beyond ``free``.
+
+        Gives its axis, its position, its scale, and the statistic over its limit.
+        """
+        for axis in self._axes:
+            sums, power = self._sums(self.z, axis), self._sums(self.weights, axis)
+            length = np.sqrt(np.where(power > 0, power, np.inf))
+            beyond = (np.abs(sums) - free * power) / length / limit
+            if beyond.max() <= 1:
+                continue
+            sampled = np.zeros_like(power)
+            for group in self.samples:
+                sampled += np.mean([(self._sums(s / self.spread, axis) / length) ** 2 for s in group], 0)
+            # A few samples may happen to be small in one slice, so the others count too.
+            chance = np.sqrt(np.maximum(sampled, max(sampled.mean(), self._scatter**2, 1)))
+            # Where one element dominates a slice, that element's wider limit applies.
+            dominance = self._sums(self.weights * np.abs(self.weights) ** 2, axis) / length**4
+            excess = beyond / chance / (1 + dominance)
+            if excess[worst := int(excess.argmax())] > 1:
+                yield axis, worst, float(sums[worst] / power[worst]), float(excess[worst])
+
+    @property
+    def _axes(self) -> list[int]:
+        return [axis for axis, length in enumerate(self.z.shape) if 1 < length < self.z.size]
+
+    def _sums(self, z: Array, axis: int) -> Array:
+        """The dot product with the weights, for each slice along ``axis``."""
+        others = tuple(a for a in range(z.ndim) if a != axis)
+        sums: Array = (self.weights.conj() * z).real.sum(others)
+        return sums
+
+    @cached_property
+    def _scatter(self) -> float:
+        """The rms of what the scale leaves of ``z``."""
+        left = self.z - self.scale * self.weights
+        return float((_dot(left, left) / left.size) ** 0.5)
+
+    def _repeats(self, weights: Array) -> float:
+        """How much wider the standard error is because equal values are rounded alike."""
+        bits = np.abs(self.truth).reshape(-1).view(np.int64) >> (np.finfo(float).nmant - MANTISSA_BITS)
+        sizes = np.abs(weights).reshape(-1)
+        sums = np.bincount(bits & (2**MANTISSA_BITS - 1), sizes)
+        return float((_dot(sums, sums) / _dot(sizes, sizes)) ** 0.5)
+
+
+def _dot(a: Array, b: Array) -> float:
+    return float(np.vdot(a, b).real)
