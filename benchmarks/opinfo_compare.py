@@ -79,6 +79,12 @@ def runs(fn, args):
     return True
 
 
+def is_all_nan(results):
+    """compare refuses such a reference, as it can show nothing."""
+    dense = [result for result in tensors_of(results) if result.layout == torch.strided and result.numel()]
+    return bool(dense) and all(result.isnan().all() for result in dense)
+
+
 def usable_samples(info, dtype):
     """The op's samples with their numbers of elements, or else why the op is left out."""
     if info.name in UNDEFINED:
@@ -93,7 +99,9 @@ def usable_samples(info, dtype):
     if not samples:
         return "no samples"
     largest = max(opinfo.LARGEST, min(sample.size for sample in samples))
-    return [s for s in samples if s.size <= largest and runs(s.fn, s.args)] or "PyTorch itself raises"
+    if not (samples := [s for s in samples if s.size <= largest and runs(s.fn, s.args)]):
+        return "PyTorch itself raises"
+    return [s for s in samples if not is_all_nan(on_copies(s.fn, s.args))] or "the result is all NaN"
 
 
 def verdicts(samples, against, dtype):

@@ -153,7 +153,7 @@ def compare(
             raise TypeError(f"a gradient was asked for; {_NEEDS_BACKWARD}")
         wanted = ()
     with seeded(seed):
-        bound, theirs = bind_pair(
+        bound, theirs, weaknesses = bind_pair(
             arguments, adapter, backward, reference, wanted, seed, read_in_place(in_place)
         )
     if is_named and not bound.checked:
@@ -172,10 +172,9 @@ def compare(
         order=order,
     )
     ours = replace(_declared(bound.kernel, contiguous, in_place, precision), dtypes=())
+    sample, origin = _sample(name, bound, seed, dtype), _origin("compare")
     with seeded(seed):
-        return run(
-            Plan("reference", _sample(name, bound, seed, dtype), (ours,), options, _origin("compare"), theirs)
-        )
+        return run(Plan("reference", sample, (ours,), options, origin, theirs, weaknesses=weaknesses))
 
 
 def _arguments(fn: Any, args: Any, kwargs: Any, backward: Any, order: Any, what: str) -> Arguments:
@@ -222,8 +221,13 @@ def _validate(bound: Bound, order: int) -> None:
 
 
 def _declared(kernel: Kernel, contiguous: bool, in_place: object, precision: PrecisionLike | None) -> Kernel:
-    traits: dict[str, Any] = {"in_place": read_in_place(in_place), "precision": read_precision(precision)}
-    return replace(kernel, contiguous=kernel.contiguous or contiguous, **traits)
+    allowed = read_in_place(in_place)
+    if allowed is not True:
+        allowed = frozenset[str]().union(
+            *(names for names in (allowed, kernel.in_place) if isinstance(names, frozenset))
+        )
+    contiguous = kernel.contiguous or contiguous
+    return replace(kernel, contiguous=contiguous, in_place=allowed, precision=read_precision(precision))
 
 
 def _sample(name: str, bound: Bound, seed: int, default: DType = FLOAT64) -> Sample:

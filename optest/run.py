@@ -96,7 +96,7 @@ def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     assert isinstance(options, GradOptions)
     if plan.check == "edges":
 
-        def check_at(varied: Sample, options: OutputOptions | GradOptions) -> Result:
+        def check_at(kernel: Kernel, varied: Sample, options: OutputOptions | GradOptions) -> Result:
             at = replace(plan, check="gradient", sample=varied, kernels=(kernel,), options=options)
             return _check(at, kernel, standard)
 

@@ -73,7 +73,7 @@ class FrameworkCall:
         self.required = [name for name, tensor in found.tensors.items() if adapter.requires_grad(tensor)]
 
     def bound(self, wanted: Sequence[str] | None) -> Bound:
-        """``wanted`` are the inputs to differentiate. Beside a reference, the default ones need no gradient."""
+        """``wanted`` are the inputs to differentiate. With a reference, the default ones are optional."""
         compared = self.is_compared
         checked = tuple(self._asking() if wanted is None else wanted)
         optional = (
@@ -83,18 +83,21 @@ class FrameworkCall:
         bridge = self.bridge(self.arguments.fn, floating)
         if optional:  # backward then finds the inputs that can have a gradient
             bridge = replace(bridge, may_lack=optional)
+        held = frozenset(self.inputs.keys() - set(self.in_arguments))
         # A reference shows which arguments are state. Without one, any that has no gradient may be.
-        state_names = self.inputs.keys() - set(self.in_arguments if compared else floating)
+        state_names = held if compared else self.inputs.keys() - set(floating)
         seen = Rehearsal(bridge)
         if self.adapter.mutable:
             seen = self._rehearsed(bridge, state_names)
         # Masks from a generator of the function's own depend on the memory layout too. The framework's own
         # ops honour strides, so where they depend on the layout, as as_strided does, that is their meaning.
-        kernel = seen.bridge.kernel(
-            self.adapter.name, contiguous=seen.is_stock or bool(self.arguments.generators)
+        contiguous = seen.is_stock or bool(self.arguments.generators)
+        # What it rightly overwrites is hidden from the checks, unless a reference is to be compared on it.
+        hidden, allowed = (frozenset[str](), seen.overwrites) if compared else (seen.overwrites, False)
+        kernel = replace(seen.bridge, private=hidden).kernel(
+            self.adapter.name, contiguous=contiguous, in_place=allowed
         )
-        kernel = replace(kernel, forward=seen.replayed(kernel.forward, self.inputs))
-        held = frozenset(self.inputs.keys() - set(self.in_arguments))
+        kernel = replace(kernel, forward=seen.replayed(kernel.forward, self.inputs, hidden))
         return Bound(kernel, self.inputs, checked, seen.differentiable or None, optional, held)
 
     def reference(self, fn: Function, bound: Bound) -> Kernel:

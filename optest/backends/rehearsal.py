@@ -15,12 +15,13 @@ __unittest = True
 
 @dataclass(frozen=True)
 class Rehearsal:
-    bridge: Bridge  # now with the inputs that the function rightly overwrites
+    bridge: Bridge
+    overwrites: frozenset[str] = frozenset()  # the inputs that the function rightly overwrites
     differentiable: tuple[str, ...] = ()  # the outputs that have a gradient
     is_stock: bool = False  # whether it is made of the framework's own ops
     call: tuple[Arrays, Arrays] | None = None  # its inputs as it left them, and its outputs
 
-    def replayed(self, forward: Forward, inputs: Arrays) -> Forward:
+    def replayed(self, forward: Forward, inputs: Arrays, private: frozenset[str]) -> Forward:
         """``forward``, whose first call is answered by this one. A slow kernel is then not run twice."""
         pending = [self.call] if self.call else []
 
@@ -29,7 +30,7 @@ class Rehearsal:
             if not (call and all(a.flags.c_contiguous and same_bits(a, inputs[n]) for n, a in given.items())):
                 return forward(given)
             left, outputs = call
-            for name in given.keys() - self.bridge.private:
+            for name in given.keys() - private:
                 given[name][...] = left[name]
             return outputs
 
@@ -68,5 +69,4 @@ def rehearse(bridge: Bridge, inputs: Arrays, originals: Tensors, state: Collecti
     left = copies(inputs)
     outputs = copies(replace(bridge, function=watched).forward(left))
     changed = {name for name in state if not same_bits(left[name], inputs[name])}
-    private = frozenset(recorded | changed)
-    return Rehearsal(replace(bridge, private=private), tuple(differentiable), stock, (left, outputs))
+    return Rehearsal(bridge, frozenset(recorded | changed), tuple(differentiable), stock, (left, outputs))

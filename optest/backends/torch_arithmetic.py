@@ -38,8 +38,13 @@ class Wide(TorchFunctionMode):  # type: ignore[misc]
             if args[0].dtype == torch.float64 and target.itemsize in (2, 4):  # it reads the bits
                 args = (args[0].to(torch.float32 if target.itemsize == 4 else self.dtype), *args[1:])
         elif name in _RANDOM:
-            if target == torch.float64 or (target is None and name.endswith("_like")):
-                kwargs["dtype"] = self.dtype if target or args[0].is_floating_point() else None
+            # Here x.dtype is float64, but the kernel draws in the test's.
+            follows = (
+                args[0].is_floating_point() and not target
+                if name.endswith("_like")
+                else target == torch.float64
+            )
+            kwargs |= {"dtype": self.dtype} if follows else {}
         elif name in _RANDOM_OF and target is None:
             narrow, kwargs = tree_map_only(torch.Tensor, self._narrow, (args, kwargs), is_leaf=_is_size)
             drawn = func(*narrow, **kwargs)
@@ -73,7 +78,7 @@ class Narrow(TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         target = _target(func, args, kwargs)
         is_wider = target in (torch.float32, torch.float64) and target.itemsize > self.dtype.itemsize
-        if is_wider and name != "view" and getattr(args[0], "dtype", None) == self.dtype:
+        if is_wider and name not in ("view", *_RANDOM) and getattr(args[0], "dtype", None) == self.dtype:
             func, args, kwargs = _retargeted(func, args, kwargs, self.dtype)
         if self.hardware and name in _ARITHMETIC:
             args = [torch.tensor(arg, dtype=self.dtype).item() if type(arg) is float else arg for arg in args]

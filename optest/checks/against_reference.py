@@ -111,11 +111,13 @@ def _gradients(
     floating = [name for name, out in run.values.items() if dtypes.is_floating(out.dtype) and out.size]
     outputs = tuple(name for name in floating if name in (gradient.outputs or floating))
     required = [name for name in gradient.checked if name not in options.optional]
+    if not any(out.size for out in run.values.values()):
+        return result
     try:
         if not outputs:
             return _without_gradient(options, result)
         narrow, result = backward_run(
-            runner, run.outs, replace(gradient, outputs=outputs), stream, result, repeats
+            runner, run.outs, replace(gradient, outputs=outputs), stream, result, repeats, large=True
         )
     except Exception as error:
         if isinstance(error, Failed) or not lacks_gradient(error) or (required and not options.is_named):
@@ -191,7 +193,7 @@ def _require_both(narrow: Run, other: Run, options: CompareOptions) -> None:
 def _second_order(
     sample: Sample, kernel: Kernel, reference: Kernel, options: CompareOptions, first: Result
 ) -> Result:
-    assert kernel.second_order and options.gradient
+    assert options.gradient
     with Runner(kernel, sample) as runner:
         outs = runner.outputs(sample.inputs)
     wanted = options.gradient.outputs or first.outputs
@@ -206,7 +208,7 @@ def _second_order(
     second = run_check(
         "reference",
         sample,
-        kernel.second_order(first.inputs, outputs),
+        kernel.differentiated(first.inputs, outputs),
         partial(
             _check,
             (reference.second_order or partial(backward_of, reference))(first.inputs, outputs),

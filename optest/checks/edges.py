@@ -11,17 +11,20 @@ from typing import TypeAlias
 import numpy as np
 
 from optest.checks.domain import Domain
+from optest.checks.judgement import only_as_accurate
 from optest.checks.variations import VARIATIONS, varied
+from optest.core.dtypes import FLOAT32
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import GradOptions, OutputOptions
+from optest.core.precision import TF32
 from optest.core.result import Failure, Result, extended
 from optest.core.runner import Runner
 
 # Of a long list of inputs, only the first few are also varied one at a time.
 MOST_ALONE = 3
 
-# The kernel's output check or its gradient check, as the options say, bound to its references.
-Check: TypeAlias = Callable[[Sample, OutputOptions | GradOptions], Result]
+# A kernel's output check or its gradient check, as the options say, bound to its references.
+Check: TypeAlias = Callable[[Kernel, Sample, OutputOptions | GradOptions], Result]
 
 
 def check_edges(
@@ -29,7 +32,7 @@ def check_edges(
 ) -> Result:
     """``definitions`` are the kernels whose float64 forward says where the op is defined."""
     # First, so that no variation is blamed for a kernel that is wrong anyway, or for a wrong declaration.
-    first = check(sample, options)
+    first = check(kernel, sample, options)
     result = replace(first, check="edges", compared=(), resolution=None, unverified=0, weaknesses=())
     if first.failure:
         return replace(result, failure=_named(first.failure, "the test's own inputs"))
@@ -37,6 +40,15 @@ def check_edges(
         outs = runner.outputs(sample.inputs)
     # Other outputs, such as the indices of tied maxima, may rightly differ from kernel to kernel.
     exact = OutputOptions(skipped=frozenset(outs).difference(first.outputs), equal_nan=True)
+    # Hard values do not show that an error is TF32's noise, so that is settled on the test's own.
+    for usual in (
+        (first, check(kernel, sample, exact)) if sample.dtype == FLOAT32 and not kernel.precision else ()
+    ):
+        if "coarser arithmetic" in usual.allowances and not usual.failure:
+            kernel, result = (
+                replace(kernel, precision=TF32),
+                extended(result, weaknesses=[only_as_accurate(TF32)]),
+            )
     pairs = (
         (exact, replace(exact, atol=options.atol, rtol=options.max_relative_error)),
         (replace(options, max_relative_error=None, atol=None), options),
@@ -44,8 +56,10 @@ def check_edges(
     for name, varied_sample in hard_samples(sample, options.checked, definitions, outs):
         for strict, loose in pairs:
             try:
-                found = check(varied_sample, strict)
-                again = check(varied_sample, loose) if found.failure and options.user_tolerance else found
+                found = check(kernel, varied_sample, strict)
+                again = (
+                    check(kernel, varied_sample, loose) if found.failure and options.user_tolerance else found
+                )
                 if found.failure and not again.failure:
                     weakness = f"with {name}, it passes only thanks to {options.user_tolerance}"
                     found, result = again, replace(result, weaknesses=result.weaknesses or (weakness,))

@@ -30,15 +30,21 @@ FIRST_RUNS, RUNS = 2, 8
 PAIRS = 4
 # In eps. Nearby points are rounded afresh, yet have the data's distribution.
 NEARBY = 1.5
+# Their cotangents are scaled by 0.5 to 1 times this.
+COTANGENT_SCALE = 1.25
 # A jitter of this many eps has the standard deviation of one rounding.
 ONE_ROUNDING = 0.35
 # The hardware's exp2, log2 and rsqrt have this many times the error of a rounded float32 result.
 FAST_FUNCTIONS = 4
+# The error of scale that rounded constants give a tensor of so many elements is allowed this many times.
+FEWEST_FITTED, KNOWN_SHIFT = 256, 1.25
 # Where the reference runs in the dtype, rounded arguments add at most this share of what its runs show.
 BEYOND_RUNS = 1.0
 # In eps, the error of scale that a kernel's own rounded constants make. Tensor cores chop their operands,
 # so the products of a chain each lose a little.
 CONSTANTS, CHOPPED_PRODUCTS = 0.75, 3.0
+# Even in float8, no more than this share is put down to constants.
+MOST_CONSTANTS = 2.0**-4
 # With fewer rows than this, the rounding of their statistics cannot be told from an error of scale.
 FEW_ROWS = 32
 # A running sum of n terms is off by this many eps times sqrt(n). No axis counts as longer than the second.
@@ -88,7 +94,7 @@ class ErrorModel:
                 return []  # its casts are there for a reason
         if first is None:
             return []
-        return [Term(None, "run", first), *(self._run("narrow") for _ in range(FIRST_RUNS - 1))]
+        return [Term(None, "run", first), *(self._run() for _ in range(FIRST_RUNS - 1))]
 
     def inaccurate(self, errors: Arrays) -> bool:
         return any(
@@ -103,7 +109,9 @@ class ErrorModel:
         subject, precision = self.subject, self.precision
         # Only in PyTorch can the reference's constants be rounded for it.
         if precision.width == "half" and not (self.first_runs and self.reference.runner.kernel.recast):
-            scale = (CHOPPED_PRODUCTS if precision is TF32 else CONSTANTS) * precision.eps
+            scale = min(
+                (CHOPPED_PRODUCTS if precision is TF32 else CONSTANTS) * precision.eps, MOST_CONSTANTS
+            )
             yield Term("rounded constant", "scale", dict.fromkeys(self.judges, scale))
         elif precision.width == "half":
             rows = {name: self._rows(judge.size) for name, judge in self.judges.items()}
@@ -122,7 +130,9 @@ class ErrorModel:
     def terms(self) -> Iterator[Term]:
         """The measured ones, the likeliest first."""
         if self.first_runs:
-            yield from (self._run("narrow" if k % 2 else "hardware") for k in range(FIRST_RUNS, RUNS))
+            for _ in range(FIRST_RUNS, RUNS, 2):
+                yield from self._hardware_run()
+                yield self._run()
         unmeasured = self._unmeasured()
         # A fused op in the reference hides its intermediates, but its runs show their order of size.
         most = {n: BEYOND_RUNS * judge.spread for n, judge in self.judges.items() if n not in unmeasured}
@@ -188,12 +198,23 @@ class ErrorModel:
         moved = self.reference.at(self.reference.jittered(level, salt, apart=apart)) or base
         return {name: finite(np.asarray(moved[name] - base[name])) for name in self.judges}
 
-    def _run(self, arithmetic: Arithmetic) -> Term:
+    def _run(self, arithmetic: Arithmetic = "narrow") -> Term:
         # A nearby point may be outside the domain, and then only the cotangent changes.
         errors = self._run_error(arithmetic, nearby=True) or self._run_error(arithmetic, nearby=False)
-        if errors and arithmetic == "hardware" and self.precision is FP32:
-            errors = {name: FAST_FUNCTIONS * error for name, error in errors.items()}
-        return Term("fast functions" if arithmetic == "hardware" else None, "run", errors or {})
+        return Term(None, "run", errors or {})
+
+    def _hardware_run(self) -> Iterator[Term]:
+        errors, scales = dict(self._run("hardware").amounts), {}
+        for name, error in errors.items():
+            judge = self.judges[name]
+            if self.precision is FP32:
+                errors[name] = FAST_FUNCTIONS * error
+            elif error.size >= FEWEST_FITTED and not judge.codes:
+                # A rounded constant's shift is known, and needs none of the margin that a random error gets.
+                scale = judge.fit(finite(np.asarray(error / judge.spread))).scale
+                errors[name], scales[name] = error - scale * finite(judge.truth), KNOWN_SHIFT * abs(scale)
+        yield Term("fast functions", "run", errors)
+        yield Term("fast functions", "scale", scales)
 
     def _run_error(self, arithmetic: Arithmetic | None, nearby: bool) -> Arrays | None:
         """The reference in the dtype, less its wide run at the same point."""
@@ -203,7 +224,10 @@ class ErrorModel:
             # A common factor too, so that a row's mean or a loss's cotangent is rounded afresh.
             level, (factor, scale) = NEARBY * self.precision.eps, self.stream.signed(2)
             inputs = self.subject.jittered(level, self.stream.salt(), scale=1 + level * factor).inputs
-            douts = {n: _rounded(doubled(d) * scale, self.precision, d) for n, d in point.douts.items()}
+            douts = {
+                n: _rounded(doubled(d) * (COTANGENT_SCALE * scale), self.precision, d)
+                for n, d in point.douts.items()
+            }
             point = Point(inputs, douts)
             truth = reference.at(point.like(reference.point))
         recast = reference.runner.kernel.recast

@@ -24,6 +24,9 @@ from optest.numerics.linearization import Tolerance
 from optest.numerics.packing import Packing
 from optest.numerics.streams import Stream
 
+# A quarter of a large cotangent is this many times the usual size. With so few outputs, all of it is.
+LARGE, FEW_OUTPUTS = 4, 8
+
 
 def check_gradient(
     sample: Sample, kernel: Kernel, options: GradOptions, reference: Reference | None = None
@@ -49,11 +52,21 @@ def _check(options: GradOptions, reference: Reference | None, runner: Runner, re
 
 
 def backward_run(
-    runner: Runner, outs: Arrays, options: GradOptions, stream: Stream, result: Result, repeats: bool = True
+    runner: Runner,
+    outs: Arrays,
+    options: GradOptions,
+    stream: Stream,
+    result: Result,
+    repeats: bool = True,
+    *,
+    large: bool = False,
 ) -> tuple[Run, Result]:
     """Backward for a random cotangent, and its contract. ``options.outputs`` are floating ones."""
     flat = Flat(runner, runner.sample.inputs, outs, options.checked, options.outputs or ())
     drawn = flat.drawn_cotangent(stream.of("cotangent"))
+    if large:  # for a check with no other cotangent, as a backward may clip
+        is_large = (stream.of("large").signed(drawn.size) > 0.75) | (drawn.size < FEW_OUTPUTS)
+        drawn = np.where(is_large, LARGE * drawn, drawn)
     cotangent = flat.origin.defined_part(drawn)
     backward = backward_contract(
         runner, flat.origin.douts(cotangent), outs, options.checked, options.in_place

@@ -9,10 +9,12 @@ from functools import partial
 
 import numpy as np
 
+from optest.checks.differenced import SLOPE_ERROR, differenced_gradient
 from optest.checks.evaluation import Evaluation, Point
 from optest.checks.expected_gradient import check_expected, user_cotangent
 from optest.checks.flat import Flat, FlatPoint
 from optest.checks.formula import check_formula
+from optest.checks.given_values import mixed_limit
 from optest.checks.judgement import Basis
 from optest.checks.output import Outputs
 from optest.checks.precision import PrecisionCheck
@@ -25,6 +27,7 @@ from optest.core.options import GradOptions, OutputOptions
 from optest.core.precision import FP64
 from optest.core.result import Failed, Result, extended, resolution_of
 from optest.core.runner import Runner
+from optest.numerics.judge import Term
 from optest.numerics.linearization import Linearization, Tolerance, linearize
 from optest.numerics.sizes import all_finite, finite, norm
 from optest.numerics.streams import Stream
@@ -142,7 +145,10 @@ class Values:
                     )
                 except Failed:  # as for a straight-through estimator
                     truth, differenced = (other, False) if is_trusted else (wide, True)
-        if differenced:
+        if differenced and other and other.gradient is None and wide is narrow:
+            result, differenced = self._by_differences(other, result)
+            result = self._formula(wide, other, result) if differenced else result
+        elif differenced:
             result = self._formula(wide, other, result)
         elif truth is wide and not options.expected:
             unchecked = "the op is not numerically differentiable, so only user_defined_grads can check it"
@@ -163,6 +169,30 @@ class Values:
         if options.expected is not None:
             result = extended(check_expected(check, options, result), compared=["user_defined_grads"])
         return extended(result, allowances=self.tolerance.allowances.used)
+
+    def _by_differences(self, other: Run, result: Result) -> tuple[Result, bool]:
+        """Judge a kernel that has no wider run by the slopes of its reference. Tells if elements are left."""
+        narrow, options, stream = self.narrow, self.options, self.stream.of("differences")
+        if other.flat.precision is not FP64:
+            return result, True
+        cotangent = other.flat.origin.defined_part(narrow.cotangent)
+        if (truth := differenced_gradient(other.flat, cotangent, stream)) is None:
+            return result, True
+        source = f"differences of the {other.flat.runner.kernel.name.removeprefix('the ')}"
+        # These slopes are too coarse for a verdict in float64, so there they only give the figures.
+        is_double, slopes = narrow.flat.precision is FP64, narrow.flat.x.views(truth)
+        slack = [
+            Term(None, "slack", {n: mixed_limit(t, SLOPE_ERROR, SLOPE_ERROR) for n, t in slopes.items()})
+        ] * is_double
+        check = PrecisionCheck(narrow.flat, narrow.flat, self.tolerance, stream, "differences", source)
+        result = check.compare(cotangent, narrow.gradient_for(cotangent), truth, result, slack)
+        figures = resolution_of(result.errors[grad_name(name)] for name in options.checked)
+        asks_more = (
+            is_double or options.exhaustive or options.ties == "strict" or options.cotangents is not None
+        )
+        return extended(replace(result, resolution=figures), compared=[source]), asks_more or not all_finite(
+            truth
+        )
 
     def _precision(self, check: PrecisionCheck, truth: Run, result: Result) -> Result:
         cotangent, x = self.narrow.flat.origin.defined_part(truth.cotangent), self.narrow.flat.x

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from optest.checks.error_model import ErrorModel
+from optest.checks.error_model import INACCURATE, ErrorModel
 from optest.checks.evaluation import Evaluation
 from optest.checks.evidence import Mismatch
 from optest.checks.kernel_errors import KernelErrors
@@ -25,8 +25,8 @@ from optest.numerics.sizes import finite, rms
 from optest.numerics.streams import Stream
 
 # Where the truth is from: the kernel's own wider run, a reference's, another kernel in the same dtype,
-# or values that the test gives.
-Basis = Literal["own", "reference", "peer", "given"]
+# values that the test gives, or differences of a reference's forward.
+Basis = Literal["own", "reference", "peer", "given", "differences"]
 
 # In float32 and float64, approximations and sums in another order are always allowed: a standard deviation
 # of this part of the precision's share.
@@ -70,8 +70,12 @@ class Judgement:
     def check(self, result: Result) -> Result:
         """Adds the tensors' figures and weaknesses to ``result``, or raises ``Failed``."""
         settled = self.settle(self.precision, list(self.truth))
-        judges, weaknesses = dict(settled.judges), []
-        if settled.findings:
+        judges, weaknesses = dict(settled.judges), list[str | None]()
+        if self._is_the_references_noise(settled):
+            what = " and ".join(map(self._what, settled.findings))
+            size = max(judges[name].relative(judges[name].error) for name in settled.findings)
+            weaknesses.append(f"the reference is itself off by {size:.1g} in {what}, too much to judge by")
+        elif settled.findings:
             if not (coarse := self._coarser(settled)):
                 return self._fail(settled, result)
             judges |= coarse[0].judges
@@ -144,6 +148,13 @@ class Judgement:
             else None
         )
 
+    def _is_the_references_noise(self, settled: Settled) -> bool:
+        """A reference that runs in the dtype has shown its noise already."""
+        failing = {name: settled.judges[name] for name in settled.findings}
+        if not failing or self.basis != "reference" or settled.model.first_runs or self.precision > FP32:
+            return False
+        return KernelErrors(self.subject, self.wide_run, self.stream).are_the_references(failing)
+
     def _coarser(self, failed: Settled) -> tuple[Settled, str | None] | None:
         """Unless told, a float32 kernel may be using TF32, and one on float8 may be computing in it.
 
@@ -164,8 +175,7 @@ class Judgement:
         if not (precision and (coarse := self.explained_by(precision, failed))):
             return None
         self.allowances.use("coarser arithmetic")
-        advice = f'if that is meant, pass precision="{precision.name}"'
-        return coarse, None if is_sure else f"it is only as accurate as {coarser_name(precision)}; {advice}"
+        return coarse, None if is_sure else only_as_accurate(precision)
 
     @property
     def _stored(self) -> Precision:
@@ -182,6 +192,8 @@ class Judgement:
         )
         if self.basis == "peer" or (self.basis == "reference" and not self.wide_run().accuracy < precision):
             judge.variance_factor = 2
+        if self.basis == "peer":
+            judge.unrounded = self.wide_run().doubled[name]
         return judge
 
     def _figures(self, judge: Judge) -> TensorError:
@@ -194,9 +206,10 @@ class Judgement:
 
     def _weakness(self, name: str, judge: Judge, figures: TensorError, model: ErrorModel) -> str | None:
         what, peak = self._what(name), float(judge.size.max(initial=0))
+        has_reference = self.basis in ("reference", "differences")
         # The rounding residue of a result that is truly zero is rightly no better than zeros.
         is_residue = not self.strict and peak < RESIDUE and not figures.resolution < WEAK_RESOLUTION
-        if not peak or is_residue or (self.subject.is_gradient and self.basis != "reference"):
+        if not peak or is_residue or (self.subject.is_gradient and not has_reference):
             return None
         hidden = f"an error of {figures.resolution:.0%}" if figures.resolution < 1 else "any error"
         if (
@@ -205,7 +218,12 @@ class Judgement:
             and model.inaccurate({name: model.first_runs[0].amounts[name]})
         ):
             if draw_differently(self.subject, self.wide_run()):
-                raise ValueError(OTHER_NUMBERS)
+                apart = judge.relative(judge.actual - judge.truth - model.first_runs[0].amounts[name])
+                if apart > INACCURATE[self.precision.width]:
+                    raise ValueError(OTHER_NUMBERS)
+                return (
+                    f"the reference draws other random numbers in float64, so {hidden} in {what} could pass"
+                )
             return (
                 f"in {self.precision.name} the reference is itself off by {figures.reference:.0%} in {what}, "
                 f"too much to judge by: {hidden} could pass"
@@ -214,8 +232,8 @@ class Judgement:
             return f"the reference gives {what} in {self.precision.name}, so it was compared only that finely"
         if figures.resolution >= 1 and not self.subject.is_gradient:
             return f"zeros would have passed for {name}, whose largest value is {peak:.2g}"
-        if self.basis == "reference" and figures.resolution > WEAK_RESOLUTION:
-            return f"{hidden} in {what} would pass: at these inputs, {self.precision.name} cannot resolve it"
+        if has_reference and figures.resolution > WEAK_RESOLUTION:
+            return f"{hidden} in {what} would pass: at these inputs, {judge.precision.name} cannot resolve it"
         return None
 
     def _fail(self, settled: Settled, result: Result) -> Result:
@@ -240,7 +258,13 @@ class Judgement:
         notes = (f"Also wrong: {others}.",) if others else ()
         figures = None if judge.codes else self._figures(judge)
         raise Failed(
-            replace(failure, allowed=failure.allowed if is_local else None, errors=figures, notes=notes)
+            replace(
+                failure,
+                allowed=failure.allowed if is_local else None,
+                errors=figures,
+                precision=self.precision.name,
+                notes=notes,
+            )
         )
 
     def _problem(self, name: str, judge: Judge, finding: Finding) -> str:
@@ -258,6 +282,11 @@ class Judgement:
 
 def _later(terms: Callable[[], list[Term]]) -> Iterator[Term]:
     yield from terms()
+
+
+def only_as_accurate(precision: Precision) -> str:
+    advice = f'if that is meant, pass precision="{precision.name}"'
+    return f"it is only as accurate as {coarser_name(precision)}; {advice}"
 
 
 def coarser_name(precision: Precision) -> str:

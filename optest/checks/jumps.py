@@ -28,7 +28,9 @@ CLEAR = 4
 # Of the jumps that these points cross, a right kernel crosses about this share.
 CROSSED = 0.2
 # Wrong codes are put down to chance up to these shares of those near a midpoint and of all, plus a few.
-OF_NEAR, OF_ALL, FEW = 1 / 3, 0.05, 3
+OF_NEAR, OF_ALL, FEW = 1 / 4, 0.02, 3
+# A scale that is rounded once sends this share of those near a midpoint the same way.
+ONE_WAY = 1 / 8
 # More values than this share do not lie right on a jump by chance. In 16 bits a few always do.
 ON_JUMP = 0.01
 # An element near 0 is taken to be rounded on this share of its input's scale (empirical).
@@ -58,7 +60,11 @@ class Jumps:
 
     def _outputs(self) -> Iterator[Term]:
         barred = self._wrong_rule()
-        wrong = {name: np.abs(judge.error) > judge.limit for name, judge in self.judges.items()}
+        # For each wrong element, 1 if it is too large and -1 if it is too small.
+        wrong = {
+            n: np.sign(np.abs(j.actual) - j.size) * (np.abs(j.error) > j.limit)
+            for n, j in self.judges.items()
+        }
         reach = {name: np.zeros(judge.size.shape) for name, judge in self.judges.items() if judge.codes}
         for _ in range(PAIRS):
             jumps = {n: [np.where(barred[n], 0, side) for side in j] for n, j in self._jumps().items()}
@@ -66,7 +72,9 @@ class Jumps:
             slack = {}
             for name, furthest in reach.items():
                 np.maximum(furthest, np.abs(jumps[name]).max(0), out=furthest)
-                if wrong[name].sum() <= OF_NEAR * np.count_nonzero(furthest) + OF_ALL * furthest.size + FEW:
+                near, few = np.count_nonzero(furthest), OF_ALL * furthest.size + FEW
+                signs = wrong[name]
+                if np.abs(signs).sum() <= OF_NEAR * near + few and abs(signs.sum()) <= ONE_WAY * near + few:
                     slack[name] = furthest
             yield Term("crossed jump", "slack", slack)
 
@@ -131,10 +139,11 @@ class Jumps:
         size, spread = np.abs(finite(x)), packing.pack(noise)
         for part in packing.parts:
             size[part] = np.maximum(size[part], least * input_scale(x[part]) if x[part].size else 0)
-        interval = Interval(
-            x, packing.pack({n: j.actual for n, j in judges.items()}), CLEAR * spread, gradient_at
-        )
-        interval.add(packing.pack({n: j.truth for n, j in judges.items()}))
+        # The truth may come from elsewhere than the run that is sampled, so only the error carries over.
+        base = packing.pack(reference.doubled)
+        analytic = base + packing.pack({name: judge.actual - judge.truth for name, judge in judges.items()})
+        interval = Interval(x, analytic, CLEAR * spread, gradient_at)
+        interval.add(base)
         offset = size * self.precision.kink_distance * self.stream.signed(x.size)
         interval.sample(offset, self.stream, next(iter(judges.values())).allowances)
         # Only a jump counts: what changes smoothly has been allowed for.

@@ -79,6 +79,8 @@ class PrecisionCheck:
 
         @cache
         def wide_run() -> Evaluation:
+            if wide is narrow:
+                return subject
             is_truth = self.basis in ("own", "reference")
             return Evaluation.of_gradient(wide, cotangent, truth if is_truth else wide.origin.vjp(cotangent))
 

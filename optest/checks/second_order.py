@@ -18,12 +18,11 @@ from optest.numerics.streams import Stream
 
 def check_second_order(sample: Sample, kernel: Kernel, options: GradOptions, first: Result) -> Result:
     """``first`` is the kernel's passed first-order check."""
-    assert kernel.second_order
     with Runner(kernel, sample) as runner:
         extended_sample, cotangents = with_cotangents(sample, runner.outputs(sample.inputs), first.outputs)
     second = check_gradient(
         extended_sample,
-        kernel.second_order(options.checked, first.outputs),
+        kernel.differentiated(options.checked, first.outputs),
         replace(
             options,
             checked=(*options.checked, *cotangents),

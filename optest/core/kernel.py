@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from optest.core.dtypes import Array, DType, is_floating, with_precision
@@ -60,6 +60,12 @@ class Kernel:
     recast: Callable[[Arithmetic | None, DType], Kernel] | None = None
     # Forward with other random numbers from its framework's generators.
     reseeded: Forward | None = None
+
+    def differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
+        """``second_order``, with all that the user has declared of this kernel."""
+        assert self.second_order
+        declared = {name: getattr(self, name) for name in ("dtypes", "contiguous", "in_place", "precision")}
+        return replace(self.second_order(checked, outputs), **declared)
 
     @property
     def has_tensor_cores(self) -> bool:

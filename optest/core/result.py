@@ -44,6 +44,7 @@ class Failure:
     source: str = "expected"  # where ``expected`` comes from
     at: complex | None = None  # the input's value at ``index``
     errors: TensorError | None = None  # over the whole tensor
+    precision: str | None = None  # that in which the reference's own error was measured
     extent: str | None = None  # how many elements are wrong, and where
     cause: str | None = None  # only ever one that was tested
     notes: tuple[str, ...] = ()

@@ -36,8 +36,8 @@ def bind_pair(
     wanted: Sequence[str] | None,
     seed: int,
     in_place: InPlace,
-) -> tuple[Bound, Kernel]:
-    """``wanted`` are the inputs to differentiate, or None for the default."""
+) -> tuple[Bound, Kernel, tuple[str, ...]]:
+    """``wanted`` are the inputs to differentiate, or None for the default. It also gives any weaknesses."""
     framework = adapter.name if adapter else "numpy"
     if is_native(reference) and adapter and (home := home_of(reference)) not in (None, framework):
         raise TypeError(f"reference: {other_framework(home, framework)}")
@@ -45,19 +45,22 @@ def bind_pair(
     bound = call.bound(wanted) if call else bind_numpy(arguments, backward, wanted)
     if isinstance(reference, Op):
         names = call.paths if call else {name: name for name in bound.inputs}
-        return bound, _of_op(reference, arguments, names, bound.inputs)
+        return bound, _of_op(reference, arguments, names, bound.inputs), ()
     theirs = (
         call.reference(reference, bound) if call else numpy_kernel("reference", arguments, reference, None)
     )
     changed = _updated(theirs, bound.inputs, reference, framework)
+    named, weaknesses = in_place if isinstance(in_place, frozenset) else frozenset(), []
     # A reference may use an argument as scratch space, so that alone does not make it a result.
-    named = in_place if isinstance(in_place, frozenset) else frozenset()
-    if changed - bound.held - named:
-        changed &= bound.held | named | updated_by(bound.kernel, bound.inputs)
-    if not changed:
-        return bound, theirs
-    updated = sorted(changed)
-    return replace(bound, kernel=with_updates(bound.kernel, updated)), with_updates(theirs, updated)
+    unsure = changed - bound.held - named
+    for name in sorted(unsure and unsure - updated_by(bound.kernel, bound.inputs)):
+        changed.remove(name)
+        advice = f"to compare that too, pass in_place={[name]}, or else let the reference work on a copy"
+        weaknesses.append(f"the reference overwrites {name}, and the kernel does not; {advice}")
+    if changed:
+        bound = replace(bound, kernel=with_updates(bound.kernel, sorted(changed)))
+        theirs = with_updates(theirs, sorted(changed))
+    return bound, theirs, tuple(weaknesses)
 
 
 def made_by(reference: Function, arguments: Arguments) -> tuple[Adapter | None, DType]:

@@ -74,7 +74,8 @@ def named_factor(value: float, doubt: float, errors: Errors, arrays: Mapping[str
     for named, name in _suspects(errors, arrays) if factor.uncertainty < NAMING else ():
         if abs(named - value) <= factor.reach:
             return Factor(named, min(factor.doubt, NAMED_DIGITS * min(abs(named), abs(named - 1))), name)
-    return Factor(number(value, factor.doubt), factor.doubt)
+    short = number(value, factor.doubt)
+    return Factor(value if short in (0, 1) else short, factor.doubt)
 
 
 def _sizes(arrays: Mapping[str, Array]) -> dict[int, str]:

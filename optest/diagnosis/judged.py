@@ -44,7 +44,7 @@ def explain_judged(failure: Failure, evidence: WrongValues) -> Failure:
 
     def lasts(residual: Residual) -> bool:
         """A sum that stalls looks like a factor, but only under the cotangent that stalled it."""
-        if not subject.is_gradient or judgement.basis == "peer":
+        if not subject.is_gradient or judgement.basis == "peer" or truth is subject:
             return True
         douts = {
             label: COTANGENT * stream.signed(both.arguments[label].size)

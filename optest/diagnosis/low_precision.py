@@ -98,13 +98,15 @@ def _out_of_range(both: TwoPrecisions) -> Cause | None:
 
 
 def _bad_sum(both: TwoPrecisions) -> Cause | None:
-    for name in reversed(both.free) if both.errors.finite else ():
-        left = _left_by_pieces(both, name)
+    # A float32 kernel may keep its sum in 16 bits, and is then no better than that on a few terms.
+    accumulators = (both.dtype, dtypes.BFLOAT16)[: 1 + (both.dtype == dtypes.FLOAT32 and not both.wide_dtype)]
+    for dtype, name in product(accumulators, reversed(both.free)) if both.errors.finite else ():
+        left = _left_by_pieces(replace(both, dtype=dtype), name)
         if left * LEAST_GAIN <= 1:
-            wider = "float32" if precision_of(both.dtype).width == "half" else "float64, or pairwise"
+            wider = "float32" if precision_of(dtype).width == "half" else "float64, or pairwise"
             return Cause(
-                f"a long sum accumulates rounding in {both.dtype}: it is right {both.when_wide(' and ')}"
-                f"on a few terms, and summing {name} in {PIECES} pieces "
+                f"a long sum accumulates rounding in {dtype if dtype == both.dtype else '16 bits'}: "
+                f"it is right {both.when_wide(' and ')}on a few terms, and summing {name} in {PIECES} pieces "
                 f"removes {np.floor(100 - 100 * left):.0f}% of the error",
                 f"Accumulate in {wider}, and round once at the end.",
             )

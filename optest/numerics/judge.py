@@ -95,6 +95,7 @@ class Judge:
         self.dtype, self.precision, self.allowances = dtype, precision, allowances
         self.actual, self.truth = actual, truth
         self.size = np.abs(finite(truth))
+        self.count = max(int(np.isfinite(truth).sum()), 1)  # of the elements that are judged
         self.unit = float(self.size.max(initial=0) or np.abs(finite(actual)).max(initial=0) or 1)
         self.stored = precision_of(dtype) if dtypes.is_floating(dtype) else None
         is_coarse = self.stored is not None and self.stored > precision
@@ -104,6 +105,7 @@ class Judge:
         )
         self.share, self.scale = share, FINEST_SCALE * precision.eps
         self.variance_factor = 1.0  # 2 if the truth has been rounded as much
+        self.unrounded = truth  # where these are equal, so may the errors be
         self._slack: dict[Allowance | None, Any] = {}
         self._samples: dict[tuple[str, Allowance | None], list[Array]] = {}
         self._spread: Array | None = None
@@ -122,7 +124,10 @@ class Judge:
             self.precision, self.scale = amount, max(self.scale, FINEST_SCALE * amount.eps)
         elif not self.codes:
             group = term.kind, None if term.kind == "run" else term.name
-            self._samples.setdefault(group, []).append(finite(np.asarray(amount / self.unit)))
+            sample = finite(np.asarray(amount / self.unit))
+            self._samples.setdefault(group, []).append(
+                sample if self.count == sample.size else sample * np.isfinite(self.truth)
+            )
 
     def against(self, actual: Array, truth: Array | None = None) -> Judge:
         """The same judge of other values, as when a repair is tried."""
@@ -208,7 +213,7 @@ class Judge:
         for axis, position, scale, excess in fit.slices_beyond(free_slice, SLICE_SCALE_LIMIT):
             return Finding("slice", excess, scale, axis, position)
         squares = np.square(left)
-        if (excess := float(np.sqrt(squares.mean())) / _rms_limit(RMS_LIMIT, left.size)) > 1:
+        if (excess := float(np.sqrt(squares.sum() / self.count)) / _rms_limit(RMS_LIMIT, self.count)) > 1:
             return Finding("noise", excess, fit.scale)
         for axis, means in _slice_means(squares):
             excess = float(np.sqrt(means.max())) / _rms_limit(SLICE_RMS_LIMIT, left.size / means.size)
@@ -220,7 +225,7 @@ class Judge:
         """The error's projection on the truth."""
         z = finite(np.asarray(self.error / self.spread)) if z is None else z
         samples, truth = list(self._samples.values()), finite(self.truth)
-        return Projection(z, truth / self.spread, truth, samples, self.spread / self.unit)
+        return Projection(z, truth / self.spread, finite(self.unrounded), samples, self.spread / self.unit)
 
     def truncation(self, z: Array) -> float:
         """In standard errors, how clearly the error follows the dtype's step rather than the value.
@@ -233,7 +238,7 @@ class Judge:
             return 0.0
         # Chopping misses the nearest value half of the time. A few values may be rounded down by chance.
         missed = np.isfinite(self.truth) & (self.actual != self.nearest)
-        if missed.mean() < TRUNCATED or np.unique(self.size[missed]).size < FEWEST_TRUNCATED:
+        if missed.sum() < TRUNCATED * self.count or np.unique(self.size[missed]).size < FEWEST_TRUNCATED:
             return 0.0
         if (
             np.median((np.abs(self.actual - self.truth) / self.step)[missed]) > MOST_STEPS
@@ -247,7 +252,7 @@ class Judge:
         if not self.size.any():
             return np.inf
         if self.codes:
-            return float(np.min((self.slack / self.size)[self.size > 0]))
+            return self.precision.kink_distance + float(np.min((self.slack / self.size)[self.size > 0]))
         fit = self.fit()
         slack = fit.of(np.sign(finite(self.truth)) * self.slack / self.spread) if self._slack else 0.0
         return self.free_scale + slack + SURELY * SCALE_LIMIT * fit.standard_error()
@@ -281,6 +286,7 @@ class Judge:
         # But errors on the scale of 1 are everywhere.
         huge = max(typical(size.reshape(-1)) / self.precision.eps**0.5, 1 / self.unit)
         pooled = _pooled(variance if huge >= 1 else variance * np.square(huge / np.maximum(size, huge)))
+        pooled = pooled * (size.size / self.count)
         assert self.stored
         lost = max(self.precision.underflow, min(self.stored, self.precision).underflow)
         least = max(lost / self.unit, TINY)

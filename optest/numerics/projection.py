@@ -95,7 +95,7 @@ class Projection:
     def _scatter(self) -> float:
         """The rms of what the scale leaves of ``z``."""
         left = self.z - self.scale * self.weights
-        return float((_dot(left, left) / left.size) ** 0.5)
+        return float((_dot(left, left) / max(int(np.count_nonzero(left)), 1)) ** 0.5)
 
     def _repeats(self, weights: Array) -> float:
         """How much wider the standard error is because equal values are rounded alike."""

@@ -63,7 +63,7 @@ def _block(result: Result, everyone: Sequence[Result], room: int) -> list[str]:
     order = "at second order, " if result.check == "double gradient" else ""
     extent = [f"extent: {failure.extent}"] * bool(failure.extent)
     cause = [f"cause: {failure.cause}"] * bool(failure.cause)
-    details = _witness(failure) + _overall(failure, result.dtype)
+    details = _witness(failure) + _overall(failure)
     if len(details) + len(extent) + len(cause) >= room and cause:
         extent = []  # the cause says more
     lines = [f"{_title(result)}: {blame}{order}{failure.summary}"]
@@ -89,12 +89,14 @@ def _witness(failure: Failure) -> list[str]:
     return lines
 
 
-def _overall(failure: Failure, dtype: str) -> list[str]:
+def _overall(failure: Failure) -> list[str]:
     """The kernel's error beside what the dtype explains."""
     if failure.errors is None or not cmath.isfinite(failure.errors.kernel):
         return []
     ours, theirs = failure.errors.kernel, failure.errors.reference
-    return [f"rms error {ours:.2g} relative, where the reference's own in {dtype} is {theirs:.2g}"]
+    return [
+        f"rms error {ours:.2g} relative, where the reference's own in {failure.precision} is {theirs:.2g}"
+    ]
 
 
 def _distinct(a: complex, b: complex) -> tuple[str, str]:

@@ -127,7 +127,8 @@ class TestJax(EveryFramework, Compared):
 
     def test_noise_in_the_arguments_dtype(self):
         noisy = lambda x, key: x + jax.random.normal(key, x.shape, x.dtype)
-        self.passes(noisy, noisy, (self.pair()[0], jax.random.key(0)))
+        with self.weak("the reference draws other random numbers in float64"):
+            compare(noisy, noisy, (self.pair()[0], jax.random.key(0)))
 
     def test_other_random_numbers(self):
         dropout = lambda x, key: x * jax.random.bernoulli(key, 0.75, x.shape) / 0.75

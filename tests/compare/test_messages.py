@@ -224,8 +224,10 @@ class BadReferences:
         wave = lambda x: self.xp.sin(x * 1.1e7)
         self.is_weak(wave, wave, self.x)
 
-    @parameterized.expand([("float32", 3e6), ("float64", 2e15)])
-    def test_too_inaccurate(self, dtype, shift):
+    @parameterized.expand(["float32", "float64"])
+    def test_too_inaccurate(self, dtype):
+        # A NumPy reference that is coarser than this in float32 is taken to round on purpose.
+        shift = 2e15 if dtype == "float64" else 3e3 if self.xp is np else 3e6
         cancelling = lambda x: (self.cast(x, dtype) + shift) - shift
         self.is_weak(lambda x: x * 1, cancelling, self.cast(self.x, dtype))
 

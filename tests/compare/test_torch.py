@@ -193,7 +193,10 @@ class TestContract(Torch):
 
     def test_kernel_forgets_an_update(self):
         arguments = tensor(9, 7), tensor(7, seed=1, grad=False)
-        self.rejects("average", lambda x, average: x.sin(), step(0.1), arguments)
+        forgetful = lambda x, average: x.sin()
+        with self.weak("the reference overwrites average, and the kernel does not"):
+            compare(forgetful, step(0.1), arguments)
+        self.rejects("average", forgetful, step(0.1), arguments, in_place=["average"])
 
 
 class TestModules(Torch):
