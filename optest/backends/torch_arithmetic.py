@@ -106,6 +106,13 @@ def _gelu(input: Any, approximate: str = "none") -> Any:
     return input / 2 * (1 + torch.erf(input / 2**0.5))
 
 
+def _softmax(input: Any, dim: int | None = None, *_: Any, **__: Any) -> Any:
+    if dim is None:
+        return torch.nn.functional.softmax(input)
+    shifted = (input - input.amax(dim, keepdim=True)).exp()
+    return shifted / shifted.sum(dim, keepdim=True)
+
+
 def _attention(
     query: Any,
     key: Any,
@@ -133,6 +140,7 @@ def _attention(
 # Fused ops that keep in float32 what other right kernels round.
 _UNFUSED: dict[str, Callable[..., Any]] = {
     "gelu": _gelu,
+    "softmax": _softmax,
     "silu": lambda input, inplace=False: (input.mul_ if inplace else input.mul)(torch.sigmoid(input)),
     "scaled_dot_product_attention": _attention,
 }

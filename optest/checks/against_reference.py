@@ -31,6 +31,8 @@ from optest.numerics.streams import Stream
 
 # Forward and backward, and each of them again for the contract.
 ALL_CALLS = 4
+# The only cotangent is larger than the usual ones, so that a backward that clips it shows.
+COTANGENT_SCALE = 4
 
 
 def check_against(sample: Sample, kernel: Kernel, reference: Kernel, options: CompareOptions) -> Result:
@@ -117,7 +119,13 @@ def _gradients(
         if not outputs:
             return _without_gradient(options, result)
         narrow, result = backward_run(
-            runner, run.outs, replace(gradient, outputs=outputs), stream, result, repeats, large=True
+            runner,
+            run.outs,
+            replace(gradient, outputs=outputs),
+            stream,
+            result,
+            repeats,
+            scale=COTANGENT_SCALE,
         )
     except Exception as error:
         if isinstance(error, Failed) or not lacks_gradient(error) or (required and not options.is_named):

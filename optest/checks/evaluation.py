@@ -71,6 +71,9 @@ class Evaluation:
     def label(self, name: str) -> str:
         return grad_name(name) if self.is_gradient else name
 
+    def words(self, name: str) -> str:
+        return f"the gradient of {name}" if self.is_gradient else name
+
     def only(self, names: Iterable[str]) -> Evaluation:
         values = {name: self.values[name] for name in names}
         return self if values.keys() == self.values.keys() else replace(self, values=values)

@@ -10,7 +10,6 @@ import numpy as np
 from optest.checks.evaluation import Evaluation, Point
 from optest.checks.judgement import Judgement, WrongValues
 from optest.core import dtypes
-from optest.core.allowances import Allowances
 from optest.core.dtypes import Array, DType
 from optest.core.precision import precision_of
 from optest.core.result import Failed, Result, extended
@@ -49,9 +48,7 @@ def despite_their_rounding(judgement: Judgement, failed: Failed, dtype: DType, r
     if not (dtypes.is_floating(dtype) and precision_of(dtype).width == "half"):
         raise failed
     if wide := subject.widened:
-        own = replace(
-            judgement, truth=wide.doubled, basis="own", allowances=Allowances(), slack=(), measured_slack=list
-        )
+        own = replace(judgement, truth=wide.doubled, basis="own", slack=(), measured_slack=list)
         if own.settle(own.precision, list(own.truth)).findings:
             raise failed
     advice = f"the expected values are in {dtype}; compute them in float32 or float64"

@@ -24,9 +24,6 @@ from optest.numerics.linearization import Tolerance
 from optest.numerics.packing import Packing
 from optest.numerics.streams import Stream
 
-# A quarter of a large cotangent is this many times the usual size. With so few outputs, all of it is.
-LARGE, FEW_OUTPUTS = 4, 8
-
 
 def check_gradient(
     sample: Sample, kernel: Kernel, options: GradOptions, reference: Reference | None = None
@@ -59,14 +56,11 @@ def backward_run(
     result: Result,
     repeats: bool = True,
     *,
-    large: bool = False,
+    scale: float = 1,
 ) -> tuple[Run, Result]:
     """Backward for a random cotangent, and its contract. ``options.outputs`` are floating ones."""
     flat = Flat(runner, runner.sample.inputs, outs, options.checked, options.outputs or ())
-    drawn = flat.drawn_cotangent(stream.of("cotangent"))
-    if large:  # for a check with no other cotangent, as a backward may clip
-        is_large = (stream.of("large").signed(drawn.size) > 0.75) | (drawn.size < FEW_OUTPUTS)
-        drawn = np.where(is_large, LARGE * drawn, drawn)
+    drawn = scale * flat.drawn_cotangent(stream.of("cotangent"))
     cotangent = flat.origin.defined_part(drawn)
     backward = backward_contract(
         runner, flat.origin.douts(cotangent), outs, options.checked, options.in_place

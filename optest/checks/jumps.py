@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from optest.numerics.subgradients import Interval
 PAIRS = 8
 # The slope is taken this many times nearer, where hardly any jump lies.
 NEARER = 64
-# What the slope leaves of a change is a jump if it is this many standard deviations.
-CLEAR = 4
+# What the slope leaves of a change is a jump if it is this many standard deviations, and this share of
+# what the slope explains.
+CLEAR, CURVED = 4, 0.25
 # Of the jumps that these points cross, a right kernel crosses about this share.
 CROSSED = 0.2
 # Wrong codes are put down to chance up to these shares of those near a midpoint and of all, plus a few.
@@ -35,9 +36,9 @@ ONE_WAY = 1 / 8
 ON_JUMP = 0.01
 # An element near 0 is taken to be rounded on this share of its input's scale (empirical).
 NEAR_ZERO = 2.0**-8
-# An interval is a jump if it is this many standard deviations wide, or this share of the gradient.
-# The kernel may lie this many of its widths from the truth (all empirical).
-OVER_SMOOTH, MOST_OF_IT, WIDTHS = 32, 0.75, 1.5
+# An interval is a jump if it is this many standard deviations wide, or this share of the gradient; and
+# this many times what the slope explains. The kernel may lie this many widths from the truth (all empirical).
+OVER_NOISE, MOST_OF_IT, OVER_SLOPE, WIDTHS = 32, 0.75, 8, 1.5
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Jumps:
     precision: Precision
     judges: Mapping[str, Judge]
     stream: Stream
+    # For each tensor, the largest change that its slope has explained.
+    _smooth: Arrays = field(default_factory=dict)
 
     def terms(self) -> Iterator[Term]:
         if self.subject.is_gradient:
@@ -104,6 +107,8 @@ class Jumps:
             smooth = 0 if judge.codes else smooth_change(up[name], down[name]) * (distance / near)
             left = sides[0][name] - smooth, sides[1][name] + smooth
             clear = CLEAR * self._noise(judge) if judge.codes or wide < self.precision else np.inf
+            self._smooth[name] = np.maximum(self._smooth.get(name, 0), np.abs(smooth))
+            clear = np.maximum(clear, CURVED * self._smooth[name])
             jumps[name] = [np.where(np.abs(side) > clear, side, 0) for side in left]
         return jumps
 
@@ -129,14 +134,18 @@ class Jumps:
         packing = Packing(reference.point.inputs, judges)
         x = packing.pack(reference.point.inputs)
 
-        noise = {n: self._noise(j) * (1 + 1j if j.dtype.kind == "c" else 1) for n, j in judges.items()}
+        def sizes(of: Callable[[str, Judge], Array | float]) -> Array:
+            both_parts = {name: 1 + 1j if judge.dtype.kind == "c" else 1 for name, judge in judges.items()}
+            return packing.pack(
+                {name: np.asarray(of(name, judges[name]) * both_parts[name]) for name in judges}
+            )
 
         def gradient_at(moved: Array) -> Array:
             inputs = reference.point.inputs | packing.unpack(moved)
             found = reference.at(replace(reference.point, inputs=inputs))
             return packing.pack(found) if found else np.full(x.size, np.nan)
 
-        size, spread = np.abs(finite(x)), packing.pack(noise)
+        size, spread = np.abs(finite(x)), sizes(lambda _, judge: self._noise(judge))
         for part in packing.parts:
             size[part] = np.maximum(size[part], least * input_scale(x[part]) if x[part].size else 0)
         # The truth may come from elsewhere than the run that is sampled, so only the error carries over.
@@ -148,6 +157,7 @@ class Jumps:
         interval.sample(offset, self.stream, next(iter(judges.values())).allowances)
         # Only a jump counts: what changes smoothly has been allowed for.
         width, larger = interval.width, np.maximum(np.abs(interval.low), np.abs(interval.high))
-        jump = (width > OVER_SMOOTH * spread) | (width > MOST_OF_IT * larger)
+        jump = (width > OVER_NOISE * spread) | (width > MOST_OF_IT * larger)
+        jump &= width > OVER_SLOPE * sizes(lambda name, _: self._smooth.get(name, 0))
         slack = packing.views(np.where(jump, WIDTHS * width, 0))
         return Term("crossed kink", "slack", {name: np.abs(amount) for name, amount in slack.items()})
