@@ -95,8 +95,8 @@ class Adapter(ABC):
         """True if writing to a tensor writes to the array that it was made from."""
         return False
 
-    def arithmetic(self, arithmetic: Arithmetic, dtype: DType) -> AbstractContextManager[object]:
-        """While this is entered, functions compute so. Only for an adapter that ``recasts``."""
+    def recast(self, function: Named, arithmetic: Arithmetic, dtype: DType) -> tuple[Named, Adapter]:
+        """``function`` computing so, and an adapter whose backward passes do. Only if this ``recasts``."""
         raise NotImplementedError
 
     def attempt(self, run: Callable[[], Arrays], inputs: Arrays) -> Arrays:

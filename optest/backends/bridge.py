@@ -182,15 +182,11 @@ class Bridge:
                 _overwrite(arrays[name], self.adapter.to_numpy(tensors[name]))
 
     def _recast(self, arithmetic: Arithmetic | None, dtype: DType) -> Bridge:
-        def within(function: Named) -> Named:
-            def run(tensors: Tensors) -> Tensors:
-                assert arithmetic
-                with self.adapter.arithmetic(arithmetic, dtype):
-                    return function(tensors)
-
-            return run if arithmetic else function
-
-        return replace(self, function=within(self.function), reseeded=self.reseeded and within(self.reseeded))
+        if not arithmetic:
+            return self
+        function, adapter = self.adapter.recast(self.function, arithmetic, dtype)
+        reseeded = self.reseeded and self.adapter.recast(self.reseeded, arithmetic, dtype)[0]
+        return replace(self, adapter=adapter, function=function, reseeded=reseeded)
 
     def _differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Bridge:
         """The backward as a function of its own, of the inputs and the cotangents."""

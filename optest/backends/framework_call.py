@@ -18,10 +18,12 @@ from optest.backends.detect import home_of, other_framework
 from optest.backends.devices import device_of
 from optest.backends.modules import NamedTensors, owner_of
 from optest.backends.rehearsal import Rehearsal, rehearse
-from optest.core.dtypes import FLOAT8S, is_floating
+from optest.core.dtypes import FLOAT8S, doubled, is_floating
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel
 from optest.core.op import Function
+from optest.core.precision import narrowest
+from optest.numerics.sizes import typical
 
 __unittest = True
 
@@ -91,7 +93,8 @@ class FrameworkCall:
             seen = self._rehearsed(bridge, state_names)
         # Masks from a generator of the function's own depend on the memory layout too. The framework's own
         # ops honour strides, so where they depend on the layout, as as_strided does, that is their meaning.
-        contiguous = seen.is_stock or bool(self.arguments.generators)
+        # A reference shows whether it is.
+        contiguous = (seen.is_stock and not compared) or bool(self.arguments.generators)
         # What it rightly overwrites is hidden from the checks, unless a reference is to be compared on it.
         hidden, allowed = (frozenset[str](), seen.overwrites) if compared else (seen.overwrites, False)
         kernel = replace(seen.bridge, private=hidden).kernel(
@@ -104,6 +107,20 @@ class FrameworkCall:
         wrt = tuple(n for n in bound.checked if n in self.inputs and is_floating(self.inputs[n].dtype))
         bridge = replace(self.bridge(fn, wrt, is_reference=True), tracks=False, may_lack=bound.optional)
         return bridge.kernel("reference", contiguous=True)
+
+    def replaced_buffers(self) -> list[str]:
+        """Those whose values in the reference's module are not the kernel's, however they are rounded."""
+        replaced = []
+        for name, twin in self.found.twins.items():
+            ours, theirs = self.inputs[name], self.adapter.to_numpy(twin)
+            arrays = {"kernel": ours, "reference": theirs}
+            share, least = narrowest(arrays).output_error, narrowest(arrays).underflow
+            ours, theirs = doubled(ours), doubled(theirs)
+            if not np.allclose(
+                ours, theirs, share, least + share * typical(ours.reshape(-1)), equal_nan=True
+            ):
+                replaced.append(name)
+        return sorted(replaced)
 
     def bridge(self, fn: Function, wrt: tuple[str, ...], is_reference: bool = False) -> Bridge:
         adapter, arguments = self.adapter, self.arguments

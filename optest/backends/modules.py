@@ -29,6 +29,7 @@ class NamedTensors:
         self.adapter = adapter
         self.tensors: Tensors = {}
         self.modules: list[Any] = []
+        self.twins: Tensors = {}  # the buffers of a reference that the kernel's stand in for
         self._names: dict[int, str] = {}
         self._loans: list[tuple[Any, Any, str]] = []  # a module's table or list, a key there, and a name
 
@@ -72,7 +73,8 @@ class NamedTensors:
         for path in kernel.keys() & reference.keys():
             (tensor, is_parameter), twin = kernel[path], reference[path][0]
             if tuple(tensor.shape) == tuple(twin.shape) and id(tensor) in self._names:
-                self._names.setdefault(id(twin), self._names[id(tensor)])
+                self._names.setdefault(id(twin), name := self._names[id(tensor)])
+                self.twins |= {} if is_parameter else {name: twin}
             elif is_parameter and id(tensor) in self._names:
                 shapes = f"{tuple(tensor.shape)} in the kernel, but {tuple(twin.shape)} in the reference"
                 raise ValueError(f"the parameter {path} has shape {shapes}")

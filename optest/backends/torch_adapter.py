@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -96,14 +97,15 @@ class Torch(Adapter):
             for generator, state in zip(generators, saved, strict=True):
                 generator.set_state(state)
 
-    def arithmetic(self, arithmetic: Arithmetic, dtype: DType) -> AbstractContextManager[object]:
-        native = self.native_dtype(dtype)
-        mode: AbstractContextManager[object] = (
-            Wide(native)
-            if arithmetic == "wide"
-            else Narrow(native, arithmetic == "hardware" and dtype.itemsize == 2)
-        )
-        return mode
+    def recast(self, function: Named, arithmetic: Arithmetic, dtype: DType) -> tuple[Named, Adapter]:
+        native, hardware = self.native_dtype(dtype), arithmetic == "hardware" and dtype.itemsize == 2
+        mode = partial(Wide, native) if arithmetic == "wide" else partial(Narrow, native, hardware)
+
+        def run(tensors: Tensors) -> Tensors:
+            with mode():
+                return function(tensors)
+
+        return run, _Recast(mode)
 
     def track(self, tensor: Any) -> Any:
         return _Alias.apply(_leaf(tensor))
@@ -134,13 +136,8 @@ class Torch(Adapter):
         live = {name: _plain(outputs[name]) for name in cotangents if outputs[name].requires_grad}
         if not live:
             return {}
-        gradients = torch.autograd.grad(
-            list(live.values()),
-            list(leaves.values()),
-            [cotangents[name].to(output.device) for name, output in live.items()],
-            allow_unused=True,
-            create_graph=graph,
-        )
+        douts = [cotangents[name].to(output.device) for name, output in live.items()]
+        gradients = self._grad(list(live.values()), list(leaves.values()), douts, graph)
         return {name: g for name, g in zip(leaves, gradients, strict=True) if g is not None}
 
     def signatures(self, function: Any) -> list[inspect.Signature]:
@@ -157,6 +154,22 @@ class Torch(Adapter):
             if any("Tensor" in str(a.type) for a in schema.arguments)
             and not any(a.is_out for a in schema.arguments)
         ]
+
+    def _grad(self, outputs: list[Any], leaves: list[Any], douts: list[Any], graph: bool) -> Any:
+        return torch.autograd.grad(outputs, leaves, douts, allow_unused=True, create_graph=graph)
+
+
+class _Recast(Torch):
+    """Keeps ``mode`` on for the Python in a backward pass: a custom Function's, or a checkpoint's."""
+
+    def __init__(self, mode: Callable[[], Any]) -> None:
+        self.mode = mode
+
+    def _grad(self, outputs: list[Any], leaves: list[Any], douts: list[Any], graph: bool) -> Any:
+        # With tensors in place of edges, grad would be handed to the mode, and so run outside it.
+        ends, starts = ([*map(torch.autograd.graph.get_gradient_edge, group)] for group in (outputs, leaves))
+        with self.mode():
+            return super()._grad(ends, starts, douts, graph)
 
 
 def _graph(outputs: list[Any]) -> set[Any]:

@@ -1,7 +1,7 @@
 """Makes a PyTorch reference compute in one precision, whatever casts it was written with.
 
 ``f(x.float()).to(x.dtype)`` would otherwise give a float32 truth, and too good a 16-bit run. These modes act
-above autograd, so the backward follows them.
+above autograd, so the backward of PyTorch's own ops follows them.
 """
 
 from __future__ import annotations

@@ -133,7 +133,11 @@ def _gradients(
         return _without_gradient(options, result)
     given = [name for name in gradient.checked if name not in runner.omitted]
     if not given and (options.is_named or not required):
-        return _without_gradient(options, result)
+        # A JAX function that can be differentiated, and gives nothing, has stopped its gradient.
+        probes = (_has_gradient(truth, name, gradient.checked, stream.of("stopped")) for name in outputs)
+        is_lost = options.warns_of_omitted and any(probes)
+        weakness = "the kernel gives no gradient, and the reference does; if that is meant, pass modes=[]"
+        return extended(_without_gradient(options, result), weaknesses=[weakness] * is_lost)
     checked = tuple(name for name in gradient.checked if name in given or name in required)
     narrow = _narrowed_to(narrow, checked)
     with blaming_the_reference():

@@ -94,7 +94,8 @@ class ErrorModel:
                 capped = {name: self._as_noise(changes[name], most[name]) for name in fused}
                 yield Term("conditioning", "sample", {name: changes[name] for name in unmeasured} | capped)
             if unmeasured:
-                yield wide.intermediates(unmeasured)
+                is_opaque = self.is_reference and not kernel.recast and self.precision.width == "half"
+                yield wide.intermediates(unmeasured, may_upcast=is_opaque)
             if self.subject.is_gradient and not kernel.autograd:
                 yield wide.saved_output()
             if self.subject.is_gradient and k == 0:

@@ -14,7 +14,7 @@ from optest.core.dtypes import Array, DType
 from optest.core.precision import precision_of
 from optest.core.result import Failed, Result, extended
 from optest.numerics.judge import Term
-from optest.numerics.sizes import finite, norm, rms, typical
+from optest.numerics.sizes import fills, finite, norm, rms, typical
 
 # A test's own 16-bit arithmetic is allowed up to this share, and without a warning up to this many eps.
 MOST_EXPECTED_ERROR, QUIET_ROUNDINGS = 0.1, 8.0
@@ -26,7 +26,8 @@ def mixed_limit(truth: Array, relative: float, scaled: float, absolute: float = 
     """``relative`` of each element, ``scaled`` of the tensor's scale, and ``absolute``."""
     size = np.abs(finite(truth))
     # A few huge elements must not excuse the rest, but errors on the scale of 1 are everywhere.
-    scale = min(rms(size.reshape(-1)), max(2 * typical(size.reshape(-1)), 1.0))
+    others = size[~fills(size)]
+    scale = min(rms(others), max(2 * typical(others), 1.0))
     limit: Array = relative * size + (scaled * scale + absolute)
     return limit
 

@@ -216,7 +216,7 @@ class Judgement:
         if figures.resolution >= 1 and not subject.is_gradient:
             return f"zeros would have passed for {name}, whose largest value is {peak:.2g}"
         if has_reference and figures.resolution > WEAK_RESOLUTION:
-            return f"{hidden} in {what} would pass: at these inputs, {judge.precision.name} cannot resolve it"
+            return f"{hidden} in {what} could pass: at these inputs, {judge.precision.name} cannot resolve it"
         return None
 
     def _fail(self, settled: Settled, result: Result) -> Result:

@@ -69,7 +69,7 @@ class NarrowRuns:
     def is_unmeasured(self, name: str) -> bool:
         """Whether the runs show nothing of a tensor: it has overflowed, or was computed in a wider dtype."""
         assert self.own_error
-        if (np.isfinite(self.own_error[name]) != np.isfinite(self.judges[name].truth)).any():
+        if not np.isfinite(self.own_error[name][np.isfinite(self.judges[name].truth)]).all():
             return True
         return not self.can_recast and self._within(name, ONLY_ROUNDED)
 

@@ -17,7 +17,7 @@ from optest.checks.reference import widest_run
 from optest.checks.running import run_check
 from optest.core import dtypes
 from optest.core.allowances import Allowances
-from optest.core.dtypes import Array, doubled
+from optest.core.dtypes import Array, DType, doubled
 from optest.core.errors import ContractError
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import OutputOptions
@@ -60,6 +60,16 @@ def _check(
     return result
 
 
+def _require_room(name: str, dtype: DType, expected: Array, source: str) -> None:
+    """A reference's indices and codes are exact, so rounding them to ``dtype`` is no excuse."""
+    is_exact = expected.dtype.kind in "iu" or expected.dtype in dtypes.FLOAT8S
+    if is_exact and dtypes.is_floating(dtype):
+        values = doubled(expected)
+        if not np.array_equal(doubled(values.astype(dtype)), values, equal_nan=True):
+            theirs = f"the {expected.dtype} values of the {source.removeprefix('the ')}"
+            raise ContractError(f"{name} has dtype {dtype}, which cannot hold {theirs}", name)
+
+
 def _slot(name: str) -> str:
     return name.partition("[")[0]
 
@@ -83,6 +93,8 @@ class Outputs:
         is_own = wide.runner is self.run.runner
         source = f"{narrowest(wide.point.inputs).dtype} forward" if is_own else wide.runner.kernel.name
         names = self._matched(wide.values, source, required=False)
+        for name in () if is_own else names:
+            _require_room(name, self.run.values[name].dtype, wide.values[name], source)
         groups: dict[Precision, list[str]] = {}
         for name in names:  # one narrow output does not excuse the others
             groups.setdefault(self.run.only([name]).precision, []).append(name)

@@ -60,8 +60,9 @@ class PrecisionCheck:
         truth = (self.peer or self.wide).origin.vjp(cotangent)
         room = HEADROOM * min(precision_of(dtype).largest for dtype in self.narrow.x.dtypes)
         if room < (peak := float(np.abs(finite(truth)).max())) < room * MOST_SCALING:
-            factor = 2.0 ** -np.ceil(np.log2(peak / room))
-            cotangent, truth = cotangent * factor, truth * factor
+            # Rounded again, since in float8 it may have become subnormal.
+            cotangent = y.rounded(cotangent * 2.0 ** -np.ceil(np.log2(peak / room)))
+            truth = (self.peer or self.wide).origin.vjp(cotangent)
         second = self.compare(cotangent, self.narrow.origin.vjp(cotangent), truth, result)
         # Such a cotangent may cancel a gradient, as it does a softmax's, so the first one's figures stand.
         is_coarser = "coarser arithmetic" in second.allowances

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from optest.checks.evaluation import Evaluation, Point
 from optest.core import dtypes
 from optest.core.dtypes import Array, DType
 from optest.core.errors import ContractError
-from optest.core.kernel import Arrays, Kernel, Sample
+from optest.core.kernel import Arrays, Kernel, Sample, copies
 from optest.core.precision import FP32, FP64, arithmetic_of
 from optest.core.runner import Runner
 from optest.numerics.layouts import strided
@@ -37,6 +37,12 @@ def widest_run(reference: Kernel, beside: Runner, checked: tuple[str, ...] = ())
         else:
             return Evaluation(runner, Point(inputs), outs, outs)
     raise errors[-1 if reference.recast else 0]
+
+
+def fill_caches(reference: Kernel, inputs: Arrays) -> None:
+    """Call it as it is written, before it is recast: a table that it caches would stay in float64."""
+    with suppress(Exception), np.errstate(all="ignore"):
+        reference.forward(copies(inputs))
 
 
 def _attempts(runner: Runner, checked: tuple[str, ...]) -> Iterator[tuple[Kernel, Arrays]]:

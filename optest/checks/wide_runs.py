@@ -60,15 +60,22 @@ class WideRuns:
             "conditioning", "sample", {n: smooth_change(up[n], down[n]) * (wanted / level) for n in up}
         )
 
-    def intermediates(self, names: list[str], most_roundings: float = INTERMEDIATES) -> Term:
-        """The wide run's own rounding, scaled up as if each step were rounded to the dtype."""
-        wide, eps, salt = self.accuracy, self.precision.eps, self.stream.salt()
-        level = FINE if wide is FP64 else JITTER_ROUNDINGS * wide.eps
-        up, down = self._change(level, salt), self._change(-UNEVEN * level, salt)
+    def intermediates(
+        self, names: list[str], most_roundings: float = INTERMEDIATES, *, may_upcast: bool = False
+    ) -> Term:
+        """The wide run's own rounding, scaled up as if each step were rounded to the dtype.
+
+        A run that ``may_upcast`` to float32 rounds in that, whatever it is given.
+        """
+        eps, salt, found = self.precision.eps, self.stream.salt(), []
+        for wide in [self.accuracy, FP32][: 1 + (may_upcast and self.accuracy is FP64)]:
+            level = FINE if wide is FP64 else JITTER_ROUNDINGS * wide.eps
+            up, down = self._change(level, salt), self._change(-UNEVEN * level, salt)
+            found.append({name: rounding_error(up[name], down[name]) / wide.eps for name in names})
         samples = {}
         for name in names:
             judge = self.judges[name]
-            roundings = rounding_error(up[name], down[name]) / wide.eps
+            roundings = max((each[name] for each in found), key=lambda r: np.median(np.abs(finite(r))))
             size, whole, terms = np.abs(roundings), rms(judge.size.reshape(-1)), self._natural(name)
             most = UNSTABLE * (judge.size + whole) + UNSTABLE_TERMS * terms
             allowed = np.minimum(size * min(eps, FP32.eps), most)

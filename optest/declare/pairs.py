@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -16,7 +16,7 @@ from optest.backends.detect import adapter_of_tensor, framework_of, home_of, is_
 from optest.backends.framework_call import FrameworkCall
 from optest.backends.numpy_call import bind_numpy, numpy_kernel
 from optest.backends.updates import updated_by, with_updates
-from optest.checks.reference import blaming_the_reference
+from optest.checks.reference import blaming_the_reference, fill_caches
 from optest.core.call import Call
 from optest.core.dtypes import FLOAT64, DType, as_dtype, doubled, is_floating
 from optest.core.errors import ContractError
@@ -41,16 +41,18 @@ def bind_pair(
     framework = adapter.name if adapter else "numpy"
     if is_native(reference) and adapter and (home := home_of(reference)) not in (None, framework):
         raise TypeError(f"reference: {other_framework(home, framework)}")
-    call = adapter and FrameworkCall(arguments, adapter, seed, reference)
+    call = FrameworkCall(arguments, adapter, seed, reference) if adapter else None
     bound = call.bound(wanted) if call else bind_numpy(arguments, backward, wanted)
     if isinstance(reference, Op):
         names = call.paths if call else {name: name for name in bound.inputs}
-        return bound, _of_op(reference, arguments, names, bound.inputs), ()
+        theirs = _of_op(reference, arguments, names, bound.inputs)
+        return bound, theirs, tuple(_unchecked_state(call, bound, set(), in_place))
     theirs = (
         call.reference(reference, bound) if call else numpy_kernel("reference", arguments, reference, None)
     )
     changed = _updated(theirs, bound.inputs, reference, framework)
-    named, weaknesses = in_place if isinstance(in_place, frozenset) else frozenset(), []
+    named = in_place if isinstance(in_place, frozenset) else frozenset()
+    weaknesses = list(_unchecked_state(call, bound, changed, in_place))
     # A reference may use an argument as scratch space, so that alone does not make it a result.
     unsure = changed - bound.held - named
     for name in sorted(unsure and unsure - updated_by(bound.kernel, bound.inputs)):
@@ -76,9 +78,26 @@ def made_by(reference: Function, arguments: Arguments) -> tuple[Adapter | None, 
     )
 
 
+def _unchecked_state(
+    call: FrameworkCall | None, bound: Bound, changed: set[str], in_place: InPlace
+) -> Iterator[str]:
+    """Weaknesses: what the two sides hold or overwrite differently. The reference overwrites ``changed``."""
+    if not call:
+        return
+    if replaced := ", ".join(call.replaced_buffers()):
+        advice = "a constant must be the same in both, and state must be loaded into the reference"
+        yield f"the reference has other values in {replaced}, and ran on the kernel's; {advice}"
+    if in_place is not True and isinstance(overwritten := bound.kernel.in_place, frozenset):
+        own_state = bound.held - call.found.twins.keys()
+        for name in sorted(overwritten - changed - own_state - (in_place or set())):
+            advice = f"if that is meant, pass in_place={[name]}"
+            yield f"the kernel overwrites {name}, and the reference does not; {advice}"
+
+
 def _updated(kernel: Kernel, inputs: Arrays, reference: Function, framework: str) -> set[str]:
     try:
         if kernel.recast:  # so that it does not update a cast copy
+            fill_caches(kernel, inputs)
             wide = {name: doubled(a) if is_floating(a.dtype) else a for name, a in inputs.items()}
             with suppress(Exception):
                 return updated_by(kernel.recast("wide", arithmetic_of(inputs).dtype), wide)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from optest.backends.adapter import adapter_for
 from optest.backends.bridge import Bridge
 from optest.backends.detect import framework_of
+from optest.checks.reference import fill_caches
 from optest.core.call import Call
 from optest.core.dtypes import is_floating
 from optest.core.kernel import Kernel, Sample
@@ -32,6 +33,7 @@ def declared_reference(call: Call, function: Function, inputs_from: tuple[Framew
         return on_arrays
     floating = tuple(name for name, array in call.sample.inputs.items() if is_floating(array.dtype))
     bridge = Bridge(adapter_for(framework), call.reference(function), device, call.sample.seed)
+    fill_caches(bridge.kernel("reference"), call.sample.inputs)
     # A NumPy function may take a tensor as an array, but not one that wants a gradient.
     tracked = replace(bridge, wrt=floating).kernel("reference")
     if inputs_from and not _runs(tracked, call.sample) and _runs(on_arrays, call.sample):

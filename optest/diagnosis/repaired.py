@@ -31,6 +31,8 @@ LARGEST_BLOCK = 2**10
 LONGEST_TAIL = 1 / 3
 # A repair must leave at most this share of the error, or it may only have moved it below the limit.
 LEFT = 0.7
+# In eps: half the rms error of one rounding. To call less than that bfloat16's would only hide it.
+LEAST_NOISE = 0.1
 
 
 def truncation(evidence: WrongValues, tensor: Tensor) -> Cause | None:
@@ -102,8 +104,10 @@ def dropped_tail(evidence: WrongValues) -> Cause | None:
 
 
 def coarser_arithmetic(evidence: WrongValues) -> Cause | None:
-    judgement = evidence.judgement
+    judgement, judge = evidence.judgement, _judge(evidence)
     for precision in (FP32, TF32 if judgement.precision is FP32 else FP16, BF16):
+        if precision is BF16 and not judge.codes and judge.relative(judge.error) < LEAST_NOISE * BF16.eps:
+            break
         if precision > judgement.precision and judgement.explained_by(precision, evidence.settled):
             text = f"the error is rounding noise, as large as that of {coarser_name(precision)}"
             if judgement.subject.runner.kernel.precision is FP32 and precision is TF32:

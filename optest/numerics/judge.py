@@ -20,7 +20,7 @@ from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array, DType
 from optest.core.precision import Precision, precision_of
 from optest.numerics.projection import Projection
-from optest.numerics.sizes import finite, typical
+from optest.numerics.sizes import fills, finite, typical
 
 # The limits, in standard deviations (empirical).
 ELEMENT_LIMIT, RMS_LIMIT, SLICE_RMS_LIMIT, SCALE_LIMIT, SLICE_SCALE_LIMIT = 16.0, 2.0, 4.0, 6.0, 8.0
@@ -45,6 +45,8 @@ MOST_STEPS = 1.5
 SURELY = 2
 # A result this many eps below the dtype's largest value may already overflow.
 NEAR_OVERFLOW = 8
+# In eps. A mask's fill may have been rounded, added to and scaled.
+FILL_ERROR = 2
 # Relative to the tensor's peak: keeps squares within float64's range.
 TINY = 1e-100
 # A term is named in the result if it takes this share off the worst statistic.
@@ -93,11 +95,13 @@ class Judge:
         allowances: Allowances,
     ) -> None:
         self.dtype, self.precision, self.allowances = dtype, precision, allowances
+        self.stored = precision_of(dtype) if dtypes.is_floating(dtype) else None
+        if self.stored:
+            actual, truth = _without_fills(actual, truth, self.stored, precision, share)
         self.actual, self.truth = actual, truth
         self.size = np.abs(finite(truth))
         self.count = max(int(np.isfinite(truth).sum()), 1)  # of the elements that are judged
         self.unit = float(self.size.max(initial=0) or np.abs(finite(actual)).max(initial=0) or 1)
-        self.stored = precision_of(dtype) if dtypes.is_floating(dtype) else None
         is_coarse = self.stored is not None and self.stored > precision
         # Codes, such as integers or a quantised float8, are right or wrong: no statistics apply.
         self.codes = self.stored is None or (
@@ -329,6 +333,21 @@ def apply(judges: Mapping[str, Judge], term: Term, allowances: Allowances) -> bo
     for name in judges.keys() & term.amounts.keys():
         judges[name].add(term, term.amounts[name])
     return True
+
+
+def _without_fills(
+    actual: Array, truth: Array, stored: Precision, precision: Precision, share: float
+) -> tuple[Array, Array]:
+    """A mask's fill that is right becomes an infinity. Else its rounding would excuse the other values."""
+    if truth.dtype.kind == "c" or stored.dtype in dtypes.FLOAT8S:
+        return actual, truth
+    # The lowest value of float64 stands for that of the dtype.
+    due = np.clip(finite(truth), -stored.largest, stored.largest)
+    if not (right := fills(np.abs(due))).any():
+        return actual, truth
+    right &= np.abs(actual - due) <= (FILL_ERROR * max(stored, precision).eps + SHARED * share) * np.abs(due)
+    infinity = np.copysign(np.inf, due)
+    return np.where(right, infinity, actual), np.where(right, infinity, truth)
 
 
 def _rms_limit(limit: float, count: float) -> float:

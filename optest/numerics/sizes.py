@@ -16,6 +16,9 @@ BLOCK = 2**14
 SAFE_SQUARES = (1e-250, 1e250)
 # Quantiles for ``typical``.
 LOW_DECILE, LOW_QUARTILE, HIGH_QUARTILE, HIGH_DECILE = 0.1, 0.25, 0.75, 0.9
+# A fill is one value, to the first share, that the top quantile has. It is this many times the high decile of
+# the other values, and of 1.
+SAME_FILL, FILL_QUANTILE, FILL_OVER_REST = 1 / 16, 0.98, 16
 
 
 def subsample(values: Array) -> Array:
@@ -33,6 +36,19 @@ def typical(values: Array, quantile: float = 0.5) -> float:
         if sizes.size:
             return float(sizes[int(quantile * (sizes.size - 1) + 0.5)])
     return 0.0
+
+
+def fills(size: Array) -> Array:
+    """Where finite sizes hold a mask's fill, such as 1e9, which says nothing of the scale of the others."""
+    found, rest = np.zeros(size.shape, bool), size.reshape(-1)
+    while (level := typical(rest, FILL_QUANTILE)) > FILL_OVER_REST:
+        others = rest[rest < (1 - SAME_FILL) * level]
+        below = typical(others, HIGH_DECILE)
+        if not below or level < FILL_OVER_REST * below:
+            break
+        found |= np.abs(size - level) <= SAME_FILL * level
+        rest = others
+    return found
 
 
 def finite(values: Array) -> Array:

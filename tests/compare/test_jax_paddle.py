@@ -143,6 +143,19 @@ class TestJax(EveryFramework, Compared):
         with self.assertRaisesRegex((TypeError, ValueError), "gradient|backward"):
             compare(kernel, jnp.sin, x, modes=["reverse"])
 
+    def test_stopped_gradient(self):
+        x, kernel = self.pair()[0], lambda x: jnp.sin(self.stop(x))
+        with self.weak("the kernel gives no gradient, and the reference does"):
+            compare(kernel, jnp.sin, x)
+        self.passes(kernel, jnp.sin, x, modes=[])
+        self.passes(kernel, kernel, x)
+
+    @parameterized.expand(["float16", "bfloat16"])
+    def test_cancellation_inside_an_upcasting_reference(self, dtype):
+        x, reference = self.pair(dtype)[0], lambda x: jax.nn.gelu(x.astype("float32")).astype(x.dtype)
+        self.passes(jax.nn.gelu, reference, x)
+        self.rejects(WRONG_OUT, lambda x: x * jax.nn.sigmoid(1.6 * x), reference, x)
+
     def test_x64_stays_off(self):
         self.passes(self.fused(), self.plain, self.pair())
         self.assertFalse(jax.config.jax_enable_x64)

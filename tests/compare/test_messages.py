@@ -97,6 +97,15 @@ class TestOutputs(Explained):
         kernel = lambda a, b: chopped(a, 10) @ chopped(b, 10)
         self.explains("TF32", kernel, np.matmul, pair, precision="float32")
 
+    def test_a_little_noise_is_not_called_bfloat16(self):
+        x = normal(32, 64, dtype="float16")
+        noisy = lambda above: widened(
+            lambda x: np.tanh(x) + 0.005 * (np.cos(1e5 * x) > above) * np.sign(x - 0.7)
+        )
+        for above, is_named in ((0.9999, False), (0.98, True)):
+            message = self.rejects("out", noisy(above), np.tanh, x)
+            self.assertEqual('precision="bfloat16"' in message, is_named, message)
+
     def test_no_cause_is_made_up(self):
         x = normal(32, 48, dtype="float16")
         message = self.rejects("", widened(lambda x: np.sin(x) + 0.1 * np.cos(x)), sine, x)

@@ -88,6 +88,14 @@ class TestFunctionAsReference(Compared):
         self.passes(lambda x: x.cumsum(1)[:, -1], lambda x: x.sum(1), x)
         self.rejects(WRONG_OUT, lambda x: x.sum(1) + (np.arange(8) == 3), lambda x: x.sum(1), x)
 
+    def test_dtype_that_cannot_hold_exact_values(self):
+        x, cast = normal(8, 3000, dtype="float32"), lambda dtype: lambda x: x.astype(dtype)
+        best = lambda dtype: lambda x: x.argmax(1).astype(dtype)
+        self.passes(best("float32"), best("int64"), x)
+        self.rejects("bfloat16, which cannot hold the int64", best("bfloat16"), best("int64"), x)
+        self.passes(cast("float8_e4m3fn"), cast("float8_e4m3fn"), x)
+        self.rejects("float8_e5m2, which cannot hold", cast("float8_e5m2"), cast("float8_e4m3fn"), x)
+
     def test_nesting_and_kwargs(self):
         def layer(x, params, *, gain, skew):
             return {"y": gain * x @ params["w"] + params["b"], "stats": (x.max(1), x.argmax(1))}
@@ -113,6 +121,31 @@ class TestFunctionAsReference(Compared):
         self.rejects("modifie|overwr|changed", lambda x: np.exp(x, out=x), np.exp, x)
         self.passes(lambda x: np.exp(x, out=x), np.exp, x, in_place=True)
         np.testing.assert_array_equal(x, normal(9, 7, dtype="float32"))
+
+
+class TestMasks(Compared):
+    """A fill must not set the scale on which the other values are judged."""
+
+    @parameterized.expand([(dtype, share) for dtype in SHIPPED for share in (0.1, 0.5, 0.9, 0.995)])
+    def test_any_share(self, dtype, share):
+        x, draws = normal(64, 256, dtype=dtype), np.random.default_rng(1).random((2, 64, 256))
+        fill = np.where(draws[0] < share, -1e4, 0)
+        replacing = lambda gain: lambda x: np.where(fill, fill, np.sin(x) * gain)
+        adding = lambda gain: lambda x: np.sin(x) * gain + fill * np.where(draws[1] < 0.5, 1, 1 / 32)
+        for scores in (replacing, adding):
+            self.passes(widened(scores(1)), scores(1), x)
+            self.rejects(WRONG_OUT, widened(scores(1.02)), scores(1), x)
+        self.rejects(WRONG_OUT, widened(lambda x: np.where(fill, fill / 2, np.sin(x))), replacing(1), x)
+
+    def test_given_outputs(self):
+        x, mask = normal(32, 64, dtype="float32"), normal(32, 64, seed=1) < 1
+        scores = lambda gain: lambda x: np.where(mask, x.dtype.type(-1e9), x * gain)
+        self.inputs, self.outputs = {"X": x}, {"Out": scores(1)(x)}
+        self.use(scores(1))
+        self.check_output()
+        self.use(scores(1.001))
+        with self.fails("Out"):
+            self.check_output()
 
 
 class TestOpAsReference(Compared):

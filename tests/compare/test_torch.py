@@ -1,6 +1,7 @@
 """``compare`` on PyTorch's functions and modules."""
 
 import copy
+import functools
 
 from parameterized import parameterized
 
@@ -160,8 +161,61 @@ class TestReferencesThatCast(Torch):
         self.rejects(WRONG_OUT, fused_rms_norm(out=off), reference, arguments)
         self.rejects("gradient of x", fused_rms_norm(dx=off), reference, arguments)
 
+    @parameterized.expand(SHIPPED)
+    def test_casts_in_a_backward_of_its_own(self, dtype):
+        class Product(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, w):
+                ctx.save_for_backward(x.float(), w.float())
+                return (x.float() @ w.float()).to(x.dtype)
+
+            @staticmethod
+            def backward(ctx, dout):
+                x, w = ctx.saved_tensors
+                return (dout.float() @ w.T).to(dout.dtype), (x.T @ dout.float()).to(dout.dtype)
+
+        arguments = tensor(24, 32, dtype=dtype), tensor(32, 16, dtype=dtype, seed=1)
+        self.passes(torch.matmul, Product.apply, arguments)
+        wrong = custom(torch.matmul, lambda dout, x, w: (dout @ w.T * 1.01, x.T @ dout))
+        self.rejects("gradient of", wrong, Product.apply, arguments)
+
+    def test_casts_in_a_checkpoint(self):
+        from torch.utils.checkpoint import checkpoint
+
+        upcasting = lambda x, w: rms_norm(x.float(), w.float()).to(x.dtype)
+        reference = lambda x, w: checkpoint(upcasting, x, w, use_reentrant=False)
+        self.passes(fused_rms_norm(), reference, norm_arguments())
+        self.rejects("gradient of x", fused_rms_norm(dx=1.01), reference, norm_arguments())
+
+    def test_cached_table_keeps_its_dtype(self):
+        table = functools.cache(lambda: torch.arange(7).float().cos())
+        self.passes(lambda x: x * torch.arange(7.0).cos(), lambda x: x * table(), tensor(9, 7))
+        self.assertEqual(table().dtype, torch.float32)
+
+
+class TestMasks(Torch):
+    @parameterized.expand(SHIPPED)
+    def test_lowest_value_as_a_fill(self, dtype):
+        x, mask = tensor(32, 64, dtype=dtype), torch.ones(32, 64, dtype=torch.bool).triu(-8)
+        scores = lambda gain: lambda x: (x.sin() * gain).masked_fill(mask, torch.finfo(x.dtype).min)
+        self.passes(scores(1), scores(1), x)
+        self.rejects(WRONG_OUT, scores(1.01), scores(1), x)
+
 
 class TestContract(Torch):
+    def test_strides_of_a_step_that_autograd_does_not_see(self):
+        arguments = tensor(9, 7, grad=False), tensor(7, seed=1)
+        kernel, reference = lambda x, w: x.as_strided(x.shape, (7, 1)).sin() * w, lambda x, w: x.sin() * w
+        self.rejects("strided", kernel, reference, arguments)
+        self.passes(kernel, reference, arguments, contiguous=True)
+        self.passes(kernel, kernel, arguments)
+
+    def test_only_the_kernel_works_in_place(self):
+        with self.weak(r"the kernel overwrites x, and the reference does not.*in_place=\['x'\]"):
+            compare(lambda x: x.relu_(), torch.relu, tensor(9, 7))
+        for allowed in (True, ["x"]):
+            self.passes(lambda x: x.relu_(), torch.relu, tensor(9, 7), in_place=allowed)
+
     def test_strides(self):
         x, flat = tensor(9, 7), lambda x: x.as_strided(x.shape, (7, 1))
         forward_ignores = custom(lambda x: flat(x).sin(), lambda dout, x: dout * x.cos())
@@ -237,6 +291,30 @@ class TestModules(Torch):
         x = tensor(16, 6)
         self.passes(nn.BatchNorm1d(6), nn.BatchNorm1d(6), x)
         self.rejects("running_", nn.BatchNorm1d(6, momentum=0.11), nn.BatchNorm1d(6), x)
+
+    def test_buffer_that_only_the_kernel_updates(self):
+        class Forgetful(nn.BatchNorm1d):
+            def forward(self, x):
+                out = super().forward(x)
+                self.running_var.zero_()
+                return out
+
+        with self.weak("the kernel overwrites running_var, and the reference does not"):
+            compare(Forgetful(6).eval(), nn.BatchNorm1d(6).eval(), tensor(16, 6), modes=[])
+
+    def test_buffers_that_differ(self):
+        class Scaled(nn.Module):
+            def __init__(self, base):
+                super().__init__()
+                self.register_buffer("table", base ** -torch.linspace(0, 1, 7))
+
+            def forward(self, x):
+                return x * self.table
+
+        x = tensor(9, 7, dtype="bfloat16")
+        self.passes(Scaled(100).bfloat16(), Scaled(100), x)
+        with self.weak("the reference has other values in table, and ran on the kernel's"):
+            compare(Scaled(100).bfloat16(), Scaled(1000), x)
 
     def test_all_is_left_as_it_was(self):
         torch.manual_seed(0)
