@@ -134,7 +134,7 @@ def sweep(name, dtype, count):
 def report(rows, lines):
     for row in rows:
         for against, outcome in row.outcomes.items():
-            if outcome in ("failed", "raised"):
+            if outcome != "passed":
                 print(f"{outcome}: {row.op}, {row.dtype}, against {against}")
                 print(*(f"    {line[:200]}" for line in row.messages[against].splitlines()[:lines]), sep="\n")
     print()

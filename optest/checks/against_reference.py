@@ -64,7 +64,7 @@ def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: R
     left = None if repeats else "the contract's second calls"
     try:
         if repeats:
-            result = _second_call(contract, outs, reference, stream, result)
+            result = _second_call(contract, outs, truth, stream, result)
         result = _outputs(run, truth, options, stream.of("output"), result)
         if gradient:
             result = _gradients(run, truth, options, stream, result, repeats)
@@ -76,14 +76,14 @@ def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: R
 
 
 def _second_call(
-    contract: Contract, outs: Arrays, reference: Kernel, stream: Stream, result: Result
+    contract: Contract, outs: Arrays, truth: Evaluation, stream: Stream, result: Result
 ) -> Result:
     """A result may depend on the memory layout if the reference's does too, as a random mask does."""
     runner = contract.runner
     try:
         return contract.second_call(outs, stream, result)
     except Failed:
-        if runner.kernel.contiguous or not depends_on_layout(reference, runner):
+        if runner.kernel.contiguous or not depends_on_layout(truth):
             raise
     runner.kernel = replace(runner.kernel, contiguous=True)
     return contract.second_call(outs, stream, result)

@@ -86,13 +86,10 @@ def by_position(run: Evaluation, names: Sequence[str]) -> Evaluation:
     return replace(run.on(variant), outs=outs, values={name: outs[name] for name in theirs})
 
 
-def depends_on_layout(reference: Kernel, beside: Runner) -> bool:
-    runner, inputs = Runner(reference, beside.sample, beside), beside.sample.inputs
+def depends_on_layout(reference: Evaluation) -> bool:
+    dense, inputs = reference.outs, reference.point.inputs
     try:
-        dense, other = (
-            runner.outputs(inputs),
-            runner.forward({name: strided(a) for name, a in inputs.items()}),
-        )
+        other = reference.runner.forward({name: strided(array) for name, array in inputs.items()})
         packing = Packing(dense, dense)
         first, second = (finite(packing.pack(outs)) for outs in (dense, other))
     except Exception:

@@ -109,6 +109,11 @@ class TestFunctions(Torch):
         with self.assertRaisesRegex((TypeError, ValueError), "gradient|backward"):
             compare(kernel, sine, x, modes=["reverse"])
 
+    def test_one_output_has_no_derivative(self):
+        pair = lambda x, y: (torch.igamma(x.abs(), torch.ones(7)), y.sin())
+        arguments = tensor(9, 7, grad=False), tensor(9, 7, seed=1, grad=False)
+        self.assertEqual(self.passes(pair, pair, arguments).inputs, ("y",))
+
     def test_missing_gradient_that_is_required(self):
         self.rejects("gradient", lambda x, w: rms_norm(x, w.detach()), rms_norm, norm_arguments())
         self.rejects("gradient", lambda x: x.detach().sin(), sine, tensor(9, 7))
@@ -208,7 +213,7 @@ class TestContract(Torch):
         kernel, reference = lambda x, w: x.as_strided(x.shape, (7, 1)).sin() * w, lambda x, w: x.sin() * w
         self.rejects("strided", kernel, reference, arguments)
         self.passes(kernel, reference, arguments, contiguous=True)
-        self.passes(kernel, kernel, arguments)
+        self.passes(kernel, lambda x, w: kernel(x.double(), w.double()), arguments)
 
     def test_only_the_kernel_works_in_place(self):
         with self.weak(r"the kernel overwrites x, and the reference does not.*in_place=\['x'\]"):
