@@ -13,7 +13,6 @@ from optest.checks.flat import Flat
 from optest.checks.given_values import mixed_limit
 from optest.checks.judgement import Basis, Judgement
 from optest.core.dtypes import Array
-from optest.core.errors import lacks_gradient
 from optest.core.precision import precision_of
 from optest.core.result import Result
 from optest.numerics.judge import Term
@@ -101,12 +100,7 @@ class PrecisionCheck:
         for part in y.parts if len(y.parts) > 1 else ():
             alone = np.zeros_like(cotangent)
             alone[part] = cotangent[part]
-            try:
-                gradient = finite(self.wide.origin.vjp(alone))
-            except Exception as error:
-                if not lacks_gradient(error):
-                    raise
-                gradient = np.zeros(x.size)
+            gradient = finite(self.wide.origin.vjp(alone)) if alone.any() else np.zeros(x.size)
             sizes = ((norm(gradient[p]), norm(finite(truth[p]))) for p in x.parts)
             shares.append(min((own / whole for own, whole in sizes if own and whole), default=1.0))
         ratios = max(shares, default=1) / np.array(shares or [1.0])

@@ -109,10 +109,10 @@ class TestFunctions(Torch):
         with self.assertRaisesRegex((TypeError, ValueError), "gradient|backward"):
             compare(kernel, sine, x, modes=["reverse"])
 
-    def test_one_output_has_no_derivative(self):
-        pair = lambda x, y: (torch.igamma(x.abs(), torch.ones(7)), y.sin())
-        arguments = tensor(9, 7, grad=False), tensor(9, 7, seed=1, grad=False)
-        self.assertEqual(self.passes(pair, pair, arguments).inputs, ("y",))
+    def test_undefined_output_that_has_no_derivative(self):
+        pair = lambda x: (torch.igamma(-x.abs(), torch.ones(7)), x.sin())
+        with self.weak(r"63 of 63 elements of out\[0\] are NaN"):
+            self.assertEqual(compare(pair, pair, tensor(9, 7, grad=False)).inputs, ("x",))
 
     def test_missing_gradient_that_is_required(self):
         self.rejects("gradient", lambda x, w: rms_norm(x, w.detach()), rms_norm, norm_arguments())
