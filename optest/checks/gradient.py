@@ -32,11 +32,13 @@ def check_gradient(
 
 
 def _check(options: GradOptions, reference: Reference | None, runner: Runner, result: Result) -> Result:
-    stream, forward, start = (
-        Stream(runner.sample.seed),
-        forward_contract(runner, options.in_place),
-        time.perf_counter(),
-    )
+    stream = Stream(runner.sample.seed)
+    narrow, result = _contract(runner, options, stream, result)
+    return gradient_values(narrow, replace(options, outputs=narrow.flat.y.names), reference, stream, result)
+
+
+def _contract(runner: Runner, options: GradOptions, stream: Stream, result: Result) -> tuple[Run, Result]:
+    forward, start = forward_contract(runner, options.in_place), time.perf_counter()
     outs = forward.first_call()
     seconds = time.perf_counter() - start
     options = replace(options, outputs=floating_outputs(outs, options.outputs, runner))
@@ -44,8 +46,7 @@ def _check(options: GradOptions, reference: Reference | None, runner: Runner, re
         size = Packing(runner.sample.inputs, options.checked).size
         require_affordable("exhaustive=True", CALLS_AN_ELEMENT * size, seconds)
     result = forward.second_call(outs, stream, extended(result, outputs=options.outputs or ()))
-    narrow, result = backward_run(runner, outs, options, stream, result)
-    return gradient_values(narrow, options, reference, stream, result)
+    return backward_run(runner, outs, options, stream, result)
 
 
 def backward_run(
