@@ -14,7 +14,7 @@ import numpy as np
 from optest.backends.adapter import Adapter, Named, Tensors
 from optest.core.dtypes import FLOAT64, Array, DType, is_floating
 from optest.core.errors import ContractError
-from optest.core.kernel import Arithmetic, Arrays, Kernel, grad_name
+from optest.core.kernel import Arithmetic, Arrays, Forward, Kernel, grad_name
 
 __unittest = True
 
@@ -50,8 +50,8 @@ class Bridge:
     tracks: bool = True
     # Those of ``wrt`` that the function may take as constants.
     may_lack: frozenset[str] = frozenset()
-    # The function with other numbers from the generators among its arguments.
-    reseeded: Named | None = None
+    # The function with another draw from the generators among its arguments.
+    reseeded: Callable[[int], Named] | None = None
 
     def kernel(self, name: str, *, contiguous: bool = False, **traits: Any) -> Kernel:
         """``traits`` are ``Kernel``'s other fields."""
@@ -78,7 +78,7 @@ class Bridge:
             autograd=True,
             second_order=second_order,
             recast=recast if self.adapter.recasts else None,
-            reseeded=replace(self, seed=self.seed ^ 1, function=self.reseeded or self.function).forward,
+            reseeded=self._reseeded,
             **traits,
         )
 
@@ -185,8 +185,17 @@ class Bridge:
         if not arithmetic:
             return self
         function, adapter = self.adapter.recast(self.function, arithmetic, dtype)
-        reseeded = self.reseeded and self.adapter.recast(self.reseeded, arithmetic, dtype)[0]
+
+        def reseeded(draw: int) -> Named:
+            return self.adapter.recast(self._drawing(draw), arithmetic, dtype)[0]
+
         return replace(self, adapter=adapter, function=function, reseeded=reseeded)
+
+    def _reseeded(self, draw: int) -> Forward:
+        return replace(self, seed=self.seed ^ draw, function=self._drawing(draw)).forward
+
+    def _drawing(self, draw: int) -> Named:
+        return self.reseeded(draw) if self.reseeded else self.function
 
     def _differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Bridge:
         """The backward as a function of its own, of the inputs and the cotangents."""

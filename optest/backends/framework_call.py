@@ -125,11 +125,10 @@ class FrameworkCall:
     def bridge(self, fn: Function, wrt: tuple[str, ...], is_reference: bool = False) -> Bridge:
         adapter, arguments = self.adapter, self.arguments
 
-        def function(tensors: Tensors, reseeded: bool = False) -> Tensors:
+        def function(tensors: Tensors, draw: int = 0) -> Tensors:
             self.found.lend(tensors)
-            args, kwargs = (
-                trees.mapped(self.fill(tensors), state.reseeded) if reseeded else self.fill(tensors)
-            )
+            filled = self.fill(tensors)
+            args, kwargs = trees.mapped(filled, functools.partial(state.reseeded, draw)) if draw else filled
             leaves = dict(trees.leaves(fn(*args, **kwargs), arguments.out))
             if self.is_compared:  # Python's numbers are results too
                 numbers = {n: np.array(v) for n, v in leaves.items() if type(v) in (bool, int, float)}
@@ -148,7 +147,7 @@ class FrameworkCall:
             wrt=wrt,
             devices=devices,
             scope=functools.partial(state.preserved, self.found.modules, arguments.generators),
-            reseeded=functools.partial(function, reseeded=True),
+            reseeded=lambda draw: functools.partial(function, draw=draw),
         )
 
     def _asking(self) -> list[str]:

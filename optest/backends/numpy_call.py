@@ -41,9 +41,9 @@ def numpy_kernel(name: str, arguments: Arguments, fn: Function, backward: Functi
     fill = arguments.filler({path: path for slot in slots for path in slot})
     nest: list[trees.Build] = []  # how forward nests its outputs
 
-    def run_forward(named: Arrays, reseeded: bool = False) -> Arrays:
+    def run_forward(named: Arrays, draw: int = 0) -> Arrays:
         with state.preserved((), arguments.generators):
-            args, kwargs = trees.mapped(fill(named), state.reseeded) if reseeded else fill(named)
+            args, kwargs = trees.mapped(fill(named), partial(state.reseeded, draw)) if draw else fill(named)
             returned = fn(*args, **kwargs)
         leaves, kinds = dict(trees.leaves(returned, arguments.out)), np.ndarray | np.generic | float | complex
         outputs = {path: value for path, value in leaves.items() if isinstance(value, kinds)}
@@ -54,7 +54,7 @@ def numpy_kernel(name: str, arguments: Arguments, fn: Function, backward: Functi
             nest.append(trees.template(returned, arguments.out, {name: name for name in outputs}))
         return {name: np.asarray(value) for name, value in outputs.items()}
 
-    kernel = Kernel(name, run_forward, None, may_omit=True, reseeded=partial(run_forward, reseeded=True))
+    kernel = Kernel(name, run_forward, None, may_omit=True, reseeded=lambda n: partial(run_forward, draw=n))
     if backward is None:
         return kernel
     defaults = {n: value for n, value in Parameters.of(fn, count).attrs.items() if value is not REQUIRED}

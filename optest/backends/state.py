@@ -33,15 +33,18 @@ def is_generator(value: Any) -> bool:
     return isinstance(value, kinds) or (type(value).__name__ == "Generator" and hasattr(value, "set_state"))
 
 
-def reseeded(value: Any) -> Any:
+def reseeded(draw: int, value: Any) -> Any:
     """A generator or a JAX key that gives other numbers. ``preserved`` puts a generator back."""
     jax = sys.modules.get("jax")
     if jax and isinstance(value, jax.Array):
         is_raw_key = value.dtype == np.uint32 and value.shape == (2,)
         is_key = is_raw_key or (jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) and not value.shape)
-        return jax.random.fold_in(value, 1) if is_key else value
-    if is_generator(value):
-        value.manual_seed(value.initial_seed() ^ 1) if hasattr(value, "manual_seed") else value.random()
+        return jax.random.fold_in(value, draw) if is_key else value
+    if is_generator(value) and hasattr(value, "manual_seed"):
+        value.manual_seed(value.initial_seed() ^ draw)
+    elif is_generator(value):
+        for _ in range(draw):
+            value.random()
     return value
 
 

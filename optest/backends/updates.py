@@ -21,7 +21,7 @@ def updated_by(kernel: Kernel, inputs: Arrays) -> set[str]:
 def with_updates(kernel: Kernel, names: Collection[str]) -> Kernel:
     """``kernel`` on copies of the inputs ``names``, which it returns as further outputs."""
     labels = {name: f"{name} (updated)" for name in names}
-    backward, recast = kernel.backward, kernel.recast
+    backward, recast, reseeded = kernel.backward, kernel.recast, kernel.reseeded
 
     def shielded(inputs: Arrays) -> Arrays:
         return inputs | {name: inputs[name].copy() for name in names}
@@ -41,6 +41,6 @@ def with_updates(kernel: Kernel, names: Collection[str]) -> Kernel:
         kernel,
         forward=returning(kernel.forward),
         backward=backward and run_backward,
-        reseeded=kernel.reseeded and returning(kernel.reseeded),
+        reseeded=reseeded and (lambda draw: returning(reseeded(draw))),
         recast=recast and (lambda arithmetic, dtype: with_updates(recast(arithmetic, dtype), names)),
     )

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from functools import partial
+
 import numpy as np
 
 from optest.checks.evaluation import Evaluation
@@ -13,10 +17,12 @@ from optest.numerics.sizes import finite, norm
 
 # Outputs that move by this share under another seed are random: no order of a sum does that.
 RANDOM = 1e-3
-# A kernel that draws the reference's numbers is nearer to it than this share of its distance to another draw.
+# A kernel that draws the reference's numbers is nearer to it than this share of its distance to other draws.
 SAME_NUMBERS = 0.7
 # A kernel that moves by less than this share of what the reference does only rounds at random.
 AS_RANDOM = 0.1
+# Two draws of a few elements agree by chance, so a small call is repeated until so many were drawn.
+DRAWN_ELEMENTS, MOST_DRAWS = 1024, 32
 
 OTHER_NUMBERS = (
     "the kernel and its reference both draw random numbers, and not the same ones, so they cannot be "
@@ -27,25 +33,27 @@ OTHER_NUMBERS = (
 def draw_differently(ours: Evaluation, theirs: Evaluation) -> bool:
     names = [n for n, out in ours.outs.items() if n in theirs.outs and out.shape == theirs.outs[n].shape]
     packing = Packing(theirs.outs, names)
-    truth, other = finite(packing.pack(theirs.outs)), _reseeded(theirs, packing)
-    if other is None or not (change := norm(other - truth)) > RANDOM * norm(truth):
+    truth, actual = finite(packing.pack(theirs.outs)), finite(packing.pack(ours.outs))
+    others = [other for other in _draws(theirs, packing) if norm(other - truth) > RANDOM * norm(truth)]
+    if not others or norm(actual - truth) < SAME_NUMBERS * min(norm(actual - other) for other in others):
         return False
-    actual = finite(packing.pack(ours.outs))
-    if norm(actual - truth) < SAME_NUMBERS * norm(actual - other):
-        return False
-    again = _reseeded(ours, packing)
-    return again is not None and norm(again - actual) > AS_RANDOM * change
+    change = min(norm(other - truth) for other in others)
+    return any(norm(again - actual) > AS_RANDOM * change for again in _draws(ours, packing))
 
 
-def _reseeded(run: Evaluation, packing: Packing) -> Array | None:
-    runner = run.runner
+def _draws(run: Evaluation, packing: Packing) -> Iterator[Array]:
+    """Its outputs under other seeds."""
+    runner, inputs = run.runner, run.point.inputs
+    size = max(1, packing.size, *(array.size for array in inputs.values()))
 
-    def forward(inputs: Arrays) -> Arrays:
-        with seeded(runner.sample.seed ^ 1):
-            return (runner.kernel.reseeded or runner.kernel.forward)(inputs)
+    def forward(draw: int, inputs: Arrays) -> Arrays:
+        with seeded(runner.sample.seed ^ draw):
+            return (runner.kernel.reseeded(draw) if runner.kernel.reseeded else runner.kernel.forward)(inputs)
 
-    try:
-        outs = runner.call("forward", "", forward, copies(run.point.inputs))
-        return finite(packing.pack({name: np.asarray(outs[name]) for name in packing.names}))
-    except Exception:  # which shows nothing either way
-        return None
+    for draw in range(1, 1 + min(MOST_DRAWS, math.ceil(DRAWN_ELEMENTS / size))):
+        try:
+            outs = runner.call("forward", "", partial(forward, draw), copies(inputs))
+            packed = finite(packing.pack({name: np.asarray(outs[name]) for name in packing.names}))
+        except Exception:  # which shows nothing either way
+            return
+        yield packed

@@ -58,8 +58,8 @@ class Kernel:
     borrows_forward: bool = False
     # The same function in another arithmetic (None: as written), for a test in this dtype.
     recast: Callable[[Arithmetic | None, DType], Kernel] | None = None
-    # Forward with other random numbers from its framework's generators.
-    reseeded: Forward | None = None
+    # Forward with other random numbers from its generators: another draw for each positive number.
+    reseeded: Callable[[int], Forward] | None = None
 
     def differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
         """``second_order``, with all that the user has declared of this kernel."""

@@ -2,10 +2,13 @@
 
 import copy
 import functools
+import os
+from unittest import mock
+from warnings import catch_warnings, simplefilter
 
 from parameterized import parameterized
 
-from optest import compare, get_op
+from optest import WeakCheckWarning, compare, get_op, gradcheck
 from tests.compare.helpers import (
     SHIPPED,
     WRONG_OUT,
@@ -352,6 +355,23 @@ class TestRandomNumbers(Torch):
         kernel = lambda x: x * (torch.rand(24, 16).T > 0.25) / 0.75
         with self.assertRaisesRegex(ValueError, "random"):
             compare(kernel, lambda x: F.dropout(x, 0.25), tensor(16, 24))
+
+    @parameterized.expand([(1,), (3,), (8,)])
+    def test_few_elements_whose_draws_agree_by_chance(self, size):
+        dropout = lambda x: x * (torch.rand_like(x) > 0.5) * 2
+        later = lambda x: x * (torch.rand(size + 1)[1:] > 0.5) * 2
+        noisy, x, outcomes = lambda x: x + dropout(x), torch.linspace(0.4, 0.6, size), set()
+        for seed in range(12):
+            with self.subTest(seed), mock.patch.dict(os.environ, OPTEST_SEED=str(seed)), catch_warnings():
+                simplefilter("ignore", WeakCheckWarning)
+                gradcheck(torch.bernoulli, x)
+                try:
+                    outcomes.add(compare(later, dropout, x).status)
+                except ValueError as error:
+                    self.assertIn("random numbers", str(error))
+                    outcomes.add("other numbers")
+                self.rejects(WRONG_OUT, lambda x: noisy(x) * 1.05, noisy, x)
+        self.assertIn("other numbers", outcomes)
 
     def test_generator_is_rewound(self):
         generator = torch.Generator().manual_seed(1)
