@@ -18,7 +18,7 @@ import numpy as np
 from optest.core import dtypes
 from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array, DType
-from optest.core.precision import Precision, precision_of
+from optest.core.precision import FP32, Precision, precision_of
 from optest.numerics.projection import Projection
 from optest.numerics.sizes import fills, finite, typical
 
@@ -96,8 +96,13 @@ class Judge:
     ) -> None:
         self.dtype, self.precision, self.allowances = dtype, precision, allowances
         self.stored = precision_of(dtype) if dtypes.is_floating(dtype) else None
-        if self.stored:
-            actual, truth = _without_fills(actual, truth, self.stored, precision, share)
+        self._floor = 0.0  # the least ``s``
+        if self.stored and (filled := _right_fills(actual, truth, self.stored, precision, share)).any():
+            # As infinities they are not judged. Else their rounding would excuse the other values.
+            infinity = np.copysign(np.inf, truth)
+            actual, truth = np.where(filled, infinity, actual), np.where(filled, infinity, truth)
+            # They may be data, such as saturated losses, beside others that have vanished in a sum with 1.
+            self._floor = ROUNDING * min(precision, FP32).eps
         self.actual, self.truth = actual, truth
         self.size = np.abs(finite(truth))
         self.count = max(int(np.isfinite(truth).sum()), 1)  # of the elements that are judged
@@ -293,7 +298,7 @@ class Judge:
         pooled = pooled * (size.size / self.count)
         assert self.stored
         lost = max(self.precision.underflow, min(self.stored, self.precision).underflow)
-        least = max(lost / self.unit, TINY)
+        least = max(max(lost, self._floor) / self.unit, TINY)
         return np.asarray(
             self.variance_factor * (variance + (POOLED**2 * pooled + min(least, 1 / TINY) ** 2))
         )
@@ -335,19 +340,16 @@ def apply(judges: Mapping[str, Judge], term: Term, allowances: Allowances) -> bo
     return True
 
 
-def _without_fills(
-    actual: Array, truth: Array, stored: Precision, precision: Precision, share: float
-) -> tuple[Array, Array]:
-    """A mask's fill that is right becomes an infinity. Else its rounding would excuse the other values."""
+def _right_fills(actual: Array, truth: Array, stored: Precision, precision: Precision, share: float) -> Array:
+    """Where the truth has a mask's fill, and the kernel has it too."""
     if truth.dtype.kind == "c" or stored.dtype in dtypes.FLOAT8S:
-        return actual, truth
+        return np.zeros(truth.shape, bool)
     # The lowest value of float64 stands for that of the dtype.
     due = np.clip(finite(truth), -stored.largest, stored.largest)
-    if not (right := fills(np.abs(due))).any():
-        return actual, truth
-    right &= np.abs(actual - due) <= (FILL_ERROR * max(stored, precision).eps + SHARED * share) * np.abs(due)
-    infinity = np.copysign(np.inf, due)
-    return np.where(right, infinity, actual), np.where(right, infinity, truth)
+    if (right := fills(np.abs(due))).any():
+        allowed = FILL_ERROR * max(stored, precision).eps + SHARED * share
+        right &= np.abs(actual - due) <= allowed * np.abs(due)
+    return right
 
 
 def _rms_limit(limit: float, count: float) -> float:

@@ -137,6 +137,26 @@ class TestMasks(Compared):
             self.rejects(WRONG_OUT, widened(scores(1.02)), scores(1), x)
         self.rejects(WRONG_OUT, widened(lambda x: np.where(fill, fill / 2, np.sin(x))), replacing(1), x)
 
+    @parameterized.expand([(dtype, large) for dtype in ("float64", "float32") for large in (1, 3)])
+    def test_saturated_values_beside_vanished_ones(self, dtype, large):
+        x, exact = np.array([-60, -50, -40] + [64] * large, dtype), lambda x: np.logaddexp(0, x)
+        self.passes(lambda x: np.log(1 + np.exp(x)), exact, x)
+        self.rejects(WRONG_OUT, lambda x: exact(x) + 30 * np.finfo(dtype).eps, exact, x)
+
+    @parameterized.expand(SHIPPED)
+    def test_small_scores(self, dtype):
+        x, mask = normal(32, 64, dtype=dtype), normal(32, 64, seed=1) < 0
+        scores = lambda gain: lambda x: np.where(mask, -1e4, np.sin(x) * gain / 1000)
+        self.passes(widened(scores(1)), scores(1), x)
+        self.rejects(WRONG_OUT, widened(scores(1.02)), scores(1), x)
+
+    @parameterized.expand(SHIPPED)
+    def test_one_masked_element_excuses_no_other(self, dtype):
+        x, mask = normal(2, 2, dtype=dtype), np.triu(np.ones((2, 2), bool), 1)
+        scores = lambda gain: lambda x: np.where(mask, -1e4, np.sin(x) * gain)
+        self.passes(widened(scores(1)), scores(1), x)
+        self.rejects(WRONG_OUT, widened(scores(1.1)), scores(1), x)
+
     def test_given_outputs(self):
         x, mask = normal(32, 64, dtype="float32"), normal(32, 64, seed=1) < 1
         scores = lambda gain: lambda x: np.where(mask, x.dtype.type(-1e9), x * gain)
