@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -16,14 +14,15 @@ from optest.backends.framework_call import FrameworkCall, adapter_of
 from optest.backends.numpy_call import bind_numpy
 from optest.core.dtypes import FLOAT8S, FLOAT64, DType, is_floating
 from optest.core.errors import Names, name_list, unknown
-from optest.core.kernel import Kernel, Sample
-from optest.core.op import Op
+from optest.core.kernel import Kernel, Sample, refusal
+from optest.core.op import Op, read_dtypes
 from optest.core.options import CompareOptions, GradOptions, Ties, read_in_place
-from optest.core.plan import Origin, Plan
+from optest.core.plan import Plan
 from optest.core.precision import PrecisionLike, precision_of, read_precision
 from optest.core.result import CheckName, Result
-from optest.core.seeding import base_seed, seed_for, seeded
+from optest.core.seeding import seed_for, seeded
 from optest.declare.pairs import bind_pair, made_by
+from optest.report.replay import origin_of_call
 from optest.report.signals import without_own_frames
 from optest.run import run
 
@@ -49,6 +48,7 @@ def gradcheck(
     contiguous: bool = False,
     in_place: bool | Names = False,
     precision: PrecisionLike | None = None,
+    dtypes: Iterable[Any] | None = None,
 ) -> Result:
     """Check the gradient of ``fn(*args, **kwargs)``, as ``OpTest.check_grad`` checks an op's.
 
@@ -64,10 +64,11 @@ def gradcheck(
         contiguous: only hand ``fn`` C-contiguous arrays.
         in_place: ``fn`` may overwrite its arguments behind autograd's back, or those named, such as "dout".
         precision: the narrowest arithmetic that ``fn`` may use inside, as for ``compare``.
+        dtypes: the only dtypes that ``fn`` is handed. By default it also runs in wider ones.
     """
     arguments = _arguments(fn, args, kwargs, backward, order, "fn")
     wanted, outputs = _names(inputs_to_check, "inputs_to_check"), _names(output_names, "output_names")
-    name = _name(fn)
+    name, supported = _name(fn), read_dtypes(dtypes)
     seed = seed_for("gradcheck", name)
     with seeded(seed):
         if adapter := _adapter(arguments, backward):
@@ -90,10 +91,13 @@ def gradcheck(
         ties=ties,
         with_outputs=True,
     )
-    kernel = _declared(bound.kernel, contiguous, in_place, precision)
+    kernel = replace(_declared(bound.kernel, contiguous, in_place, precision), dtypes=supported)
+    sample = _sample(name, bound, seed)
+    if reason := refusal(supported, sample):
+        raise ValueError(f"dtypes must include those of the arguments: {reason}")
     check: CheckName = "gradient" if order == 1 else "double gradient"
     with seeded(seed):
-        return run(Plan(check, _sample(name, bound, seed), (kernel,), options, _origin("gradcheck")))
+        return run(Plan(check, sample, (kernel,), options, origin_of_call("gradcheck")))
 
 
 @without_own_frames
@@ -172,7 +176,7 @@ def compare(
         order=order,
     )
     ours = replace(_declared(bound.kernel, contiguous, in_place, precision), dtypes=())
-    sample, origin = _sample(name, bound, seed, dtype), _origin("compare")
+    sample, origin = _sample(name, bound, seed, dtype), origin_of_call("compare")
     with seeded(seed):
         return run(Plan("reference", sample, (ours,), options, origin, theirs, weaknesses=weaknesses))
 
@@ -255,11 +259,3 @@ def _name(fn: Any) -> str:
     if name == "apply" and isinstance(getattr(fn, "__self__", None), type):
         return str(fn.__self__.__name__)
     return name if isinstance(name, str) else type(fn).__name__
-
-
-def _origin(door: str) -> Origin:
-    seed = f"OPTEST_SEED={base_seed()}"
-    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
-    if test:
-        return Origin(test, lambda: f"{seed} python -m pytest {shlex.quote(test)}")
-    return Origin(door, lambda: f"To replay, set {seed} and pass the same arguments.")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel, Sample
-from optest.core.result import CheckName, Failed, Failure, Result
+from optest.core.result import CheckName, Failed, Failure, Result, extended
 from optest.core.runner import Runner
 
 
@@ -23,6 +23,7 @@ def run_check(
     with Runner(kernel, sample) as runner:
         try:
             result = body(runner, result)
+            result = extended(result, weaknesses=kernel.weaknesses())
         except Failed as failed:
             result = replace(result, failure=failed.failure)
         except ContractError as error:

@@ -60,6 +60,8 @@ class Kernel:
     recast: Callable[[Arithmetic | None, DType], Kernel] | None = None
     # Forward with other random numbers from its generators: another draw for each positive number.
     reseeded: Callable[[int], Forward] | None = None
+    # How the calls so far were not those that the user would make. It is asked at the end of a check.
+    weaknesses: Callable[[], Sequence[str]] = tuple
 
     def differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
         """``second_order``, with all that the user has declared of this kernel."""

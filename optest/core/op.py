@@ -126,7 +126,7 @@ class Op:
         """The arguments are ``register_op``'s. No registry knows the op."""
         self.name, self.forward = name, _forward(forward, "forward")
         self._inputs, self.outputs = _slots(inputs, "inputs"), _slots(outputs, "outputs")
-        self.dtypes = _dtypes(dtypes)
+        self.dtypes = read_dtypes(dtypes)
         self.exact = frozenset(name_list(exact, "exact"))
         self.contiguous = contiguous
         self.in_place = in_place
@@ -219,7 +219,7 @@ class Op:
             raise TypeError("implementation needs parentheses: write @op.implementation(...)")
         if framework not in FRAMEWORKS:
             raise ValueError(unknown("framework", framework, FRAMEWORKS))
-        traits = _dtypes(dtypes), contiguous, read_in_place(in_place), read_precision(precision)
+        traits = read_dtypes(dtypes), contiguous, read_in_place(in_place), read_precision(precision)
 
         def attach(kernel: Function) -> Implementation:
             label = name or f"{framework}:{device}"
@@ -261,7 +261,7 @@ def _slots(names: Sequence[str | Slot], what: str) -> tuple[Slot, ...]:
     return slots
 
 
-def _dtypes(specs: Iterable[Any] | None) -> tuple[DType, ...] | None:
+def read_dtypes(specs: Iterable[Any] | None) -> tuple[DType, ...] | None:
     if specs is None:
         return None
     listed = list(specs) if isinstance(specs, Iterable) and not isinstance(specs, str) else [specs]

@@ -8,7 +8,17 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from optest.core.plan import Origin
 from optest.core.seeding import base_seed
+
+
+def origin_of_call(door: str) -> Origin:
+    """For a plain function, such as ``gradcheck``."""
+    seed = f"OPTEST_SEED={base_seed()}"
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+    if test:
+        return Origin(test, lambda: f"{seed} python -m pytest {shlex.quote(test)}")
+    return Origin(door, lambda: f"To replay, set {seed} and pass the same arguments.")
 
 
 def replay_command(cls: type, method: str, seed: int | None = None) -> str:
