@@ -23,7 +23,7 @@ def run_check(
     with Runner(kernel, sample) as runner:
         try:
             result = body(runner, result)
-            result = extended(result, weaknesses=kernel.weaknesses())
+            result = extended(result, weaknesses=runner.kernel.weaknesses())
         except Failed as failed:
             result = replace(result, failure=failed.failure)
         except ContractError as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from optest.core.dtypes import Array, DType, is_floating, with_precision
+from optest.core.memory import Layouts
 from optest.core.precision import Precision
 
 Arrays: TypeAlias = dict[str, Array]
@@ -46,7 +47,7 @@ class Kernel:
     backward: Backward | None
     dtypes: tuple[DType, ...] | None = None
     device: str = "cpu"
-    contiguous: bool = False
+    contiguous: bool = False  # it is tried on no layout but ``layouts``
     in_place: InPlace = False
     precision: Precision | None = None  # the narrowest arithmetic that it may use, if the user said
     # A framework's function: a None gradient means zero, and refusing strided arrays is no weakness.
@@ -62,12 +63,16 @@ class Kernel:
     reseeded: Callable[[int], Forward] | None = None
     # How the calls so far were not those that the user would make. It is asked at the end of a check.
     weaknesses: Callable[[], Sequence[str]] = tuple
+    # Of the inputs that the user did not give as plain arrays. A ``Runner`` lays them out so for each call.
+    layouts: Layouts = field(default_factory=dict, hash=False)
 
     def differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
         """``second_order``, with all that the user has declared of this kernel."""
         assert self.second_order
-        declared = {name: getattr(self, name) for name in ("dtypes", "contiguous", "in_place", "precision")}
-        return replace(self.second_order(checked, outputs), **declared)
+        declared = "dtypes", "contiguous", "in_place", "precision", "layouts"
+        return replace(
+            self.second_order(checked, outputs), **{name: getattr(self, name) for name in declared}
+        )
 
     @property
     def has_tensor_cores(self) -> bool:

@@ -14,6 +14,7 @@ from optest.core import dtypes
 from optest.core.dtypes import Array
 from optest.core.errors import ContractError
 from optest.core.kernel import Arrays, Direction, Kernel, Sample, copies
+from optest.core.memory import arranged
 from optest.core.precision import FP32, FP64, Precision, precision_of
 from optest.core.seeding import GeneratorStates
 
@@ -146,7 +147,7 @@ class Runner:
         self.budget.spent += 1
         self.calls += 1
         try:
-            return function(*arguments)
+            return function(*arguments[:-1], arranged(arguments[-1], self.kernel.layouts))
         except ContractError:
             raise
         except Exception as error:
