@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 
+from optest.backends.adapter import tidied
 from optest.checks.against_reference import check_against
 from optest.checks.comparison import compare_gradients
 from optest.checks.edges import check_edges
@@ -27,11 +28,19 @@ __unittest = True
 
 def run(plan: Plan) -> Result:
     """Gives the result, after any warnings, or raises ``CheckError``."""
+    with tidied():
+        plan, results = _checked(plan)
+        if plan.follow_up and not results[0].failure:
+            results[0] = plan.follow_up(results[0], lambda other: _checked(other)[1][0])
+        return verdict(plan, results)
+
+
+def _checked(plan: Plan) -> tuple[Plan, list[Result]]:
     if isinstance(plan.options, CompareOptions):
         assert plan.reference
-        return verdict(plan, [check_against(plan.sample, plan.kernels[0], plan.reference, plan.options)])
+        return plan, [check_against(plan.sample, plan.kernels[0], plan.reference, plan.options)]
     plan = _for_outputs(plan) if plan.check == "output" else _for_gradients(plan)
-    return verdict(plan, list(_pairs(plan) if plan.check == "comparison" else _each_kernel(plan)))
+    return plan, list(_pairs(plan) if plan.check == "comparison" else _each_kernel(plan))
 
 
 def verdict(plan: Plan, results: Sequence[Result]) -> Result:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, TypeAlias
 
 from optest.core.dtypes import Array, DType
 from optest.core.kernel import Arithmetic, Arrays
-from optest.core.op import Framework
+from optest.core.op import FRAMEWORKS, Framework
 
 Tensors: TypeAlias = dict[str, Any]
 Named: TypeAlias = Callable[[Tensors], Tensors]
@@ -103,6 +104,10 @@ class Adapter(ABC):
         """Make one call of a kernel on ``inputs``."""
         return run()
 
+    def tidy(self) -> None:
+        """Take out of the framework's caches what the calls of a check have put there."""
+        return
+
     def signatures(self, function: Any) -> list[inspect.Signature]:
         """The overloads of a compiled function of the framework's own."""
         return []
@@ -113,3 +118,14 @@ def adapter_for(framework: Framework) -> Adapter:
     """Import ``framework`` and give its adapter."""
     adapter: Adapter = importlib.import_module(f"optest.backends.{framework}_adapter").ADAPTER
     return adapter
+
+
+@contextmanager
+def tidied() -> Iterator[None]:
+    """Round a check."""
+    try:
+        yield
+    finally:
+        for framework in FRAMEWORKS:
+            if f"optest.backends.{framework}_adapter" in sys.modules:
+                adapter_for(framework).tidy()

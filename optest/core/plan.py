@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from optest.core.kernel import Kernel, Sample
 from optest.core.options import CompareOptions, GradOptions, OutputOptions
-from optest.core.result import CheckName
+from optest.core.result import CheckName, Result
 
 
 @dataclass(frozen=True)
@@ -32,3 +32,5 @@ class Plan:
     rule_alone: bool = False  # whether the test asked for nothing but the composite rule
     not_run: tuple[tuple[str, str], ...] = ()  # each implementation's name, and the reason
     weaknesses: tuple[str, ...] = ()  # of the declaration itself
+    # Adds to the first kernel's pass what further plans find. It is handed a function that checks one.
+    follow_up: Callable[[Result, Callable[[Plan], Result]], Result] | None = None
