@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
+from optest.core.spelling import FEW_NAMES, nearest
+
 P = ParamSpec("P")
 T = TypeVar("T")
 Names: TypeAlias = str | Iterable[str]  # one name, or a list, tuple or set of them
 
-# More names than this are not listed in a message.
-MOST_NAMES = 12
+# A message that has no name to suggest lists up to this many.
+MOST_NAMES = 40
 # difflib's ratio for one slip in a name of five letters.
 NEAR_SPELLING = 0.8
 # How the frameworks say that a function has no backward.
@@ -42,21 +44,34 @@ class ContractError(Exception):
 
 def lacks_gradient(error: Exception) -> bool:
     """Whether ``error`` says that there is no backward, and not that a backward is broken."""
-    return bool(_NO_GRADIENT.search(f"{type(error).__name__}: {error}"))
+    return bool(_NO_GRADIENT.search(f"{type(error).__name__}: {text_of(error)}"))
 
 
-def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> str:
-    """Say that ``name`` is no valid ``kind``, and give the nearest name that is."""
-    from difflib import get_close_matches
+def text_of(error: BaseException) -> str:
+    """All of an exception's text, even if it cannot be printed."""
+    try:
+        return str(error)
+    except (Exception, SystemExit):
+        return "(it cannot be printed)"
 
+
+def unknown(kind: str, name: object, valid: Iterable[str], where: str = "", catalogue: str = "") -> str:
+    """Say that ``name`` is no valid ``kind``, and which is meant or else which are valid.
+
+    ``catalogue`` says where to find them, should they be too many to list.
+    """
     names = list(dict.fromkeys(valid))
     text = f"unknown {kind} {name!r}{where and ' ' + where}"
     if not names:
         return f"{text}; there is none"
-    folded = {n.lower(): n for n in reversed(names)}
-    nearest = folded[get_close_matches(str(name).lower(), folded, n=1, cutoff=0)[0]]
-    listing = f" Valid: {', '.join(names)}." if 1 < len(names) <= MOST_NAMES else ""
-    return f"{text}; did you mean {nearest!r}?{listing}"
+    listing = f"Valid: {', '.join(names[:MOST_NAMES])}"
+    if meant := nearest(str(name), names):
+        return f"{text}; did you mean {meant!r}?" + f" {listing}." * (1 < len(names) <= FEW_NAMES)
+    if len(names) == 1:
+        return f"{text}; the only one is {names[0]!r}"
+    if len(names) <= MOST_NAMES:
+        return f"{text}. {listing}."
+    return f"{text}. {catalogue or f'{listing} and {len(names) - MOST_NAMES} more'}."
 
 
 def keyword_error(function: Callable[..., Any], keywords: Iterable[str]) -> TypeError | None:

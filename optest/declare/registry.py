@@ -68,7 +68,7 @@ def get_op(name: str) -> Op:
         raise TypeError(f"an op's name must be a string, not {name!r}")
     op = _user_ops.get(name) or BUILTINS.get(name)
     if op is None:
-        raise ValueError(unknown("op", name, list_ops()))
+        raise ValueError(unknown("op", name, list_ops(), catalogue="`optest ops` lists the valid names"))
     return op
 
 
