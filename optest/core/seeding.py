@@ -22,7 +22,7 @@ def base_seed() -> int:
 
 def seed_for(*names: str) -> int:
     """A stable 32-bit hash of ``names`` and ``OPTEST_SEED``."""
-    return zlib.crc32("/".join((*names, str(base_seed()))).encode())
+    return zlib.crc32("/".join((*names, str(base_seed()))).encode(errors="surrogatepass"))
 
 
 class GeneratorStates:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import unittest
 from collections.abc import Callable
 from functools import partial
@@ -9,14 +10,15 @@ from typing import Any
 
 from optest.core.errors import WeakCheckWarning
 from optest.core.plan import Origin
-from optest.core.seeding import seed_for, seeded
+from optest.core.seeding import seed_for
+from optest.declare.generators import seeded_test
 from optest.report.replay import replay_command
 from optest.report.signals import drop_own_frames
 
 __unittest = True
 __tracebackhide__ = True
 
-_setting_up: set[type] = set()
+_setting_up: set[tuple[int, type]] = set()
 
 
 class SeededCase(unittest.TestCase):
@@ -26,11 +28,11 @@ class SeededCase(unittest.TestCase):
             cls.setUpClass = classmethod(_seeded_set_up(cls))  # type: ignore[method-assign,assignment]
 
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
-        with seeded(seed_of(self)):
+        with seeded_test(seed_of(self)):
             return super().run(result)
 
     def debug(self) -> None:
-        with seeded(seed_of(self)):
+        with seeded_test(seed_of(self)):
             super().debug()
 
     def _callTestMethod(self, method: Callable[[], object]) -> None:
@@ -60,15 +62,16 @@ def _seeded_set_up(owner: Any) -> Callable[[type], None]:
     def seeded_set_up(cls: type) -> None:
         # An inherited one is looked up now, as a subclass may have put a mixin in between.
         set_up = own.__get__(None, cls) if own else super(owner, cls).setUpClass
-        if cls in _setting_up:  # called through super(): seeding again would repeat the same numbers
+        key = threading.get_ident(), cls
+        if key in _setting_up:  # called through super(): seeding again would repeat the same numbers
             set_up()
             return
-        _setting_up.add(cls)
+        _setting_up.add(key)
         try:
-            with seeded(seed_for(cls.__name__)):
+            with seeded_test(seed_for(cls.__name__)):
                 set_up()
         finally:
-            _setting_up.remove(cls)
+            _setting_up.remove(key)
 
     seeded_set_up._optest_seeded = True  # type: ignore[attr-defined]
     return seeded_set_up

@@ -15,6 +15,7 @@ from optest.core.errors import CheckError, WeakCheckWarning, keyword_error
 from optest.core.kernel import Arrays
 from optest.core.plan import Origin
 from optest.core.result import Result, TensorError, extended
+from optest.core.turns import turn
 from optest.report import journal
 from optest.report.text import failure_text, weakness_text
 
@@ -41,12 +42,16 @@ def conclude(results: Sequence[Result], inputs: Arrays, origin: Origin) -> Resul
 
 
 def without_own_frames(method: Callable[P, T]) -> Callable[P, T]:
-    """A failed check's traceback ends in the user's test, and a kernel's goes from there to the kernel."""
+    """Makes ``method`` a door, which one thread passes at a time.
+
+    A failed check's traceback ends in the user's test, and a kernel's goes from there to the kernel.
+    """
 
     @wraps(method)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return method(*args, **kwargs)
+            with turn():
+                return method(*args, **kwargs)
         except Exception as error:
             if isinstance(error, TypeError) and (misspelt := keyword_error(method, kwargs)):
                 raise misspelt from None
