@@ -1,4 +1,4 @@
-"""The command line: ``optest ops`` and ``optest run``."""
+"""The command line: ``optest ops``, ``optest run`` and ``optest replay``."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from optest.cli import ops, run
+from optest.cli import ops, replay, run
 from optest.cli.exits import INTERRUPTED, PIPE_CLOSED, UsageError
 
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="Each command has a --help of its own.",
     )
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
-    for name, module in (("ops", ops), ("run", run)):
+    for name, module in (("ops", ops), ("run", run), ("replay", replay)):
         command = commands.add_parser(
             name,
             help=module.SUMMARY,
@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words or words[0] not in commands.choices:
         parser.parse_args(words[:1])  # prints the help or the error, and exits
     command = commands.choices[words[0]]
-    arguments = command.parse_intermixed_args(words[1:])
+    # All that follows replay's first word is Python's.
+    arguments = (command.parse_args if words[0] == "replay" else command.parse_intermixed_args)(words[1:])
     # `python -m` puts the current folder on the path; an installed script does not.
     if not {"", os.getcwd()} & set(sys.path):
         sys.path.insert(0, os.getcwd())

@@ -5,19 +5,22 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
-import shlex
 import sys
 import unittest
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
+from optest.cli.events import Log, Step
 from optest.cli.exits import UsageError
-from optest.report.replay import replay_command
+from optest.cli.steps import Loader, taking
+from optest.report.replay import Launch
 
 __unittest = True
 
 DEFAULT_PATTERN = "test*.py"
+_RUNNER = ("-m", "optest", "run")
 
 
 @dataclass(frozen=True)
@@ -45,31 +48,33 @@ class Selection:
         names = [target for target in targets if not os.path.isdir(target)]
         return cls(tuple(folders), tuple(names), pattern or DEFAULT_PATTERN, top, tuple(keywords))
 
-    def load(self) -> unittest.TestSuite:
-        """Fresh test instances. What cannot be loaded becomes a test that raises the error."""
+    @property
+    def name_patterns(self) -> list[str]:
+        return [keyword if "*" in keyword else f"*{keyword}*" for keyword in self.keywords]
+
+    def load(self, log: Log, broken: Collection[str], modules: list[ModuleType]) -> unittest.TestSuite:
+        """Fresh test instances, from ``modules``, which this fills, and from nothing that is ``broken``.
+
+        What cannot be loaded becomes a test that raises the error.
+        """
         suite = unittest.TestSuite()
-        for target in (*self.folders, *self.names):
-            loader = unittest.TestLoader()
-            loader.testNamePatterns = [k if "*" in k else f"*{k}*" for k in self.keywords] or None
-            try:
-                if target in self.folders or _is_package(target):
-                    suite.addTest(loader.discover(target, self.pattern, self.top))
-                else:
-                    suite.addTest(loader.loadTestsFromName(_dotted(target)))
-            except (Exception, SystemExit) as error:
-                suite.addTest(LoadFailure(target, error))
+        for target in (target for target in (*self.folders, *self.names) if target not in broken):
+            loader = Loader(log, broken, modules)
+            loader.testNamePatterns = self.name_patterns or None
+            with taking(log, Step(target, f"loading {target}", source=target)):
+                try:
+                    if target in self.folders or _is_package(target):
+                        suite.addTest(loader.discover(target, self.pattern, self.top))
+                    else:
+                        suite.addTest(loader.loadTestsFromName(_dotted(target)))
+                except Exception as error:
+                    suite.addTest(LoadFailure(target, error))
         return suite
 
-    def replay(self, cls: type, method: str, seed: int) -> str:
-        """The command for one test, or for the whole selection if unittest cannot name that test."""
-        if cls.__module__ not in (__name__, "unittest.loader", "unittest.case", "doctest"):
-            return replay_command(cls, method, seed)
-        return self.command(seed)
-
-    def command(self, seed: int) -> str:
+    def launch(self, folder: str) -> Launch:
         words = [*self.folders, *self.names, "-p", self.pattern, *(["-t", self.top] if self.top else [])]
         words += [word for keyword in self.keywords for word in ("-k", keyword)]
-        return f"OPTEST_SEED={seed} python -m optest run {shlex.join(words)}"
+        return Launch(_RUNNER, folder, [*_RUNNER, *words])
 
 
 class LoadFailure(unittest.TestCase):
@@ -87,9 +92,9 @@ class LoadFailure(unittest.TestCase):
         return f"loading {self._target}"
 
 
-def each_test(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
+def each_test(suite: unittest.BaseTestSuite) -> Iterator[unittest.TestCase]:
     for item in suite:
-        yield from each_test(item) if isinstance(item, unittest.TestSuite) else [item]
+        yield from each_test(item) if isinstance(item, unittest.BaseTestSuite) else [item]
 
 
 def _is_discovery(targets: Sequence[str]) -> bool:

@@ -5,16 +5,21 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-import unittest
+from dataclasses import replace
 from pathlib import Path
 
 from optest.cli.exits import FAILURE, NO_TESTS, UsageError
+from optest.cli.interrupts import Interrupts
+from optest.cli.ledger import Ledger
 from optest.cli.loading import DEFAULT_PATTERN, Selection
-from optest.cli.recording import record
+from optest.cli.page_file import PageFile
 from optest.cli.seeds import hunt
+from optest.cli.summary import summarised
+from optest.cli.supervisor import supervise
+from optest.cli.worker import Job
 from optest.core.seeding import base_seed
 from optest.report.html_page import page
-from optest.report.table import Report
+from optest.report.table import MOST_HEAT_MAPS, Report
 from optest.report.table_text import report_text
 
 SUMMARY = "run tests, and print a table of op by dtype by implementation"
@@ -30,7 +35,8 @@ examples:
   optest run --html report.html         also write a page with heat maps
 
 exit codes:
-  0 all passed, 1 a test failed or could not be loaded, 2 bad usage, 5 no test was found
+  0 all passed, 1 a test failed, crashed or could not be loaded, 2 bad usage, 5 no test was found,
+  130 Ctrl-C
 
 environment:
   OPTEST_SEED=N     the seed of the tests' data, and the first of --seeds (default 0)
@@ -60,58 +66,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     selection = Selection.read(arguments)
-    # Both are settled first: a test may change folder, and a long run must not be lost to a typo.
-    html = arguments.html and _writable(arguments.html)
+    html = PageFile(arguments.html) if arguments.html else None
     try:
         seed = base_seed()
     except ValueError as error:
         raise UsageError(str(error)) from None
-    if arguments.catch:
-        unittest.installHandler()
-    report, quiet = Report(), arguments.verbosity == 0
-    if arguments.seeds:
-        seeds = range(seed, seed + arguments.seeds)
-        code = hunt(selection, seeds, report, wants_maps=bool(html), failfast=arguments.failfast, quiet=quiet)
-    else:
-        code = _once(selection, seed, report, arguments)
-    if code == NO_TESTS:
-        print("optest: no test was found", file=sys.stderr)
-    if html:
-        try:
-            html.write_text(page(report), "utf-8", "backslashreplace")
-            print(f"optest: wrote {arguments.html}", file=sys.stderr)
-        except OSError as error:
-            print(f"optest: cannot write {arguments.html}: {error.strerror}", file=sys.stderr)
-            code = FAILURE
+    job = Job(
+        selection, os.getcwd(), tuple(sys.argv), seed, MOST_HEAT_MAPS * bool(html), catch=arguments.catch
+    )
+    interrupts, quiet = Interrupts(), arguments.verbosity == 0
+    with interrupts.noted():
+        if arguments.seeds:
+            seeds, job = range(seed, seed + arguments.seeds), replace(job, hunting=True)
+            report, code = hunt(job, seeds, interrupts, failfast=arguments.failfast, quiet=quiet)
+        else:
+            report, code = _once(job, interrupts, arguments)
+        if code == NO_TESTS:
+            print("optest: no test was found", file=sys.stderr)
+        if html and not html.write(page(report)):
+            code = code if report.stopped else FAILURE
     if text := report_text(report, brief=quiet):
         encoding = sys.stdout.encoding or "utf-8"
         print("\n" + text.encode(encoding, "backslashreplace").decode(encoding))
     return code
 
 
-def _once(selection: Selection, seed: int, report: Report, arguments: argparse.Namespace) -> int:
+def _once(job: Job, interrupts: Interrupts, arguments: argparse.Namespace) -> tuple[Report, int]:
     options = {name: getattr(arguments, name) for name in ("verbosity", "failfast", "buffer")}
-    if "durations" in arguments:
-        options["durations"] = arguments.durations
-    result = record(
-        selection.load(), report, wants_maps=bool(arguments.html), tb_locals=arguments.locals, **options
-    )
-    report.tests, report.seeds = result.testsRun, [seed]
-    return result.exit_code
+    job, ledger = replace(job, tb_locals=arguments.locals, **options), Ledger(job.seed)
+    shown = {name: getattr(arguments, name) for name in ("verbosity", "durations") if name in arguments}
+    summarised(lambda: supervise(job, ledger, interrupts), ledger, **shown)
+    return ledger.report, ledger.exit_code
 
 
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
-
-
-def _writable(given: Path) -> Path:
-    path = given.absolute()
-    if path.is_dir():
-        raise UsageError(f"--html needs a file, and {given} is a folder")
-    if not path.parent.is_dir():
-        raise UsageError(f"cannot write {given}: there is no folder {given.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"cannot write {given}: permission denied")
-    return path

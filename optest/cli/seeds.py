@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from optest.cli.exits import FAILURE, INTERRUPTED, NO_TESTS, SUCCESS
-from optest.cli.loading import Selection
-from optest.cli.rounds import WHOLE_RUN, run_round
+from optest.cli.exits import FAILURE, NO_TESTS, SUCCESS
+from optest.cli.interrupts import Interrupts
+from optest.cli.ledger import Ledger
+from optest.cli.supervisor import supervise
+from optest.cli.worker import Job
+from optest.report.replay import command
 from optest.report.table import History, Report
 
 # Seconds between redrawings of the bar, on a terminal and in a log.
@@ -17,35 +20,61 @@ REFRESH, LOG_REFRESH = 0.1, 10.0
 
 
 def hunt(
-    selection: Selection, seeds: range, report: Report, *, wants_maps: bool, failfast: bool, quiet: bool
-) -> int:
-    """Fill ``report``, and give the exit code. After Ctrl-C the report holds the seeds that were finished."""
+    job: Job, seeds: range, interrupts: Interrupts, *, failfast: bool, quiet: bool
+) -> tuple[Report, int]:
+    """The report and the exit code.
+
+    Each seed has a worker of its own. It so starts as its replay would: with no op that an earlier seed
+    registered, and no state of Hypothesis.
+    """
+    report, codes = Report(), list[int]()
     histories: dict[str, History] = {}
-    codes: list[int] = []
+    tests: set[str] = set()
     bars: list[Callable[[], object]] = []
     with ExitStack() as stack:
 
-        def advance(tests: int) -> None:
-            if not bars:  # only a round knows how many tests there are
-                bars.append(stack.enter_context(_progress(tests, len(seeds), quiet)))
+        def advance(count: int) -> None:
+            if not bars:  # only a worker knows how many tests there are
+                bars.append(stack.enter_context(_progress(count, len(seeds), quiet)))
             bars[0]()
 
-        try:
-            for seed in seeds:
-                found, code = run_round(selection, seed, wants_maps and report.has_room_for_maps, advance)
-                report.absorb(found)
-                for history in found.histories:
-                    histories[history.test] = _joined(histories.get(history.test), history)
-                codes.append(code)
-                if code == NO_TESTS or (failfast and code == FAILURE):
-                    break
-        except KeyboardInterrupt:
-            codes.append(INTERRUPTED)
-    if crashes := histories.get(WHOLE_RUN):
-        survived = tuple(seed for seed in report.seeds if seed not in crashes.wrong)
-        histories[WHOLE_RUN] = replace(crashes, right=survived)
-    report.tests, report.histories = len(histories) - bool(crashes), list(histories.values())
-    return next((code for code in (INTERRUPTED, FAILURE, SUCCESS) if code in codes), NO_TESTS)
+        for seed in seeds:
+            job = replace(job, seed=seed, maps=min(job.maps, report.room_for_maps), surveys=not codes)
+            supervise(job, ledger := Ledger(seed, advance), interrupts)
+            report.absorb(ledger.report)
+            tests |= {name for name, _ in ledger.listed or ()}
+            for history in _histories(job, ledger):
+                histories[history.test] = _joined(histories.get(history.test), history)
+            codes.append(ledger.exit_code)
+            if ledger.signal or codes[-1] == NO_TESTS or (failfast and codes[-1] == FAILURE):
+                break
+    finished = report.seeds[:-1] if report.stopped else report.seeds
+    # An import or the whole run has no outcome when it goes well.
+    for name in histories.keys() - tests:
+        right = tuple(seed for seed in finished if seed not in histories[name].wrong)
+        histories[name] = replace(histories[name], right=right)
+    if report.stopped:
+        report.stopped += f", under seed {report.seeds[-1]}"
+    report.tests, report.histories = len(tests), list(histories.values())
+    report.unreached = [name for name in dict.fromkeys(report.unreached) if name not in histories]
+    worst = next((code for code in (FAILURE, SUCCESS) if code in codes), NO_TESTS)
+    return report, codes[-1] if report.stopped else worst
+
+
+def _histories(job: Job, ledger: Ledger) -> Iterator[History]:
+    """One seed's. A test that the run did not get through has none."""
+    right = {outcome.test for outcome in ledger.outcomes if outcome.kind in ("passed", "expectedFailures")}
+    skipped = {outcome.test for outcome in ledger.outcomes if outcome.kind == "skipped"}
+    unclaimed, seed = {id(problem): problem for problem in ledger.wrong.values()}, (job.seed,)
+    for name, test in {key[0]: test for key, test in (ledger.listed or {}).items()}.items():
+        if problem := ledger.problem_of(test):
+            unclaimed.pop(id(problem), None)
+            yield History(name, (), seed, problem.message, test.replay)
+        elif name in right or name in skipped or not (ledger.signal or test.key in ledger.waiting):
+            yield History(name, seed * (name in right), (), "", test.replay)
+    for problem in unclaimed.values():
+        whole = command(job.selection.launch(job.folder).whole, seed=job.seed)
+        yield History(problem.test, (), seed, problem.message, whole)
 
 
 def _joined(earlier: History | None, later: History) -> History:
@@ -74,7 +103,7 @@ def _progress(tests: int, seeds: int, quiet: bool) -> Iterator[Callable[[], obje
     if tqdm is None or quiet or not tests:
         yield line
         return
-    tqdm.monitor_interval = 0  # no thread, as each round forks
+    tqdm.monitor_interval = 0  # no thread, as each seed forks
     refresh = REFRESH if stream.isatty() else LOG_REFRESH
     with tqdm(
         total=tests * seeds, desc=f"{seeds} seeds", unit="test", file=stream, mininterval=refresh

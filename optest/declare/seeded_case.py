@@ -52,8 +52,7 @@ def seed_of(test: unittest.TestCase) -> int:
 
 
 def origin_of(test: unittest.TestCase) -> Origin:
-    method = test._testMethodName
-    return Origin(f"{type(test).__name__}.{method}", partial(replay_command, type(test), method))
+    return Origin(f"{type(test).__name__}.{test._testMethodName}", partial(replay_command, test))
 
 
 def _seeded_set_up(owner: Any) -> Callable[[type], None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from optest.report.html_heat_map import HeatMap, picture
 from optest.report.html_style import STYLE
 from optest.report.table import (
     STATUSES,
+    UNCOLLECTED,
     History,
     HistoryKind,
     Problem,
@@ -24,17 +26,29 @@ from optest.report.table import (
 
 # The browser itself then refuses scripts and anything from outside the file.
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+# How every version's pages begin, and within how many bytes.
+_HEAD = re.compile(
+    rb"<!DOCTYPE html>\s*<html[^>]*>\s*<head>\s*(<meta [^>]*>\s*)+<title>optest: (no |\d|stopped)"
+)
+HEAD_BYTES = 1024
+
+
+def is_page(head: bytes) -> bool:
+    return bool(_HEAD.match(head))
 
 
 def page(report: Report) -> str:
     body = [
         _header(report),
+        _section("Stopped", _list([f"The run was {escape(report.stopped)}."] * bool(report.stopped))),
         _section("Checks", [_table(report)] if report.checks else []),
         _section("Seeds", [_histories(*group) for group in report.sorted_histories().items()]),
         _section("Failures", [_problem(problem) for problem in report.problems.values()]),
         _section("Weak checks", _list(escape(text) for text in report.weaknesses)),
         _section("Not run", _reasons(report.not_run())),
         _section("No gradient check", _reasons(sorted(report.no_gradient.items()))),
+        _section("Tests that did not run", _list(f"<b>{escape(name)}</b>" for name in report.unreached)),
+        _section(UNCOLLECTED, _reasons(report.uncollected.items())),
     ]
     head = [
         '<meta charset="utf-8">',
@@ -50,6 +64,8 @@ def page(report: Report) -> str:
 def _verdict(report: Report) -> str:
     if count := len(report.problems):
         return f"{count:,} failure{'s' * (count != 1)}"
+    if report.stopped:
+        return "stopped"
     return "no failure" if report.tests else "no test ran"
 
 

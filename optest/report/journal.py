@@ -18,19 +18,24 @@ class Entry:
     signal: CheckError | WeakCheckWarning | None  # what the check is about to raise or warn for it
 
 
-_listeners: list[Callable[[Entry], None]] = []
+_listeners: list[tuple[Callable[[Entry], None], Callable[[], None]]] = []
 
 
 @contextmanager
-def listening(listener: Callable[[Entry], None]) -> Iterator[None]:
-    """Call ``listener`` with each entry, before the check raises or warns."""
-    _listeners.append(listener)
+def listening(listener: Callable[[Entry], None], began: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Call ``began`` as a check begins, and ``listener`` with each entry before it raises or warns."""
+    _listeners.append((listener, began))
     try:
         yield
     finally:
-        _listeners.remove(listener)
+        _listeners.remove((listener, began))
+
+
+def begin() -> None:
+    for _, began in _listeners:
+        began()
 
 
 def record(entry: Entry) -> None:
-    for listener in _listeners:
+    for listener, _ in _listeners:
         listener(entry)

@@ -1,67 +1,84 @@
-"""The command that runs exactly one test again, from the current folder."""
+"""The command that runs one test again: under the same runner, from the folder where that was started."""
 
 from __future__ import annotations
 
 import os
-import shlex
 import sys
-from pathlib import Path
-from types import ModuleType
+import unittest
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 from optest.core.plan import Origin
 from optest.core.seeding import base_seed
+from optest.report import replay_pytest, replay_unittest, whereabouts
+from optest.report.shell import command_line
+
+# Besides the seed, a verdict may depend on these.
+_SETTINGS = ("OPTEST_PLACE", "OPTEST_STRICT", "OPTEST_MAX_CALLS")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a runner that takes unittest's arguments was started."""
+
+    runner: Sequence[str]  # Python's arguments, before those that choose tests
+    folder: str
+    whole: Sequence[str]  # Python's arguments for all of the run, if they are known
+
+
+_launches: list[Launch] = []
+
+
+@contextmanager
+def launched(launch: Launch) -> Iterator[None]:
+    _launches.append(launch)
+    try:
+        yield
+    finally:
+        _launches.pop()
 
 
 def origin_of_call(door: str) -> Origin:
     """For a plain function, such as ``gradcheck``."""
-    seed = f"OPTEST_SEED={base_seed()}"
-    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
-    if test:
-        return Origin(test, lambda: f"{seed} python -m pytest {shlex.quote(test)}")
-    return Origin(door, lambda: f"To replay, set {seed} and pass the same arguments.")
+    return Origin(_pytests_word() or door, partial(replay_command, None))
 
 
-def replay_command(cls: type, method: str, seed: int | None = None) -> str:
-    settings = [f"OPTEST_SEED={base_seed() if seed is None else seed}"]
-    if place := os.environ.get("OPTEST_PLACE", "").strip():
-        settings.append(f"OPTEST_PLACE={shlex.quote(place)}")
-    module, name = _home(cls)
-    dotted = cls.__module__ if module is None else module.__name__
-    arguments = [f"{dotted}.{name}.{method}"]
-    if file := getattr(module, "__file__", None):
-        path = Path(file).resolve()
-        if dotted == "__main__":
-            dotted = getattr(getattr(module, "__spec__", None), "name", path.stem)
-        depth = dotted.count(".") + (path.name == "__init__.py")
-        top = path.parents[min(depth, len(path.parents) - 1)]
-        arguments = [f"{dotted}.{name}.{method}"]
-        # A module that was imported from another folder needs that folder on the path.
-        if top != Path.cwd().resolve() and _discoverable(cls, name, path, depth):
-            arguments = ["discover", "-s", _relative(path.parent), *["-t", _relative(top)] * bool(depth)]
-            arguments += ["-p", path.name, "-k", f"*.{name}.{method}"]
-        elif top != Path.cwd().resolve():
-            folders = filter(None, [_relative(top), os.environ.get("PYTHONPATH")])
-            settings.append(f"PYTHONPATH={shlex.quote(os.pathsep.join(folders))}")
-    return f"{' '.join(settings)} python -m unittest {shlex.join(arguments)}"
+def replay_command(own: unittest.TestCase | None) -> str:
+    """For the test that is running. ``own`` made the check, but may be only that test's helper."""
+    if not _launches and (item := whereabouts.pytest_item()):
+        return command(replay_pytest.arguments_for(item))
+    if test := whereabouts.unittest_case():
+        return command_for(test)
+    if name := _pytests_word():  # in a process that a test started
+        return command(["-m", "pytest", name])
+    if own:
+        return command_for(own)
+    return f"To replay, set OPTEST_SEED={base_seed()} and pass the same arguments."
 
 
-def _home(cls: type) -> tuple[ModuleType | None, str]:
-    """Where a loader finds the class. One from a factory may be put in another module, or by another name."""
-    own = sys.modules.get(cls.__module__)
-    for name, value in vars(own).items() if own else ():
-        if value is cls:
-            return own, name
-    for module in list(sys.modules.values()):
-        if type(module) is ModuleType and vars(module).get(cls.__name__) is cls:
-            return module, cls.__name__
-    return own, cls.__name__
+def command_for(test: unittest.TestCase) -> str:
+    """Under unittest or ``optest run``. A test that these cannot name is replayed with all the others."""
+    launch = _launches[-1] if _launches else _unittest()
+    if found := replay_unittest.arguments_for(test, launch.folder):
+        return command([*launch.runner, *found[0]], found[1])
+    return command(launch.whole or [*launch.runner, test.id()])
 
 
-def _discoverable(cls: type, name: str, path: Path, depth: int) -> bool:
-    """Discovery picks by qualified name, and enters only packages and files that are named like modules."""
-    packaged = all((folder / "__init__.py").exists() for folder in list(path.parents)[:depth])
-    return cls.__qualname__ == name and path.stem.isidentifier() and path.stem != "__init__" and packaged
+def command(arguments: Sequence[str], on_path: str | None = None, seed: int | None = None) -> str:
+    settings = {"OPTEST_SEED": str(base_seed() if seed is None else seed)}
+    settings |= {name: value for name in _SETTINGS if (value := os.environ.get(name, "").strip())}
+    if on_path:
+        folders = dict.fromkeys([on_path, *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
+        settings["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    return command_line(settings, arguments)
 
 
-def _relative(path: Path) -> str:
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd().resolve()) else str(path)
+def _unittest() -> Launch:
+    whole = sys.orig_argv[1:] if whereabouts.is_unittest_main() else []
+    return Launch(["-m", "unittest"], whereabouts.START_FOLDER, whole)
+
+
+def _pytests_word() -> str:
+    return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]

@@ -51,6 +51,7 @@ def without_own_frames(method: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             with turn():
+                journal.begin()
                 return method(*args, **kwargs)
         except Exception as error:
             if isinstance(error, TypeError) and (misspelt := keyword_error(method, kwargs)):

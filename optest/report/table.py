@@ -21,6 +21,7 @@ HistoryKind: TypeAlias = Literal["always right", "always skipped", "always wrong
 OUTSIDE_CHECKS = "(test)"
 # Each takes a fraction of a second to draw and about 20 kB of the page.
 MOST_HEAT_MAPS = 100
+UNCOLLECTED = "Not collected (run these with pytest)"
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,13 @@ class Report:
     weaknesses: dict[str, None] = field(default_factory=dict)  # an ordered set
     no_gradient: dict[str, str] = field(default_factory=dict)  # each class's reason
     histories: list[History] = field(default_factory=list)
+    stopped: str = ""  # why and where the run was cut short
+    unreached: list[str] = field(default_factory=list)  # the tests that never began
+    uncollected: dict[str, str] = field(default_factory=dict)  # by file, what only pytest would run
 
     @property
-    def has_room_for_maps(self) -> bool:
-        return sum(len(problem.maps) for problem in self.problems.values()) < MOST_HEAT_MAPS
+    def room_for_maps(self) -> int:
+        return MOST_HEAT_MAPS - sum(len(problem.maps) for problem in self.problems.values())
 
     def absorb(self, later: Report) -> None:
         """Add the same tests' run under a further seed, but for its histories."""
@@ -90,6 +94,9 @@ class Report:
             self.problems.setdefault(test, problem)
         self.weaknesses |= later.weaknesses
         self.no_gradient |= later.no_gradient
+        self.stopped = later.stopped
+        self.unreached += later.unreached
+        self.uncollected |= later.uncollected
 
     def dtypes(self) -> list[str]:
         seen, known = {check.dtype for check in self.checks}, [dtype.name for dtype in KNOWN]

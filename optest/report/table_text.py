@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from optest.report.table import History, Report, aligned, cell_text, counts_text, seeds_text
+from optest.report.table import UNCOLLECTED, History, Report, aligned, cell_text, counts_text, seeds_text
+
+# The terminal gets this many lines of a list that may be long. The page has all.
+MOST_LINES = 10
 
 
 def report_text(report: Report, *, brief: bool = False) -> str:
@@ -19,7 +22,17 @@ def report_text(report: Report, *, brief: bool = False) -> str:
     for kind, histories in report.sorted_histories().items():
         listed = [] if brief and kind == "always right" else histories
         blocks.append("\n".join([f"{kind}: {len(histories):,}", *(x for h in listed for x in _history(h))]))
+    blocks += [
+        _shortened(UNCOLLECTED, [f"{file}: {what}" for file, what in report.uncollected.items()]),
+        _shortened("Tests that did not run", report.unreached),
+        report.stopped and f"The run was {report.stopped}.",
+    ]
     return "\n\n".join(filter(None, blocks))
+
+
+def _shortened(title: str, lines: Sequence[str]) -> str:
+    more = [f"and {len(lines) - MOST_LINES:,} more"] * (len(lines) > MOST_LINES)
+    return "\n  ".join([f"{title}:", *lines[:MOST_LINES], *more]) if lines else ""
 
 
 def _table(report: Report) -> str:

@@ -280,7 +280,7 @@ class TestSeeds(CommandTest):
         crash = "os.environ['OPTEST_SEED'] == '1' and os._exit(9)"
         self.write("test_crash.py", f"import os\nclass Test(OpTest):\n    def test(self): {crash}")
         output = self.optest("run --seeds 3", code=1).stdout
-        self.assertRegex(output, r"(?s)always right: 1.*these seeds: 1\s.*exit code 9\s+OPTEST_SEED=1 ")
+        self.assertRegex(output, r"Test.test\s+wrong for these seeds: 1\s.*exit code 9\s+OPTEST_SEED=1 ")
 
     def test_first_seed_and_no_progress_library(self):
         self.write("test_seeds.py", FLAKY)

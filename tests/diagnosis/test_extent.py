@@ -279,7 +279,7 @@ class TestMessage(Diagnosed):
             "  extent: .*",
             "  cause: .*",
             r"  seed \d+, checksum .*",
-            r"OPTEST_SEED=\d+ python -m unittest .*TestMessage.test_parts_and_order'?",
+            r"OPTEST_SEED=\d+ python -m .*TestMessage\W+test_parts_and_order'?",
         ]
         self.assertRegex(self.message, "^" + "\n".join(patterns) + "$")
 

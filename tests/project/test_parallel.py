@@ -47,7 +47,7 @@ class Recorded(OpTest):
                 result = check(*arguments)
             verdict = [result.status, repr(result)]
         except CheckError as error:
-            verdict = ["failed", str(error)]
+            verdict = ["failed", str(error).partition(" python -m ")[0]]  # the rest names the runner
         found = {"data": checksum(self.inputs), "verdict": verdict, "process": os.getpid()}
         Path(os.environ["RECORDS"], self.id()).write_text(json.dumps(found))
 

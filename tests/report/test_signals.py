@@ -256,6 +256,6 @@ class TestReplay(unittest.TestCase):
         python = words.index("python")
         status, again = project.python(*words[python + 1 :], **dict(w.split("=", 1) for w in words[:python]))
         self.assertEqual(status, 1, again)
-        self.assertIn("Ran 1 test ", again)
+        self.assertRegex(again, "Ran 1 test |collected 1 item")
         for pattern in ("got .*", "seed 41, checksum .*"):
             self.assertIn(re.search(pattern, first)[0], again)

@@ -1,0 +1,121 @@
+"""What a worker tells its supervisor. Each event goes to a file at once, and so outlives a crash."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from io import BytesIO, FileIO
+from typing import Literal, TypeAlias
+
+from optest.report.table import Check, Problem
+
+# A test's id, and how many tests before it have the same.
+Key: TypeAlias = tuple[str, int]
+# The names of unittest's lists of results.
+Kind: TypeAlias = Literal[
+    "errors", "failures", "skipped", "expectedFailures", "unexpectedSuccesses", "passed"
+]
+
+
+@dataclass(frozen=True)
+class Listed:
+    key: Key
+    scopes: tuple[str, str]  # its module and its class, as their fixtures are named
+    replay: str
+
+
+@dataclass(frozen=True)
+class Loaded:
+    tests: tuple[Listed, ...]
+    uncollected: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the worker does from now on, and so what a crash is blamed on."""
+
+    name: str
+    title: str  # as unittest heads a failure
+    test: Key | None = None
+    source: str | None = None  # a file or a name that is being loaded
+
+
+@dataclass(frozen=True)
+class Left:
+    """The last step that began has ended."""
+
+
+@dataclass(frozen=True)
+class Declared:
+    """The test's place in the table, should it not come to a verdict."""
+
+    check: Check
+
+
+@dataclass(frozen=True)
+class NoGradient:
+    test_class: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Checked:
+    check: Check
+    weakness: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Kind
+    test: str
+    title: str
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Timed:
+    title: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Heard:
+    """The worker has had a Ctrl-C."""
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The worker's last word. It has a ``message`` if an exception or Ctrl-C cut it short."""
+
+    message: str = ""
+    traceback: str = ""
+    interrupted: bool = False
+
+
+Event: TypeAlias = Loaded | Step | Left | Declared | NoGradient | Checked | Outcome | Timed | Heard | Ended
+
+
+class Log:
+    """The file is opened anew each time, as a test may close every descriptor."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._process, self._read = path, os.getpid(), 0
+
+    def write(self, event: Event) -> None:
+        if os.getpid() == self._process:  # not from a process that a test forked
+            with FileIO(self.path, "a") as file:
+                file.write(pickle.dumps(event))
+
+    def news(self) -> Iterator[Event]:
+        with FileIO(self.path) as file:
+            start = file.seek(self._read)
+            data = BytesIO(file.readall())
+        while True:
+            try:
+                event = pickle.load(data)
+            except (EOFError, pickle.UnpicklingError):  # the rest is not written yet
+                return
+            self._read = start + data.tell()
+            yield event

@@ -1,0 +1,54 @@
+"""The file that ``--html`` writes. It replaces nothing but an earlier report."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from optest.cli.exits import UsageError
+from optest.report.html_page import HEAD_BYTES, is_page
+
+
+class PageFile:
+    def __init__(self, given: Path) -> None:
+        """Settled before the run: a test may change folder, and a long run must not be lost to a typo."""
+        self.given, self.path = given, given.absolute()
+        try:
+            if refusal := self._refusal():
+                raise UsageError(refusal)
+        except OSError as error:
+            raise UsageError(f"cannot write {given}: {error.strerror}") from None
+
+    def write(self, page: str) -> bool:
+        """Whether the page was written."""
+        try:
+            refusal = self._refusal()  # the file may have changed during the run
+            if not refusal:
+                self.path.write_text(page, "utf-8", "backslashreplace")
+        except OSError as error:
+            refusal = f"cannot write {self.given}: {error.strerror}"
+        print(f"optest: {refusal or f'wrote {self.given}'}", file=sys.stderr)
+        return not refusal
+
+    def _refusal(self) -> str | None:
+        given, path = self.given, self.path
+        if path.is_dir():
+            return f"--html needs a file, and {given} is a folder"
+        if not path.parent.is_dir():
+            return f"cannot write {given}: there is no folder {given.parent}"
+        if path.suffix.lower() == ".py":  # also an empty __init__.py, or a test whose name is mistyped
+            return f"--html takes the name of the page to write, and {given} is that of a Python file"
+        if self._holds_work():
+            return f"--html would replace {given}, which is not an optest report; name another file"
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            return f"cannot write {given}: permission denied"
+        return None
+
+    def _holds_work(self) -> bool:
+        """A pipe, a terminal and an empty file hold none."""
+        if not self.path.is_file():
+            return False
+        with self.path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+        return bool(head) and not is_page(head)
