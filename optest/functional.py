@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from optest.backends.adapter import Adapter
+from optest.backends.adapter import Adapter, tidied
 from optest.backends.arguments import Arguments, Bound
 from optest.backends.framework_call import FrameworkCall, adapter_of
 from optest.backends.numpy_call import bind_numpy
@@ -21,6 +21,7 @@ from optest.core.plan import Plan
 from optest.core.precision import PrecisionLike, precision_of, read_precision
 from optest.core.result import CheckName, Result
 from optest.core.seeding import seed_for, seeded
+from optest.declare.left_out import with_left_out
 from optest.declare.pairs import bind_pair, made_by
 from optest.report.replay import origin_of_call
 from optest.report.signals import without_own_frames
@@ -28,6 +29,7 @@ from optest.run import run
 
 __unittest = True
 
+_NOTHING_FLOATING = "there is no floating array among the arguments, so no gradient to check"
 _NEEDS_BACKWARD = "for NumPy arrays pass backward=, a function of (dout, out, *args)"
 
 
@@ -70,34 +72,39 @@ def gradcheck(
     wanted, outputs = _names(inputs_to_check, "inputs_to_check"), _names(output_names, "output_names")
     name, supported = _name(fn), read_dtypes(dtypes)
     seed = seed_for("gradcheck", name)
-    with seeded(seed):
-        if adapter := _adapter(arguments, backward):
-            bound = FrameworkCall(arguments, adapter, seed).bound(wanted)
-        elif backward:
-            bound = bind_numpy(arguments, backward, wanted)
-        else:
-            raise TypeError(
-                f"there is no PyTorch, JAX or Paddle tensor among the arguments; {_NEEDS_BACKWARD}"
-            )
-    if not bound.checked:
-        raise ValueError("there is no floating array among the arguments, so no gradient to check")
-    _validate(bound, order)
-    options = GradOptions(
-        bound.checked,
-        outputs or bound.outputs,
-        max_relative_error=max_relative_error,
-        atol=atol,
-        exhaustive=exhaustive,
-        ties=ties,
-        with_outputs=True,
-    )
-    kernel = replace(_declared(bound.kernel, contiguous, in_place, precision), dtypes=supported)
-    sample = _sample(name, bound, seed)
-    if reason := refusal(supported, sample):
-        raise ValueError(f"dtypes must include those of the arguments: {reason}")
+    adapter, origin = _adapter(arguments, backward), origin_of_call("gradcheck")
+    if not (adapter or backward):
+        raise TypeError(f"there is no PyTorch, JAX or Paddle tensor among the arguments; {_NEEDS_BACKWARD}")
     check: CheckName = "gradient" if order == 1 else "double gradient"
-    with seeded(seed):
-        return run(Plan(check, sample, (kernel,), options, origin_of_call("gradcheck")))
+
+    def planner(wanted: Sequence[str] | None) -> tuple[Plan, Bound]:
+        with seeded(seed):
+            if adapter:
+                bound = FrameworkCall(arguments, adapter, seed, wanted, dense=contiguous).bound()
+            else:
+                bound = bind_numpy(arguments, backward, wanted, dense=contiguous)
+        if not (candidates := bound.checked or tuple(bound.left_out())):
+            raise ValueError(_NOTHING_FLOATING)
+        _validate(bound, order)
+        options = GradOptions(
+            candidates,
+            outputs or bound.outputs,
+            max_relative_error=max_relative_error,
+            atol=atol,
+            exhaustive=exhaustive,
+            ties=ties,
+            with_outputs=True,
+        )
+        kernel = replace(_declared(bound.kernel, contiguous, in_place, precision), dtypes=supported)
+        return Plan(check, _sample(name, bound, seed), (kernel,), options, origin), bound
+
+    with seeded(seed), tidied():
+        plan, bound = with_left_out(planner, wanted, needs_gradient=True)
+        if not bound.checked:
+            raise ValueError(_NOTHING_FLOATING)
+        if reason := refusal(supported, plan.sample):
+            raise ValueError(f"dtypes must include those of the arguments: {reason}")
+        return run(plan)
 
 
 @without_own_frames
@@ -156,29 +163,41 @@ def compare(
         if is_named:
             raise TypeError(f"a gradient was asked for; {_NEEDS_BACKWARD}")
         wanted = ()
-    with seeded(seed):
-        bound, theirs, weaknesses = bind_pair(
-            arguments, adapter, backward, reference, wanted, seed, read_in_place(in_place)
+    origin = origin_of_call("compare")
+
+    def planner(wanted: Sequence[str] | None) -> tuple[Plan, Bound]:
+        with seeded(seed):
+            bound, theirs, weaknesses = bind_pair(
+                arguments,
+                adapter,
+                backward,
+                reference,
+                wanted,
+                seed,
+                read_in_place(in_place),
+                dense=contiguous,
+            )
+        _validate(bound, order)
+        differentiable = None if outputs else bound.outputs  # one that is named must have its gradient
+        gradient = bound.checked and GradOptions(bound.checked, differentiable, max_relative_error, atol)
+        filled = replace(
+            options,
+            gradient=gradient or None,
+            optional=bound.optional,
+            warns_of_omitted=adapter is not None and not adapter.mutable,
+            is_named=is_named,
+            parameters=bound.held,
+            order=order,
         )
-    if is_named and not bound.checked:
-        raise ValueError("there is no floating array among the arguments, so no gradient to check")
-    _validate(bound, order)
-    differentiable = None if outputs else bound.outputs  # one that is named must have its gradient
-    options = replace(
-        options,
-        gradient=GradOptions(bound.checked, differentiable, max_relative_error, atol)
-        if bound.checked
-        else None,
-        optional=bound.optional,
-        warns_of_omitted=adapter is not None and not adapter.mutable,
-        is_named=is_named,
-        parameters=bound.held,
-        order=order,
-    )
-    ours = replace(_declared(bound.kernel, contiguous, in_place, precision), dtypes=())
-    sample, origin = _sample(name, bound, seed, dtype), origin_of_call("compare")
-    with seeded(seed):
-        return run(Plan("reference", sample, (ours,), options, origin, theirs, weaknesses=weaknesses))
+        ours = replace(_declared(bound.kernel, contiguous, in_place, precision), dtypes=())
+        sample = _sample(name, bound, seed, dtype)
+        return Plan("reference", sample, (ours,), filled, origin, theirs, weaknesses=weaknesses), bound
+
+    with seeded(seed), tidied():
+        plan, bound = with_left_out(planner, wanted, needs_gradient=is_named)
+        if is_named and not bound.checked:
+            raise ValueError(_NOTHING_FLOATING)
+        return run(plan)
 
 
 def _arguments(fn: Any, args: Any, kwargs: Any, backward: Any, order: Any, what: str) -> Arguments:
@@ -196,7 +215,7 @@ def _arguments(fn: Any, args: Any, kwargs: Any, backward: Any, order: Any, what:
 
 
 def _adapter(arguments: Arguments, backward: Callable[..., Any] | None) -> Adapter | None:
-    adapter = adapter_of(arguments)
+    adapter = adapter_of(arguments, has_backward=backward is not None)
     if adapter and backward:
         raise TypeError(f"backward= is for NumPy arrays; these take their gradient from {adapter.name}")
     return adapter

@@ -6,27 +6,52 @@ import importlib
 import inspect
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from optest.backends.attributes import carry_over
 from optest.core.dtypes import Array, DType
-from optest.core.kernel import Arithmetic, Arrays
+from optest.core.kernel import Arithmetic, Arrays, Forward
+from optest.core.memory import MemoryLayout
 from optest.core.op import FRAMEWORKS, Framework
 
 Tensors: TypeAlias = dict[str, Any]
 Named: TypeAlias = Callable[[Tensors], Tensors]
 
 
+class Loan(NamedTuple):
+    """One input of a call."""
+
+    array: Array
+    device: str
+    like: Any  # the user's own tensor, if there is one
+    wants_gradient: bool
+    is_held: bool  # by a module
+
+
+@dataclass
+class Notes:
+    """What an adapter learns of one function over a check's calls."""
+
+    mode: Any = None  # how it is to be called, once that is known
+    weaknesses: list[str] = field(default_factory=list)
+
+
 class Adapter(ABC):
-    """One framework. Its module is the only one that imports it."""
+    """One framework. Only the modules that are named after it import it."""
 
     name: Framework
     # Tensors take the strides of the arrays that they are made from.
     keeps_strides = False
+    # They lie on a copy of those arrays' whole memory, so other layouts are worth trying, and guards work.
+    keeps_memory = False
     # Tensors can be overwritten, say whether they want a gradient, and have an identity.
     mutable = True
+    # It differentiates by NumPy's arrays and Python's numbers too, and by the arrays of a callable pytree.
+    differentiates_host_values = False
     # A function can be made to compute in one precision, whatever casts it has.
     recasts = False
     # Classes whose instances keep tensors in ``_parameters`` and ``_buffers``.
@@ -50,6 +75,34 @@ class Adapter(ABC):
 
     @abstractmethod
     def from_numpy(self, array: Array, device: str) -> Any: ...
+
+    @contextmanager
+    def lent(self, loans: Mapping[str, Loan]) -> Iterator[Tensors]:
+        """The tensors of one call, each of the kind of the user's own."""
+        yield {name: self.from_numpy(loan.array, loan.device) for name, loan in loans.items()}
+
+    def carry_attributes(self, tensors: Tensors, likes: Tensors) -> None:
+        """An attribute that is one of the call's tensors stays so."""
+        handed = {id(likes[name]): tensor for name, tensor in tensors.items() if name in likes}
+
+        def copied(value: Any) -> Any:
+            if id(value) in handed:
+                return handed[id(value)]
+            return value.clone() if self.is_tensor(value) else value
+
+        for name in likes.keys() & tensors.keys() if self.mutable else ():
+            carry_over(likes[name], tensors[name], copied)
+
+    def from_host(self, value: Any) -> Any:
+        """The tensor that an array or a number becomes. Only if this ``differentiates_host_values``."""
+        raise NotImplementedError
+
+    def has_own_rules(self, function: Named, inputs: Tensors) -> bool:
+        """False if every derivative rule that the function uses is known to be the framework's."""
+        return True
+
+    def layout_of(self, tensor: Any) -> MemoryLayout | None:
+        return None
 
     @abstractmethod
     def to_numpy(self, tensor: Any) -> Array: ...
@@ -92,16 +145,14 @@ class Adapter(ABC):
         """A value that changes when autograd records an in-place step on the tensor."""
         return None
 
-    def shares_memory(self, device: str) -> bool:
-        """True if writing to a tensor writes to the array that it was made from."""
-        return False
-
     def recast(self, function: Named, arithmetic: Arithmetic, dtype: DType) -> tuple[Named, Adapter]:
         """``function`` computing so, and an adapter whose backward passes do. Only if this ``recasts``."""
         raise NotImplementedError
 
-    def attempt(self, run: Callable[[], Arrays], inputs: Arrays) -> Arrays:
-        """Make one call of a kernel on ``inputs``."""
+    def attempt(
+        self, run: Callable[[], Arrays], inputs: Arrays, notes: Notes, forward: Forward, own: Arrays
+    ) -> Arrays:
+        """One call of a kernel on ``inputs``. ``forward`` is its bare forward, and ``own`` the user's."""
         return run()
 
     def tidy(self) -> None:

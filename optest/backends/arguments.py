@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from optest.backends import state, trees
 from optest.backends.adapter import adapter_for
 from optest.backends.detect import home_of, signature_of
+from optest.core.dtypes import KNOWN, is_floating, native
 from optest.core.kernel import Arrays, Kernel
 from optest.core.op import Function
 
@@ -26,6 +29,10 @@ class Bound:
     outputs: tuple[str, ...] | None = None  # those that have a gradient, if not every floating one
     optional: frozenset[str] = frozenset()  # checked inputs that nobody asked a gradient for
     held: frozenset[str] = frozenset()  # the inputs that modules hold
+    # What is checked only if it turns out to have a gradient, such as a number. Asked after the check.
+    left_out: Callable[[], Collection[str]] = tuple
+    # False if no derivative rule in it is the user's.
+    has_own_rules: Callable[[], bool] = lambda: True
 
 
 class Arguments:
@@ -50,6 +57,13 @@ class Arguments:
             [build(named) for build in args],
             {k: build(named) for k, build in kwargs.items()},
         )
+
+
+def is_floating_host_value(value: Any) -> bool:
+    """True for a floating number or NumPy array."""
+    if isinstance(value, np.ndarray | np.generic):
+        return native(value.dtype) in KNOWN and is_floating(native(value.dtype))
+    return isinstance(value, float | complex)
 
 
 def _parameter_names(fn: Function, args: Sequence[Any], taken: Mapping[str, Any]) -> list[str]:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from optest.backends.adapter import Adapter, Named, Tensors
+from optest.backends.adapter import Adapter, Loan, Named, Notes, Tensors, adapter_for
+from optest.core.call import Call
 from optest.core.dtypes import FLOAT64, Array, DType, is_floating
 from optest.core.errors import ContractError
-from optest.core.kernel import Arithmetic, Arrays, Forward, Kernel, grad_name
+from optest.core.fatal import tolerated
+from optest.core.kernel import Arithmetic, Arrays, Forward, Kernel, copies, grad_name
+from optest.core.memory import Layouts, arranged, block_of, stand_in
+from optest.core.op import Framework
+from optest.numerics.guards import all_guarded
 
 __unittest = True
 
@@ -42,8 +47,13 @@ class Bridge:
     private: frozenset[str] = frozenset()
     # Inputs that live on another device than ``device``.
     devices: Mapping[str, str] = field(default_factory=dict)
-    # Inputs that the function takes in one memory layout only, with an array that has it.
-    layouts: Mapping[str, Array] = field(default_factory=dict)
+    # The user's inputs: their values, their tensors if they are this framework's, and their layouts.
+    own: Arrays = field(default_factory=dict)
+    likes: Tensors = field(default_factory=dict)
+    layouts: Layouts = field(default_factory=dict)
+    held: frozenset[str] = frozenset()  # the inputs that modules hold
+    # Inputs outside ``wrt`` that require a gradient in the user's own calls, where backward can see that.
+    asking: tuple[str, ...] = ()
     # Entered round each call, forward and backward together.
     scope: Callable[[], AbstractContextManager[object]] = nullcontext
     # Whether forward's inputs want a gradient too, as they do when it is followed by backward.
@@ -52,6 +62,34 @@ class Bridge:
     may_lack: frozenset[str] = frozenset()
     # The function with another draw from the generators among its arguments.
     reseeded: Callable[[int], Named] | None = None
+    notes: Notes = field(default_factory=Notes)  # shared by its variants
+
+    @classmethod
+    def of_call(
+        cls, call: Call, framework: Framework, function: Named, device: str, dense: bool = False
+    ) -> Bridge:
+        """For a declared test's inputs. With ``dense``, their layouts are not kept."""
+        adapter = adapter_for(framework)
+        likes = {name: value for name, value in call.given.items() if adapter.is_tensor(value)}
+
+        def dressed(tensors: Tensors) -> Tensors:
+            adapter.carry_attributes(tensors, likes)
+            return function(tensors)
+
+        kept = call.memory_layouts if adapter.keeps_strides and not dense else {}
+        layouts = {name: layout.ascending() for name, layout in kept.items()}
+        return cls(
+            adapter, dressed, device, call.sample.seed, own=call.sample.inputs, likes=likes, layouts=layouts
+        )
+
+    def as_reference(self) -> Kernel:
+        """In the kernel's layouts, unless it refuses them: random numbers are drawn in memory order."""
+        bridge, takes_layouts = self, False
+        with tolerated(), np.errstate(all="ignore"):
+            takes_layouts = not self.layouts or bool(self.forward(arranged(copies(self.own), self.layouts)))
+        if not takes_layouts:
+            bridge = replace(self, layouts={})
+        return bridge.kernel("reference", contiguous=True)
 
     def kernel(self, name: str, *, contiguous: bool = False, **traits: Any) -> Kernel:
         """``traits`` are ``Kernel``'s other fields."""
@@ -74,11 +112,13 @@ class Bridge:
             self.forward,
             self.backward,
             device=self.device,
-            contiguous=contiguous or not self.adapter.keeps_strides,
+            contiguous=contiguous or not self.adapter.keeps_memory,
             autograd=True,
             second_order=second_order,
             recast=recast if self.adapter.recasts else None,
             reseeded=self._reseeded,
+            weaknesses=lambda: self.notes.weaknesses,
+            layouts=self.layouts,
             **traits,
         )
 
@@ -106,43 +146,53 @@ class Bridge:
             found = gradients(wrt)
         return {name: found.get(name) for name in inputs}
 
-    def _tensors(self, arrays: Arrays) -> Tensors:
-        tensors = {}
-        for name, given in arrays.items():
-            array = np.asarray(given)
-            if name in self.layouts:
-                array = np.empty_like(self.layouts[name], dtype=array.dtype)
-                array[...] = given
-            elif name in self.private:
-                array = np.array(array)
-            tensors[name] = self.adapter.from_numpy(array, self.devices.get(name, self.device))
-        return tensors
+    def has_own_rules(self) -> bool:
+        with self.adapter.calling(self.device, self.seed), self.scope(), self._lent(self.own, ()) as tensors:
+            return self.adapter.has_own_rules(self.function, tensors)
+
+    @contextmanager
+    def _lent(self, arrays: Arrays, wanting: Collection[str]) -> Iterator[Tensors]:
+        with ExitStack() as stack:
+            loans = {
+                name: Loan(
+                    stack.enter_context(stand_in(array)) if name in self.private else np.asarray(array),
+                    self.devices.get(name, self.device),
+                    self.likes.get(name),
+                    name in wanting,
+                    name in self.held,
+                )
+                for name, array in arrays.items()
+            }
+            yield stack.enter_context(self.adapter.lent(loans))
 
     def _call(self, step: Callable[[Arrays, Arrays], Arrays], inputs: Arrays, douts: Arrays) -> Arrays:
-        """Run ``step`` on arrays as strided as the function can take."""
+        def bare_forward(arrays: Arrays) -> Arrays:
+            return self._attempt(self._forward, arrays, {})
+
+        run = partial(self._attempt, step, inputs, douts)
+        return self.adapter.attempt(run, inputs, self.notes, bare_forward, self.own)
+
+    def _attempt(self, step: Callable[[Arrays, Arrays], Arrays], inputs: Arrays, douts: Arrays) -> Arrays:
+        """A layout that is only being tried gives way to the user's, if the function needs that."""
         adapter = self.adapter
-        is_dense = all(array.flags.c_contiguous for array in (*inputs.values(), *douts.values()))
-        if adapter.keeps_strides and not is_dense:
-            dense_inputs, dense_douts = _contiguous(inputs), _contiguous(douts)
+        if adapter.keeps_memory and any(map(_is_trial, (*inputs.values(), *douts.values()))):
+            usual_inputs = all_guarded(inputs, self.layouts, "large")
             # One that refuses strided inputs may still be handed a strided cotangent, and misread it.
-            for arrays in (inputs, dense_inputs) if douts else (inputs,):
-                with suppress(Exception), adapter.calling(self.device, self.seed) as drew, self.scope():
+            for arrays in (inputs, usual_inputs) if douts else (inputs,):
+                with tolerated(), adapter.calling(self.device, self.seed) as drew, self.scope():
                     result = step(arrays, douts)
                     if not drew():  # random masks are drawn in memory order, so they would be others
                         return result
-            inputs, douts = dense_inputs, dense_douts
-
-        def run() -> Arrays:
-            with adapter.calling(self.device, self.seed), self.scope():
-                return step(inputs, douts)
-
-        return adapter.attempt(run, inputs)
+            inputs, douts = usual_inputs, all_guarded(douts, {}, "large")
+        with adapter.calling(self.device, self.seed), self.scope():
+            return step(inputs, douts)
 
     def _forward(self, inputs: Arrays, douts: Arrays) -> Arrays:
-        tensors = self._tensors(inputs)
-        tensors.update({name: self.adapter.track(tensors[name]) for name in self.wrt or () if self.tracks})
-        outputs = self._arrays(self.function(tensors))
-        self._write_back(tensors, inputs)
+        tracked = (*(self.wrt or ()), *self.asking) if self.tracks else ()
+        with self._lent(inputs, tracked) as lent:
+            tensors = lent | {name: self.adapter.track(lent[name]) for name in tracked}
+            outputs = self._arrays(self.function(tensors))
+            self._write_back(tensors, inputs)
         return outputs
 
     def _backward(self, wrt: Sequence[str], outs: Arrays, inputs: Arrays, douts: Arrays) -> Arrays:
@@ -156,13 +206,16 @@ class Bridge:
             before.update({name: array.tobytes() for name, array in self._arrays(outputs).items()})
             return outputs
 
-        cotangents = {name: self.adapter.from_numpy(np.asarray(d), self.device) for name, d in douts.items()}
-        function = watched if self.adapter.mutable else self.function
-        gradients = self._arrays(
-            self.adapter.vjp(function, self._tensors(inputs), wrt, cotangents, graph=False)
-        )
-        self._write_back(handed, inputs)
-        self._write_back(cotangents, douts)
+        adapter = self.adapter
+        loans = {
+            name: Loan(np.asarray(dout), self.device, None, False, False) for name, dout in douts.items()
+        }
+        with adapter.lent(loans) as cotangents, self._lent(inputs, (*wrt, *self.asking)) as lent:
+            tensors = lent | {name: adapter.track(lent[name]) for name in self.asking}
+            function = watched if adapter.mutable else self.function
+            gradients = self._arrays(adapter.vjp(function, tensors, wrt, cotangents, graph=False))
+            self._write_back(handed, inputs)
+            self._write_back(cotangents, douts)
         # Autograd saves the outputs of its own run of forward, and not ``outs``.
         for name, array in self._arrays(outputs).items():
             if name in outs and array.tobytes() != before[name]:
@@ -177,7 +230,7 @@ class Bridge:
         return {name: self.adapter.to_numpy(tensor) for name, tensor in tensors.items()}
 
     def _write_back(self, tensors: Tensors, arrays: Arrays) -> None:
-        if self.adapter.mutable and not self.adapter.shares_memory(self.device):
+        if self.adapter.mutable and not self.adapter.keeps_memory:
             for name in arrays.keys() - self.private:
                 _overwrite(arrays[name], self.adapter.to_numpy(tensors[name]))
 
@@ -214,8 +267,9 @@ class Bridge:
         return replace(self, function=backward, wrt=wrt, tracks=True, may_lack=frozenset(), reseeded=None)
 
 
-def _contiguous(arrays: Arrays) -> Arrays:
-    return {name: np.array(array, order="C") for name, array in arrays.items()}
+def _is_trial(array: Array) -> bool:
+    block = block_of(array)
+    return not array.flags.c_contiguous if block is None else block.is_trial
 
 
 def _overwrite(target: Any, source: Array) -> None:

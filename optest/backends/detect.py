@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from optest.backends.adapter import Adapter, adapter_for
+from optest.core.memory import Layouts, MemoryLayout
 from optest.core.op import FRAMEWORKS, Framework, Op
 
 _PACKAGES: dict[str, Framework] = {name: name for name in FRAMEWORKS}
@@ -37,6 +38,19 @@ def adapter_of_tensor(value: Any) -> Adapter | None:
     home = None if isinstance(value, np.ndarray) else home_of(type(value))
     adapter = adapter_for(home) if home and home != "numpy" else None
     return adapter if adapter and adapter.is_tensor(value) else None
+
+
+def layouts_of(values: Mapping[str, Any]) -> Layouts:
+    """Of the arrays and tensors among ``values`` that are not laid out as new ones would be."""
+    layouts = {}
+    for name, value in values.items():
+        adapter = adapter_of_tensor(value)
+        layout = (
+            MemoryLayout.of(value) if isinstance(value, np.ndarray) else adapter and adapter.layout_of(value)
+        )
+        if layout and not layout.is_plain:
+            layouts[name] = layout
+    return layouts
 
 
 def other_framework(theirs: str | None, ours: str) -> str:

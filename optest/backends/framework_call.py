@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from optest.backends import state, trees
 from optest.backends.adapter import Adapter, Tensors, adapter_for
-from optest.backends.arguments import Arguments, Bound
+from optest.backends.arguments import Arguments, Bound, is_floating_host_value
 from optest.backends.bridge import Bridge
-from optest.backends.detect import home_of, other_framework
+from optest.backends.detect import home_of, layouts_of, other_framework
 from optest.backends.devices import device_of
 from optest.backends.modules import NamedTensors, owner_of
+from optest.backends.pytree_callables import parameters_of, rebuilder
 from optest.backends.rehearsal import Rehearsal, rehearse
 from optest.core.dtypes import FLOAT8S, doubled, is_floating
 from optest.core.errors import ContractError
-from optest.core.kernel import Kernel
+from optest.core.fatal import describe, is_fatal
+from optest.core.kernel import Kernel, refused_layouts
 from optest.core.op import Function
 from optest.core.precision import narrowest
 from optest.numerics.sizes import typical
@@ -28,10 +30,11 @@ from optest.numerics.sizes import typical
 __unittest = True
 
 
-def adapter_of(arguments: Arguments) -> Adapter | None:
+def adapter_of(arguments: Arguments, *, has_backward: bool = False) -> Adapter | None:
     """The adapter for the tensors and modules among the arguments; None if there are none."""
-    owner = owner_of(arguments.fn)
-    values = [owner, *arguments.leaves.values()]
+    values = [owner_of(arguments.fn), *arguments.leaves.values()]
+    if not has_backward:
+        values += [value for value in parameters_of(arguments.fn).values() if home_of(type(value)) == "jax"]
     homes = {home for value in values if (home := home_of(type(value))) and home in sys.modules} - {"numpy"}
     adapters = [
         adapter
@@ -46,19 +49,33 @@ def adapter_of(arguments: Arguments) -> Adapter | None:
 class FrameworkCall:
     """The function never sees the user's tensors: neither the arguments, nor a module's own.
 
-    ``reference`` runs on the same tensors, and so does the module that it may belong to.
+    ``reference`` runs on the same tensors, and so does the module that it may belong to. ``wanted`` are the
+    inputs to differentiate, or None for the default. With ``dense``, the tensors' layouts are not kept.
     """
 
     def __init__(
-        self, arguments: Arguments, adapter: Adapter, seed: int, reference: Function | None = None
+        self,
+        arguments: Arguments,
+        adapter: Adapter,
+        seed: int,
+        wanted: Sequence[str] | None,
+        reference: Function | None = None,
+        *,
+        dense: bool = False,
     ) -> None:
-        self.arguments, self.adapter, self.seed = arguments, adapter, seed
+        self.arguments, self.adapter, self.seed, self.wanted, self.dense = (
+            arguments,
+            adapter,
+            seed,
+            wanted,
+            dense,
+        )
         self.is_compared = reference is not None
         self.found = found = NamedTensors(adapter)
-        self.paths = {
-            path: name for path, value in arguments.leaves.items() if (name := found.add(path, value))
-        }
+        self.left_out: list[str] = []
+        self.paths = self._add(arguments.leaves)
         self.fill, self.in_arguments = arguments.filler(self.paths), list(found.tensors)
+        self.parameters = self._add_parameters() if adapter.differentiates_host_values else {}
         ours, theirs = owner_of(arguments.fn), owner_of(reference)
         owners = [
             ("", ours),
@@ -70,19 +87,21 @@ class FrameworkCall:
                 if module is theirs and isinstance(ours, adapter.module_types):
                     found.pair(ours, theirs)
                 found.add_module(prefix, module)
-        self.views = {name: adapter.to_numpy(tensor) for name, tensor in found.tensors.items()}
-        self.inputs = {name: np.array(view, order="C") for name, view in self.views.items()}
+        self.inputs = {name: np.array(adapter.to_numpy(t), order="C") for name, t in found.tensors.items()}
+        self.layouts = layouts_of(found.tensors)
         self.required = [name for name, tensor in found.tensors.items() if adapter.requires_grad(tensor)]
 
-    def bound(self, wanted: Sequence[str] | None) -> Bound:
-        """``wanted`` are the inputs to differentiate. With a reference, the default ones are optional."""
-        compared = self.is_compared
+    def bound(self) -> Bound:
+        """With a reference, the default inputs are optional."""
+        compared, wanted = self.is_compared, self.wanted
         checked = tuple(self._asking() if wanted is None else wanted)
         optional = (
             frozenset(checked).difference(self.required) if compared and wanted is None else frozenset()
         )
         floating = tuple(n for n in checked if n in self.inputs and is_floating(self.inputs[n].dtype))
         bridge = self.bridge(self.arguments.fn, floating)
+        if floating:
+            bridge = replace(bridge, asking=tuple(name for name in self.required if name not in floating))
         if optional:  # backward then finds the inputs that can have a gradient
             bridge = replace(bridge, may_lack=optional)
         held = frozenset(self.inputs.keys() - set(self.in_arguments))
@@ -101,12 +120,19 @@ class FrameworkCall:
             self.adapter.name, contiguous=contiguous, in_place=allowed
         )
         kernel = replace(kernel, forward=seen.replayed(kernel.forward, self.inputs, hidden))
-        return Bound(kernel, self.inputs, checked, seen.differentiable or None, optional, held)
+        self.layouts = kernel.layouts
+        outputs = seen.differentiable or None
+        return Bound(
+            kernel, self.inputs, checked, outputs, optional, held, self.left_out.copy, bridge.has_own_rules
+        )
 
     def reference(self, fn: Function, bound: Bound) -> Kernel:
         wrt = tuple(n for n in bound.checked if n in self.inputs and is_floating(self.inputs[n].dtype))
+        paired = self._paired(fn).values()
+        if lone := ", ".join(name for name in wrt if name in self.parameters.values() and name not in paired):
+            raise ValueError(f"the reference must be a pytree that has {lone} too")
         bridge = replace(self.bridge(fn, wrt, is_reference=True), tracks=False, may_lack=bound.optional)
-        return bridge.kernel("reference", contiguous=True)
+        return replace(bridge, layouts=dict(self.layouts)).as_reference()
 
     def replaced_buffers(self) -> list[str]:
         """Those whose values in the reference's module are not the kernel's, however they are rounded."""
@@ -124,12 +150,17 @@ class FrameworkCall:
 
     def bridge(self, fn: Function, wrt: tuple[str, ...], is_reference: bool = False) -> Bridge:
         adapter, arguments = self.adapter, self.arguments
+        likes, rebuild = (
+            self.found.tensors,
+            rebuilder(fn, self._paired(fn) if is_reference else self.parameters),
+        )
 
         def function(tensors: Tensors, draw: int = 0) -> Tensors:
+            adapter.carry_attributes(tensors, likes)
             self.found.lend(tensors)
             filled = self.fill(tensors)
             args, kwargs = trees.mapped(filled, functools.partial(state.reseeded, draw)) if draw else filled
-            leaves = dict(trees.leaves(fn(*args, **kwargs), arguments.out))
+            leaves = dict(trees.leaves(rebuild(tensors)(*args, **kwargs), arguments.out))
             if self.is_compared:  # Python's numbers are results too
                 numbers = {n: np.array(v) for n, v in leaves.items() if type(v) in (bool, int, float)}
                 leaves |= {name: adapter.from_numpy(number, "cpu") for name, number in numbers.items()}
@@ -146,9 +177,35 @@ class FrameworkCall:
             self.seed,
             wrt=wrt,
             devices=devices,
+            own=self.inputs,
+            likes=likes,
+            held=frozenset(likes.keys() - set(self.in_arguments)),
             scope=functools.partial(state.preserved, self.found.modules, arguments.generators),
             reseeded=lambda draw: functools.partial(function, draw=draw),
         )
+
+    def _add(self, leaves: Mapping[str, Any]) -> dict[str, str]:
+        """The inputs' names by path. A number or a NumPy array is an input only if it is ``wanted``."""
+        adapter, names = self.adapter, {}
+        for path, value in leaves.items():
+            is_host = adapter.differentiates_host_values and is_floating_host_value(value)
+            if is_host and path not in (self.wanted or ()):
+                self.left_out.append(path)
+            elif name := self.found.add(path, adapter.from_host(value) if is_host else value):
+                names[path] = name
+        return names
+
+    def _add_parameters(self) -> dict[str, str]:
+        """Those of a callable pytree. Its numbers are settings, and some of its arrays may be buffers."""
+        leaves = parameters_of(self.arguments.fn)
+        names = self._add({path: leaf for path, leaf in leaves.items() if hasattr(leaf, "shape")})
+        self.left_out += [name for name in names.values() if is_floating(self.found.tensors[name].dtype)]
+        return names
+
+    def _paired(self, reference: Function) -> dict[str, str]:
+        """A pytree as the reference runs on the kernel's parameters that have the same path and shape."""
+        shapes = {path: getattr(leaf, "shape", None) for path, leaf in parameters_of(reference).items()}
+        return {p: name for p, name in self.parameters.items() if shapes.get(p) == self.inputs[name].shape}
 
     def _asking(self) -> list[str]:
         """Those that require a gradient. If no argument does, all floating ones do too."""
@@ -162,11 +219,33 @@ class FrameworkCall:
         ]
 
     def _rehearsed(self, bridge: Bridge, state_names: Collection[str]) -> Rehearsal:
-        """In the user's own layout if it takes no other, and with no gradient if it can have none."""
-        layouts = {name: view for name, view in self.views.items() if not view.flags.c_contiguous}
-        attempts = [bridge, *[replace(bridge, layouts=layouts)] * bool(layouts)]
-        attempts += [replace(attempt, tracks=False) for attempt in attempts if bridge.may_lack]
-        for attempt in attempts[:-1]:
-            with suppress(Exception):
-                return rehearse(attempt, self.inputs, self.found.tensors, state_names)
-        return rehearse(attempts[-1], self.inputs, self.found.tensors, state_names)
+        """The first way in which it runs. If there is none, the error is that of the first."""
+        errors: list[Exception] = []
+        for way, weakness in self._ways(bridge):
+            for tracks in (True, False) if bridge.may_lack else (True,):
+                try:
+                    seen = rehearse(replace(way, tracks=tracks), self.inputs, self.found.tensors, state_names)
+                except Exception as error:
+                    if is_fatal(error):
+                        raise
+                    refusal = error
+                    continue
+                if weakness:
+                    bridge.notes.weaknesses.append(weakness(errors[0]))
+                return seen
+            errors.append(refusal)
+        raise errors[0]
+
+    def _ways(self, bridge: Bridge) -> Iterator[tuple[Bridge, Callable[[Exception], str] | None]]:
+        """Each with its weakness, given what the first way raised."""
+        laid_out = replace(bridge, layouts=dict(self.layouts))
+        yield bridge if self.dense else laid_out, None
+        if self.layouts and self.dense:
+            yield laid_out, None
+        elif self.layouts:
+            yield bridge, functools.partial(refused_layouts, "forward", self.layouts)
+        arguments = (self.found.tensors[name] for name in self.in_arguments)
+        if bridge.asking or any(type(tensor).__name__ != "Tensor" for tensor in arguments):
+            held = {name: bridge.likes[name] for name in bridge.held}
+            text = "forward refused the tensors as given ({}), so it was checked on plain copies"
+            yield replace(bridge, likes=held, asking=()), lambda error: text.format(describe(error))

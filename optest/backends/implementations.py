@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
+
 from optest.backends.adapter import Tensors, adapter_for
+from optest.backends.attributes import in_classes
 from optest.backends.bridge import Bridge
 from optest.backends.devices import cuda_device_count, device_of, parse_device
 from optest.core.call import Call
 from optest.core.kernel import Kernel
-from optest.core.op import Implementation
+from optest.core.op import OWN_KERNEL, Implementation
+from optest.ops import BUILTINS
 
 __unittest = True
 
@@ -22,14 +27,25 @@ def implementation_kernel(call: Call, impl: Implementation) -> Kernel:
         name: getattr(impl, name) for name in ("dtypes", "contiguous", "in_place", "precision")
     }
     if impl.framework == "numpy":
-        return call.kernel(impl.name, impl.forward, impl.backward_kernel, device=device, **traits)
+        return as_given(
+            call, call.kernel(impl.name, impl.forward, impl.backward_kernel, device=device, **traits)
+        )
     attrs = call.attrs_for(impl.forward, len(call.layout))
 
     def function(tensors: Tensors) -> Tensors:
         return call.named_outputs(impl.forward(*call.arguments(tensors), **attrs), partial=True)
 
-    bridge = Bridge(adapter_for(impl.framework), function, device, call.sample.seed)
-    return bridge.kernel(impl.name, **traits)
+    return Bridge.of_call(call, impl.framework, function, device, impl.contiguous).kernel(impl.name, **traits)
+
+
+def as_given(call: Call, kernel: Kernel) -> Kernel:
+    """A NumPy kernel, on the test's inputs in their own layouts. A user's gets their classes too."""
+    kernel = replace(kernel, layouts={} if kernel.contiguous else dict(call.memory_layouts))
+    if kernel.name == OWN_KERNEL and BUILTINS.get(call.op.name) is call.op:
+        return kernel
+    # A declaration's byte order is no more the kernel's than its dtype need be.
+    arrays = {name: a for name, a in call.given.items() if isinstance(a, np.ndarray) and a.dtype.isnative}
+    return in_classes(kernel, arrays)
 
 
 def unavailable(impl: Implementation) -> str | None:

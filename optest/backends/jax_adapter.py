@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.experimental
 import numpy as np
 
-from optest.backends.adapter import Adapter, Named, Tensors
+from optest.backends.adapter import Adapter, Loan, Named, Notes, Tensors
 from optest.backends.devices import parse_device
-from optest.core.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, KNOWN, Array, DType
-from optest.core.kernel import Arrays
+from optest.backends.jax_modes import in_mode, x64
+from optest.core.dtypes import COMPLEX128, FLOAT64, KNOWN, Array, DType
+from optest.core.fatal import tolerated
+from optest.core.kernel import Arrays, Forward
 
 __unittest = True
-
-_WIDE = {FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}
-_enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 
 
 class Jax(Adapter):
     name = "jax"
     mutable = False
+    differentiates_host_values = True
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
@@ -48,7 +48,17 @@ class Jax(Adapter):
 
     def from_numpy(self, array: Array, device: str) -> Any:
         # A copy, as the function may donate it. ``calling`` has chosen the device.
-        return jax.numpy.array(array)
+        with x64() if array.dtype in (FLOAT64, COMPLEX128) else nullcontext():
+            return jax.numpy.array(array)
+
+    @contextmanager
+    def lent(self, loans: Mapping[str, Loan]) -> Iterator[Tensors]:
+        yield {
+            name: _like(loan.like, self.from_numpy(loan.array, loan.device)) for name, loan in loans.items()
+        }
+
+    def from_host(self, value: Any) -> Any:
+        return jax.numpy.asarray(value)
 
     def to_numpy(self, tensor: Any) -> Array:
         return np.array(tensor)  # a view would be read-only
@@ -58,18 +68,15 @@ class Jax(Adapter):
         with jax.default_device(_device(device)):
             yield lambda: False
 
-    def attempt(self, run: Callable[[], Arrays], inputs: Arrays) -> Arrays:
-        """Call with x64 on, for narrow inputs too: random numbers differ between the two modes.
+    def attempt(
+        self, run: Callable[[], Arrays], inputs: Arrays, notes: Notes, forward: Forward, own: Arrays
+    ) -> Arrays:
+        return in_mode(run, inputs, notes, forward, own)
 
-        But x64 widens the constants of code that was written without it. So a narrow call's results are
-        narrowed as the user's mode would, and if it fails it is made again in that mode.
-        """
-        if jax.config.jax_enable_x64 or any(a.dtype in _WIDE for a in inputs.values()):
-            with _enable_x64(True):
-                return run()
-        with suppress(Exception), _enable_x64(True):
-            return {name: a.astype(_WIDE.get(a.dtype, a.dtype), copy=False) for name, a in run().items()}
-        return run()
+    def has_own_rules(self, function: Named, inputs: Tensors) -> bool:
+        with tolerated():
+            return _has_own_rules(jax.make_jaxpr(function)(inputs))
+        return True
 
     def zeros_like(self, tensor: Any) -> Any:
         return jax.numpy.zeros_like(tensor)
@@ -94,7 +101,7 @@ class Jax(Adapter):
                 "JAX cannot differentiate this pallas_call; give it a custom_vjp"
             ) from error
         # JAX's complex cotangents and gradients are the conjugates of PyTorch's.
-        (gradients,) = backward({n: _conjugate(c).astype(outputs[n].dtype) for n, c in cotangents.items()})
+        (gradients,) = backward({n: _cotangent(c, outputs[n]) for n, c in cotangents.items()})
         return {name: _conjugate(gradient) for name, gradient in gradients.items() if name in reached}
 
 
@@ -114,6 +121,42 @@ def _watched(reached: set[str]) -> Named:
     identity.defvjp(forward, backward, symbolic_zeros=True)
     watched: Named = identity
     return watched
+
+
+def _has_own_rules(jaxpr: Any) -> bool:
+    """JAX has ``custom_jvp`` rules itself, as for ``relu``."""
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        if name.startswith("custom_vjp"):
+            return True
+        if name.startswith("custom_jvp"):
+            source = params["jvp_jaxpr_fun"].debug_info.func_filename
+            if not Path(source).is_relative_to(jax.__path__[0]):
+                return True
+        elif any(_has_own_rules(inner) for inner in jax.tree.leaves(params) if hasattr(inner, "eqns")):
+            return True
+    return False
+
+
+def _like(like: Any, tensor: Any) -> Any:
+    """``tensor`` with the weak type and the sharding of ``like``."""
+    if like is None:
+        return tensor
+    if like.weak_type:
+        # No public function makes a type weak, but an update keeps that of the array that it updates.
+        with x64() if tensor.dtype in (FLOAT64, COMPLEX128) else nullcontext():
+            blank = jax.numpy.full(tensor.shape, np.zeros((), tensor.dtype).item())
+            if blank.dtype != tensor.dtype and like.dtype == tensor.dtype:
+                blank = jax.numpy.zeros_like(like)
+            tensor = blank.at[...].set(tensor) if blank.dtype == tensor.dtype else tensor
+    return jax.device_put(tensor, like.sharding) if getattr(like, "committed", True) else tensor
+
+
+def _cotangent(tensor: Any, output: Any) -> Any:
+    """In the output's type, of which the sharding is a part where a mesh's axes are explicit."""
+    tensor = _conjugate(tensor).astype(output.dtype)
+    sharding = getattr(jax.typeof(output), "sharding", None) if hasattr(jax, "typeof") else None
+    return tensor + jax.numpy.zeros_like(output) if sharding and not sharding.mesh.empty else tensor
 
 
 def _conjugate(tensor: Any) -> Any:

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import paddle
 
-from optest.backends.adapter import Adapter, Named, Tensors
+from optest.backends import paddle_static
+from optest.backends.adapter import Adapter, Loan, Named, Tensors
 from optest.backends.devices import device_of, parse_device
 from optest.core.dtypes import BFLOAT16, FLOAT8S, KNOWN, Array, DType
+from optest.core.memory import MemoryLayout, block_of
 
 __unittest = True
 
+_Parameter = paddle.base.framework.EagerParamBase
 _DTYPES = {f"paddle.{dtype.name}": dtype for dtype in KNOWN}
 
 
 class Paddle(Adapter):
     name = "paddle"
+    keeps_strides = True
     module_types = (paddle.nn.Layer,)
 
     def is_tensor(self, value: Any) -> bool:
@@ -38,7 +42,34 @@ class Paddle(Adapter):
         present = ["cpu", *paddle.device.get_available_device(), *paddle.device.get_available_custom_device()]
         return device in map(device_of, present)
 
+    def layout_of(self, tensor: Any) -> MemoryLayout | None:
+        offset = tensor.offset // tensor.element_size()
+        return MemoryLayout(tuple(tensor.shape), tuple(tensor.strides), offset)
+
+    @contextmanager
+    def lent(self, loans: Mapping[str, Loan]) -> Iterator[Tensors]:
+        kinds = tuple((id(loan.like), loan.array.dtype, loan.wants_gradient) for loan in loans.values())
+        with paddle_static.workspace(kinds) as space:
+            tensors = {name: self.from_numpy(loan.array, loan.device) for name, loan in loans.items()}
+            for name, loan in loans.items():
+                if loan.is_held or isinstance(loan.like, _Parameter):
+                    tensors[name] = _stand_in(space, loan.like, tensors[name], loan.wants_gradient)
+            yield tensors
+
+    def tidy(self) -> None:
+        paddle_static.tidy()
+
     def from_numpy(self, array: Array, device: str) -> Any:
+        block = block_of(array)
+        if block is not None and block.layout.is_plain and _can_share(array, device):
+            bits = array.view(np.uint16) if array.dtype == BFLOAT16 else array
+            return paddle.Tensor(value=bits, place=paddle.CPUPlace(), zero_copy=True)
+        if block is None or block.layout.is_plain or block.layout.first:
+            return self._dense(array, device)
+        memory, layout = self._dense(block.memory()[block.margin :], device), block.layout
+        return paddle.as_strided(memory, layout.shape, layout.strides, layout.offset * array.itemsize)
+
+    def _dense(self, array: Array, device: str) -> Any:
         if array.dtype in FLOAT8S:  # float32 holds each of their values
             return paddle.to_tensor(array.astype(np.float32), place=_spelling(device)).astype(
                 array.dtype.name
@@ -70,7 +101,7 @@ class Paddle(Adapter):
             yield lambda: False
 
     def track(self, tensor: Any) -> Any:
-        return _leaf(tensor).clone()
+        return _handed(_leaf(tensor))
 
     def requires_grad(self, tensor: Any) -> bool:
         # Integer outputs, like the indices of topk, claim to have one.
@@ -92,14 +123,14 @@ class Paddle(Adapter):
         self, function: Named, inputs: Tensors, wrt: Collection[str], cotangents: Tensors, *, graph: bool
     ) -> Tensors:
         leaves = {name: _leaf(inputs[name]) for name in wrt}
-        handed = {name: leaf.clone() for name, leaf in leaves.items()}
+        handed = {name: _handed(leaf) for name, leaf in leaves.items()}
         outputs = function(inputs | handed)
         live = [name for name in cotangents if self.requires_grad(outputs[name])]
         if not live:
             return {}
         gradients = paddle.grad(
             _distinct([outputs[name] for name in live]),
-            # Go back through the clone only if it was overwritten: its backward takes no sparse gradient.
+            # Go back through the alias only if it was overwritten: its backward takes no sparse gradient.
             [leaves[name] if tensor.inplace_version else tensor for name, tensor in handed.items()],
             [cotangents[name].astype(outputs[name].dtype) for name in live],
             allow_unused=True,
@@ -108,6 +139,11 @@ class Paddle(Adapter):
         )
         found = zip(leaves, gradients, strict=True)
         return {name: _dense(gradient, leaves[name]) for name, gradient in found if gradient is not None}
+
+
+def _can_share(array: Array, device: str) -> bool:
+    """Whether a tensor can lie on the array's own memory, between its guards."""
+    return device == "cpu" and array.size > 0 and array.ndim > 0 and array.dtype not in FLOAT8S
 
 
 def _has_data(tensor: Any) -> bool:
@@ -125,6 +161,29 @@ def _dense(gradient: Any, like: Any) -> Any:
         return gradient
     rows, values = paddle.to_tensor(gradient.rows(), "int64"), paddle.to_tensor(gradient.numpy())
     return paddle.index_add(paddle.zeros_like(like), rows, 0, values)
+
+
+def _stand_in(space: paddle_static.Workspace, like: Any, values: Any, wants_gradient: bool) -> Any:
+    """The same tensor in every call, with new values."""
+    if id(like) not in space.stand_ins:
+        made = _Parameter(values.shape, values.dtype) if isinstance(like, _Parameter) else values.detach()
+        made.__class__, made.persistable, made.stop_gradient = (
+            type(like),
+            like.persistable,
+            not wants_gradient,
+        )
+        space.stand_ins[id(like)] = made
+    made = space.stand_ins[id(like)]
+    made.get_tensor()._share_data_with(values.get_tensor())
+    vars(made).clear()
+    return made
+
+
+def _handed(leaf: Any) -> Any:
+    """If possible, the same memory as a tensor that is no leaf: autograd forbids in-place work on a leaf."""
+    if isinstance(leaf, _Parameter) or not leaf.is_contiguous() or leaf.offset:
+        return leaf
+    return leaf.view(leaf.shape) if leaf.ndim and 0 not in leaf.shape else leaf.clone()
 
 
 def _leaf(tensor: Any) -> Any:

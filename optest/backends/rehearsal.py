@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 
 from optest.backends.adapter import Tensors
 from optest.backends.bridge import Bridge
+from optest.core.dtypes import Array
 from optest.core.kernel import Arrays, Forward, copies
+from optest.core.memory import Block, block_of
+from optest.numerics.guards import all_guarded, are_alike
 from optest.numerics.layouts import same_bits
 
 __unittest = True
@@ -27,11 +30,13 @@ class Rehearsal:
 
         def run(given: Arrays) -> Arrays:
             call = pending.pop() if pending else None
-            if not (call and all(a.flags.c_contiguous and same_bits(a, inputs[n]) for n, a in given.items())):
+            if not (call and all(_is_first(a, call[0][n], inputs[n]) for n, a in given.items())):
                 return forward(given)
             left, outputs = call
-            for name in given.keys() - private:
-                given[name][...] = left[name]
+            for name, array in given.items():
+                _block(array).raw()[...] = _block(left[name]).raw()
+                if name in private:
+                    array[...] = inputs[name]
             return outputs
 
         return run
@@ -54,6 +59,9 @@ def rehearse(bridge: Bridge, inputs: Arrays, originals: Tensors, state: Collecti
         outputs = bridge.function(tensors)
         recorded.update(name for name in tracked if adapter.history(tensors[name]) != before[name])
         differentiable[:] = [name for name, tensor in outputs.items() if adapter.requires_grad(tensor)]
+        if bridge.asking:  # an output's gradient may be for those alone
+            moving = {name: tensors[name] for name in tracked}
+            differentiable[:] = [name for name in differentiable if adapter.reached([outputs[name]], moving)]
         live = [outputs[name] for name in differentiable]
         stock = bool(live) and adapter.is_stock(live)
         asking = {name: originals[name] for name in tracked if adapter.requires_grad(originals[name])}
@@ -66,7 +74,18 @@ def rehearse(bridge: Bridge, inputs: Arrays, originals: Tensors, state: Collecti
                 )
         return outputs
 
-    left = copies(inputs)
+    left = all_guarded(inputs, bridge.layouts)
     outputs = copies(replace(bridge, function=watched).forward(left))
     changed = {name for name in state if not same_bits(left[name], inputs[name])}
     return Rehearsal(bridge, frozenset(recorded | changed), tuple(differentiable), stock, (left, outputs))
+
+
+def _is_first(array: Array, rehearsed: Array, values: Array) -> bool:
+    """Whether ``array`` has the rehearsal's values, layout and guards."""
+    return are_alike(array, rehearsed) and same_bits(array, values)
+
+
+def _block(array: Array) -> Block:
+    block = block_of(array)
+    assert block is not None
+    return block

@@ -17,7 +17,7 @@ _TABLES = ("_parameters", "_buffers")
 def module_tensors(module: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Each parameter and buffer: its dotted name, the dict that holds it, and its key there."""
     for prefix, part in _parts(module):
-        for table in (vars(part)[name] for name in _TABLES):
+        for table in _tables(part):
             for key, tensor in table.items():
                 if tensor is not None:
                     yield f"{prefix}.{key}".lstrip("."), table, key
@@ -56,7 +56,7 @@ def preserved(modules: Sequence[Any], generators: Sequence[Any]) -> Iterator[Non
             for items in module_lists(module):
                 stack.callback(items.__setitem__, slice(None), list(items))
             for _, part in _parts(module):
-                for table in (vars(part), *(vars(part)[name] for name in _TABLES)):
+                for table in (vars(part), *_tables(part)):
                     stack.callback(_refill, table, dict(table.items()))
         for generator in generators:
             if isinstance(generator, np.random.Generator):
@@ -66,6 +66,11 @@ def preserved(modules: Sequence[Any], generators: Sequence[Any]) -> Iterator[Non
             else:
                 stack.callback(generator.set_state, generator.get_state())
         yield
+
+
+def _tables(part: Any) -> list[Any]:
+    """A traced module has them only through ``__getattr__``."""
+    return [getattr(part, name) for name in _TABLES]
 
 
 def _parts(module: Any) -> list[tuple[str, Any]]:

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
-from optest.backends.adapter import Adapter, Named, Tensors
+from optest.backends import torch_compile
+from optest.backends.adapter import Adapter, Loan, Named, Notes, Tensors
 from optest.backends.devices import parse_device
 from optest.backends.torch_arithmetic import Narrow, Wide
-from optest.core.dtypes import BFLOAT16, FLOAT8S, KNOWN, Array, DType
-from optest.core.kernel import Arithmetic
+from optest.backends.torch_memory import AS_BITS, mirrored, shared
+from optest.backends.torch_subclasses import PLAIN, in_class_of, is_opaque, stripped, unseen
+from optest.core.dtypes import KNOWN, Array, DType
+from optest.core.kernel import Arithmetic, Arrays, Forward
+from optest.core.memory import MemoryLayout
 
 __unittest = True
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in KNOWN if hasattr(torch, dtype.name)}
-# Those that PyTorch cannot exchange with NumPy, and the integers that carry their bits.
-_AS_BITS = {BFLOAT16: "int16"} | dict.fromkeys(FLOAT8S, "int8")
 
 
 class _Alias(torch.autograd.Function):  # type: ignore[misc]
@@ -37,7 +39,7 @@ class _Alias(torch.autograd.Function):  # type: ignore[misc]
 
 class Torch(Adapter):
     name = "torch"
-    keeps_strides = True
+    keeps_strides = keeps_memory = True
     recasts = True
     module_types = (torch.nn.Module,)
 
@@ -45,13 +47,20 @@ class Torch(Adapter):
         return isinstance(value, torch.Tensor)
 
     def dtype_of(self, tensor: Any) -> DType | None:
-        return _DTYPES.get(tensor.dtype) if tensor.layout == torch.strided and not tensor.is_nested else None
+        with unseen():
+            is_dense = tensor.layout == torch.strided and not tensor.is_nested and not is_opaque(tensor)
+            return _DTYPES.get(tensor.dtype) if is_dense else None
 
     def native_dtype(self, dtype: DType) -> Any:
         return getattr(torch, dtype.name)
 
     def place_of(self, tensor: Any) -> Any:
-        return tensor.device
+        with unseen():
+            return tensor.device
+
+    def layout_of(self, tensor: Any) -> MemoryLayout | None:
+        plain = stripped(tensor)
+        return MemoryLayout(tuple(plain.shape), plain.stride(), plain.storage_offset())
 
     def has_device(self, device: str) -> bool:
         kind, index = parse_device(device)
@@ -63,27 +72,41 @@ class Torch(Adapter):
         return device == "cpu"
 
     def from_numpy(self, array: Array, device: str) -> Any:
-        if not array.flags.writeable or min(array.strides, default=0) < 0:
-            array = array.copy()
-        if not array.size:  # NumPy gives an empty array strides of zero, which PyTorch reads as overlap
-            tensor = torch.empty(array.shape, dtype=self.native_dtype(array.dtype), device="cpu")
-        elif array.dtype in _AS_BITS:
-            tensor = torch.from_numpy(array.view(_AS_BITS[array.dtype])).view(self.native_dtype(array.dtype))
-        else:
-            tensor = torch.from_numpy(array)
-        if device == "cpu":
-            return tensor
-        # ``to`` would close the gaps of a strided array.
-        moved = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-        return moved.copy_(tensor)
+        return shared(array).to(device)
+
+    @contextmanager
+    def lent(self, loans: Mapping[str, Loan]) -> Iterator[Tensors]:
+        with ExitStack() as stack, unseen():
+            tensors = {}
+            for name, (array, device, like, *_) in loans.items():
+                conj, neg = (False, False) if like is None else (like.is_conj(), like.is_neg())
+                if self.shares_memory(device) and not (conj or neg):
+                    tensor = shared(array)
+                else:
+                    tensor = stack.enter_context(mirrored(array, device, conj=conj, neg=neg))
+                tensors[name] = tensor if like is None else in_class_of(like, tensor)
+            # A subclass may need its attributes for any step.
+            subclassed = {name: loans[name].like for name, t in tensors.items() if type(t) not in PLAIN}
+            self.carry_attributes(tensors, subclassed)
+            mirrors = stack.pop_all()
+        with mirrors:
+            yield tensors
 
     def to_numpy(self, tensor: Any) -> Array:
-        tensor = _plain(tensor.detach())
-        if (dtype := _DTYPES[tensor.dtype]) in _AS_BITS:
-            bits: Array = tensor.resolve_neg().view(getattr(torch, _AS_BITS[dtype])).numpy(force=True)
+        tensor = _plain(stripped(tensor))
+        if (dtype := _DTYPES[tensor.dtype]) in AS_BITS:
+            bits: Array = tensor.resolve_neg().view(getattr(torch, AS_BITS[dtype])).numpy(force=True)
             return bits.view(dtype)
         array: Array = tensor.numpy(force=True)
         return array
+
+    def attempt(
+        self, run: Callable[[], Arrays], inputs: Arrays, notes: Notes, forward: Forward, own: Arrays
+    ) -> Arrays:
+        return torch_compile.compiling(run, notes)
+
+    def tidy(self) -> None:
+        torch_compile.tidy()
 
     @contextmanager
     def calling(self, device: str, seed: int) -> Iterator[Callable[[], bool]]:
@@ -108,22 +131,24 @@ class Torch(Adapter):
         return run, _Recast(mode)
 
     def track(self, tensor: Any) -> Any:
-        return _Alias.apply(_leaf(tensor))
+        return _handed(_leaf(tensor))
 
     def requires_grad(self, tensor: Any) -> bool:
-        return bool(tensor.requires_grad)
+        with unseen():
+            return bool(tensor.requires_grad)
 
     def reached(self, outputs: list[Any], tensors: Tensors) -> set[str]:
         seen = _graph(outputs)
         leaves = {id(node.variable) for node in seen if hasattr(node, "variable")}
-        return {name for name, tensor in tensors.items() if tensor.grad_fn in seen or id(tensor) in leaves}
+        return {name for name, t in tensors.items() if self.history(t) in seen or id(t) in leaves}
 
     def is_stock(self, outputs: list[Any]) -> bool:
         kinds = {type(node) for node in _graph(outputs)} - {_Alias._backward_cls}
         return all(getattr(torch._C._functions, kind.__name__, None) is kind for kind in kinds)
 
     def history(self, tensor: Any) -> object:
-        return tensor.grad_fn
+        with unseen():
+            return tensor.grad_fn
 
     def zeros_like(self, tensor: Any) -> Any:
         return torch.zeros_like(tensor)
@@ -132,11 +157,12 @@ class Torch(Adapter):
         self, function: Named, inputs: Tensors, wrt: Collection[str], cotangents: Tensors, *, graph: bool
     ) -> Tensors:
         leaves = {name: _leaf(inputs[name]) for name in wrt}
-        outputs = function(inputs | {name: _Alias.apply(leaf) for name, leaf in leaves.items()})
-        live = {name: _plain(outputs[name]) for name in cotangents if outputs[name].requires_grad}
+        outputs = function(inputs | {name: _handed(leaf) for name, leaf in leaves.items()})
+        with unseen():
+            live = {name: _plain(outputs[name]) for name in cotangents if outputs[name].requires_grad}
+            douts = [cotangents[name].to(output.device) for name, output in live.items()]
         if not live:
             return {}
-        douts = [cotangents[name].to(output.device) for name, output in live.items()]
         gradients = self._grad(list(live.values()), list(leaves.values()), douts, graph)
         return {name: g for name, g in zip(leaves, gradients, strict=True) if g is not None}
 
@@ -156,6 +182,9 @@ class Torch(Adapter):
         ]
 
     def _grad(self, outputs: list[Any], leaves: list[Any], douts: list[Any], graph: bool) -> Any:
+        # A subclass would be handed grad itself, and switch its overrides off for the whole backward pass.
+        if any(type(tensor) not in PLAIN for tensor in (*outputs, *leaves) if self.is_tensor(tensor)):
+            outputs, leaves = _edges(outputs), _edges(leaves)
         return torch.autograd.grad(outputs, leaves, douts, allow_unused=True, create_graph=graph)
 
 
@@ -167,13 +196,14 @@ class _Recast(Torch):
 
     def _grad(self, outputs: list[Any], leaves: list[Any], douts: list[Any], graph: bool) -> Any:
         # With tensors in place of edges, grad would be handed to the mode, and so run outside it.
-        ends, starts = ([*map(torch.autograd.graph.get_gradient_edge, group)] for group in (outputs, leaves))
+        ends, starts = _edges(outputs), _edges(leaves)
         with self.mode():
             return super()._grad(ends, starts, douts, graph)
 
 
 def _graph(outputs: list[Any]) -> set[Any]:
-    seen, stack = set(), [output.grad_fn for output in outputs]
+    with unseen():
+        seen, stack = set(), [output.grad_fn for output in outputs]
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
@@ -181,8 +211,26 @@ def _graph(outputs: list[Any]) -> set[Any]:
     return seen
 
 
+def _edges(tensors: list[Any]) -> list[Any]:
+    with unseen():
+        return [*map(torch.autograd.graph.get_gradient_edge, tensors)]
+
+
 def _leaf(tensor: Any) -> Any:
-    return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+    """The tensors of a call are optest's own, so they may be changed."""
+    with unseen():
+        return tensor if tensor.requires_grad else tensor.requires_grad_()
+
+
+def _handed(leaf: Any) -> Any:
+    """What the function gets for a leaf. A parameter is one in the user's own calls too."""
+    if type(leaf) is torch.Tensor:
+        return _Alias.apply(leaf)
+    if isinstance(leaf, torch.nn.Parameter):
+        return leaf
+    with unseen():
+        alias = _Alias.apply(leaf)
+        return alias if type(alias) is type(leaf) else alias.as_subclass(type(leaf))
 
 
 def _plain(tensor: Any) -> Any:

@@ -13,6 +13,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from optest.core.fatal import is_fatal
+
 _CASTS = {"double": torch.float64, "float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _WIDE = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64)
 _WIDE[torch.complex64] = torch.complex128
@@ -86,7 +88,10 @@ class Narrow(TorchFunctionMode):  # type: ignore[misc]
             return _UNFUSED[name](*args, **kwargs)
         try:
             return func(*args, **kwargs)
-        except RuntimeError:  # the op lacks this dtype, or it has met a float32 tensor that it was cast for
+        except RuntimeError as error:
+            if is_fatal(error):
+                raise
+            # The op lacks this dtype, or it has met a float32 tensor that it was cast for.
             return self._in_float32(func, args, kwargs)
 
     def _in_float32(self, func: Any, args: Any, kwargs: Any) -> Any:

@@ -60,11 +60,16 @@ def _open(value: Any) -> _Node | None:
     return None
 
 
-def _open_pytree(value: Any) -> _Node | None:
-    """A container that is registered with JAX."""
+def is_pytree(value: Any) -> bool:
+    """Whether it is a container that is registered with JAX."""
     util = sys.modules.get("jax.tree_util")
-    if util is None or value is None or util.all_leaves([value]):
+    return util is not None and value is not None and not util.all_leaves([value])
+
+
+def _open_pytree(value: Any) -> _Node | None:
+    if not is_pytree(value):
         return None
+    util = sys.modules["jax.tree_util"]
     children, structure = util.tree_flatten_with_path(value)
     return [(util.keystr(path), child) for path, child in children], structure.unflatten
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from optest.core.dtypes import Array
-from optest.core.kernel import Arrays, Forward, Kernel, copies
+from optest.core.kernel import Arrays, Forward, Kernel
+from optest.core.memory import stand_in
+from optest.numerics.guards import all_guarded
 from optest.numerics.layouts import same_bits
 
 __unittest = True
 
 
 def updated_by(kernel: Kernel, inputs: Arrays) -> set[str]:
-    handed = copies(inputs)
+    handed = all_guarded(inputs, kernel.layouts)
     kernel.forward(dict(handed))
     return {name for name, array in inputs.items() if not same_bits(array, handed[name])}
 
@@ -23,19 +26,22 @@ def with_updates(kernel: Kernel, names: Collection[str]) -> Kernel:
     labels = {name: f"{name} (updated)" for name in names}
     backward, recast, reseeded = kernel.backward, kernel.recast, kernel.reseeded
 
-    def shielded(inputs: Arrays) -> Arrays:
-        return inputs | {name: inputs[name].copy() for name in names}
+    @contextmanager
+    def shielded(inputs: Arrays) -> Iterator[Arrays]:
+        with ExitStack() as stack:
+            yield inputs | {name: stack.enter_context(stand_in(inputs[name])) for name in names}
 
     def returning(forward: Forward) -> Forward:
         def run(inputs: Arrays) -> Arrays:
-            handed = shielded(inputs)
-            return forward(handed) | {label: handed[name] for name, label in labels.items()}
+            with shielded(inputs) as handed:
+                return forward(handed) | {label: handed[name] for name, label in labels.items()}
 
         return run
 
     def run_backward(douts: Arrays, outs: Arrays, inputs: Arrays) -> dict[str, Array | None]:
         assert backward
-        return backward({n: d for n, d in douts.items() if n not in labels.values()}, outs, shielded(inputs))
+        with shielded(inputs) as handed:
+            return backward({n: d for n, d in douts.items() if n not in labels.values()}, outs, handed)
 
     return replace(
         kernel,

@@ -1,9 +1,13 @@
-"""The contract: arguments are left alone, and a second call agrees, on strided arrays too."""
+"""The contract: arguments and the memory round them are left alone, and a second call agrees, in another
+layout and between other guards too.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 import numpy as np
 
@@ -14,12 +18,15 @@ from optest.core import dtypes
 from optest.core.allowances import Allowances
 from optest.core.dtypes import Array, doubled
 from optest.core.errors import ContractError, unknown
-from optest.core.kernel import Arrays, Direction, InPlace, copies
+from optest.core.fatal import describe, is_fatal
+from optest.core.kernel import Arrays, Direction, InPlace, copies, refused_layouts
+from optest.core.memory import Layouts, MemoryLayout
 from optest.core.precision import FP32, TF32, Precision, arithmetic_of, float8_only, precision_of
 from optest.core.result import Failed, Failure, Result, extended
-from optest.core.runner import Runner
+from optest.core.runner import OutOfCalls, Runner
+from optest.numerics.guards import Poison, all_guarded, breach, guarded
 from optest.numerics.judge import Judge, Term, apply, settle
-from optest.numerics.layouts import same_bits, strided, within
+from optest.numerics.layouts import other_layout, same_bits, within
 from optest.numerics.sizes import rms, typical
 from optest.numerics.streams import Stream
 
@@ -30,6 +37,9 @@ JITTERS, NEARBY = 4, 2
 # After a sum in another order, up to this share of 8-bit codes may land on their neighbours.
 NEIGHBOURS = 0.01
 
+_CHANGED = "changed between two calls with the same arguments"
+_HONOUR_STRIDES = "Honour the strides, or make the arguments contiguous inside the kernel."
+_IN_BOUNDS = "Check the loop's limits, and the mask of its last block."
 _UNSTEADY = {
     "forward": "Forward keeps state, reads uninitialised memory, or draws from a generator of its own. "
     "The global generators are restored before each call; give any other a fixed seed.",
@@ -51,50 +61,147 @@ class Contract:
     returned: Arrays = field(default_factory=dict)  # all of forward's outputs, covered or not
 
     def first_call(self) -> Arrays:
-        handed = [copies(group) for group in self.arguments]
-        result = self.call([dict(group) for group in handed], "")
-        for group, ours, theirs in zip(self.groups, self.arguments, handed, strict=True):
-            for name, array in ours.items():
-                if not (self._may_overwrite(group or name) or same_bits(array, theirs[name])):
-                    raise Failed(self._overwritten(group, name, array, theirs[name]))
-        return copies(result)
+        """On the arguments as the user gave them. A kernel that refuses their layout gets a weakness."""
+        kernel = self.runner.kernel
+        try:
+            return copies(self._guarded_call(self._own("nan"), "", watched=True))
+        except (ContractError, Failed):
+            raise
+        except Exception as error:
+            if is_fatal(error) or not kernel.layouts:
+                raise
+            given, weakness = dict(kernel.layouts), refused_layouts(self.direction, kernel.layouts, error)
+        kernel.layouts.clear()
+        try:
+            result = self.first_call()
+        except Exception:  # the layout was not the reason
+            kernel.layouts.update(given)
+            raise
+        self.runner.kernel = replace(kernel, weaknesses=lambda: [*kernel.weaknesses(), weakness])
+        return result
 
     def second_call(self, first: Arrays, stream: Stream, result: Result) -> Result:
         """Compare another call with the first. A kernel that refuses strided arrays makes ``result`` weak."""
         kernel, other = self.runner.kernel, None
+        is_plain = all(layout.is_contiguous for layout in kernel.layouts.values())
+        elsewhere = "as strided arrays" if is_plain else "in another memory layout"
         if not kernel.contiguous:
             try:
-                views = [{name: strided(array) for name, array in group.items()} for group in self.arguments]
-                other = self.call(views, "on strided arrays")
-            except ContractError:
+                # A kernel may copy a strided array, and work in place on a plain one.
+                other = self._guarded_call(self._other(), "on strided arrays", watched=not is_plain)
+            except (ContractError, Failed):
                 raise
             except Exception as error:
-                reason = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+                if is_fatal(error):
+                    raise
                 advice = "if it must, declare contiguous=True"
-                text = f"{self.direction} refused strided arrays ({reason}); {advice}"
+                refused = "strided arrays" if is_plain else "another memory layout"
+                text = f"{self.direction} refused {refused} ({describe(error)}); {advice}"
                 result = result if kernel.autograd else extended(result, weaknesses=[text])
-        # One strided call that agrees has shown both things.
-        if other is not None and not self._difference(first, other, "", Allowances()):
+        # One such call that agrees has shown all three things.
+        if other is not None and not self._depends(first, other, Allowances()):
             return result
         other, allowances = other and copies(other), Allowances()
-        again = self.call([copies(group) for group in self.arguments], "a second time")
-        text = "changed between two calls with the same arguments"
-        if failure := self._difference(first, again, text, allowances):
-            raise Failed(replace(failure, notes=(_UNSTEADY[self.direction],)))
+        again = self._guarded_call(self._own("large"), "a second time")
+        if self._depends(first, again, allowances):
+            self._explain(first, copies(again))
         jitters = stream.of("contract") if all(same_bits(first[n], again[n]) for n in first) else None
-        text = "changed when the same values came as strided arrays"
+        text = f"changed when the same values came {elsewhere}"
         if other is not None and (failure := self._difference(first, other, text, allowances, jitters)):
-            cause = f"{self.direction} agrees on contiguous arrays twice, and differs only on strided ones"
-            hint = "Honour the strides, or make the arguments contiguous inside the kernel."
-            raise Failed(replace(failure, cause=cause, notes=(hint,)))
+            own, others = (
+                ("contiguous arrays", "strided ones") if is_plain else ("the arrays as given", "others")
+            )
+            cause = f"{self.direction} agrees on {own} twice, and differs only on {others}"
+            raise Failed(replace(failure, cause=cause, notes=(_HONOUR_STRIDES,)))
         return extended(result, allowances=allowances.used)
 
-    def _may_overwrite(self, name: str) -> bool:
+    def _layouts(self, group: str) -> Layouts:
+        return {} if group else self.runner.kernel.layouts
+
+    def _own(self, poison: Poison) -> list[Arrays]:
+        return [all_guarded(arrays, self._layouts(group), poison) for group, arrays in self._grouped()]
+
+    def _other(self) -> list[Arrays]:
+        def moved(array: Array, own: MemoryLayout | None) -> Array:
+            layout = other_layout(own or MemoryLayout.dense(array.shape))
+            return guarded(array, layout, "large", is_trial=True)
+
+        return [
+            {name: moved(array, self._layouts(group).get(name)) for name, array in arrays.items()}
+            for group, arrays in self._grouped()
+        ]
+
+    def _grouped(self) -> Iterator[tuple[str, Arrays]]:
+        return zip(self.groups, self.arguments, strict=True)
+
+    def _guarded_call(self, handed: Sequence[Arrays], occasion: str, *, watched: bool = False) -> Arrays:
+        """It fails if a guard is overwritten, or where they are ``watched``, an argument."""
+        result = self.call([dict(group) for group in handed], occasion)
+        for (group, ours), theirs in zip(self._grouped(), handed, strict=True):
+            for name, array in ours.items():
+                if found := breach(theirs[name]):
+                    raise Failed(self._written_outside(group, name, theirs[name], *found))
+                if watched and not (self.may_overwrite(group or name) or same_bits(array, theirs[name])):
+                    raise Failed(self._overwritten(group, name, array, theirs[name]))
+        return result
+
+    def _depends(self, first: Arrays, second: Arrays, allowances: Allowances) -> Failure | None:
+        """How a call between other guards differs from the first, which may have read a NaN."""
+        if failure := self._difference(first, second, _CHANGED, allowances):
+            return failure
+        for name, array in first.items():
+            if dtypes.is_floating(array.dtype) and (lost := np.isnan(array)).any():
+                for index in map(tuple, np.argwhere(lost & ~np.isnan(second[name]))[:1].tolist()):
+                    values = second[name][index].item(), array[index].item()
+                    summary = f"{self._result(name)} {_CHANGED}"
+                    return Failure("contract", summary, name, index, *values, source="first call")
+        return None
+
+    def _explain(self, first: Arrays, again: Arrays) -> NoReturn:
+        """Two calls in one layout differ: the kernel reads some argument's guards, or is unsteady."""
+        changed = self._depends(first, again, Allowances())
+        assert changed
+
+        def differs(handed: Sequence[Arrays]) -> bool:
+            return bool(self._depends(first, self._guarded_call(handed, "a second time"), Allowances()))
+
+        read, is_steady = [], False
+        with suppress(OutOfCalls):
+            is_steady = not differs(self._own("nan"))
+            for i, (group, arrays) in enumerate(self._grouped() if is_steady else ()):
+                for name in arrays:
+                    # The others' NaN could hide this one's, so they are the ones that stay as in ``again``.
+                    handed = self._own("large")
+                    handed[i][name] = guarded(arrays[name], self._layouts(group).get(name), "nan")
+                    if self._depends(self._guarded_call(handed, "a second time"), again, Allowances()):
+                        read.append((group, name))
+        if not is_steady:
+            raise Failed(replace(changed, notes=(_UNSTEADY[self.direction],)))
+        what = " and ".join(_argument(group, name) for group, name in read) or "an argument"
+        layouts = [layout for group, name in read if (layout := self._layouts(group).get(name))]
+        raise Failed(
+            replace(
+                changed,
+                summary=f"{self.direction} reads out of bounds of {what}",
+                cause=f"{self._result(changed.tensor)} changes with the memory outside {what}",
+                notes=(_IN_BOUNDS if all(layout.is_contiguous for layout in layouts) else _HONOUR_STRIDES,),
+            )
+        )
+
+    def _written_outside(self, group: str, name: str, array: Array, where: str, extent: str) -> Failure:
+        summary = f"{self.direction} writes out of bounds, {where} its argument {_argument(group, name)}"
+        note = _IN_BOUNDS if array.flags.c_contiguous else _HONOUR_STRIDES
+        return Failure("contract", summary, name, extent=extent, notes=(note,))
+
+    def _result(self, name: str | None) -> str:
+        return f"{name}" if self.direction == "forward" else f"the gradient of {name}"
+
+    def may_overwrite(self, name: str) -> bool:
         declared = self.in_place, self.runner.kernel.in_place
         return any(name in names if isinstance(names, frozenset) else names for names in declared)
 
     def _overwritten(self, group: str, name: str, before: Array, after: Array) -> Failure:
-        what = f"{group} ({name})" if group else name
+        what = _argument(group, name)
         failure = Failure(
             "contract",
             f"{self.direction} modified its argument {what}",
@@ -118,10 +225,9 @@ class Contract:
         self, first: Arrays, second: Arrays, text: str, allowances: Allowances, stream: Stream | None = None
     ) -> Failure | None:
         """With ``stream``, the kernel is known to repeat itself, so its conditioning can be measured."""
-        what = "{name}" if self.direction == "forward" else "the gradient of {name}"
         for name, array in first.items():
             if name not in second or (array.shape, array.dtype) != (second[name].shape, second[name].dtype):
-                return Failure("contract", f"the shape or dtype of {what.format(name=name)} {text}", name)
+                return Failure("contract", f"the shape or dtype of {self._result(name)} {text}", name)
         differing = [name for name in first if not _agree(first[name], second[name])]
         precision, judges = self._precision(first), {}
         for name in differing:
@@ -133,7 +239,7 @@ class Contract:
                 apply(judges, Term(None, "slack", {name: limit}), allowances)
         findings = settle(judges, self._conditioning(judges, precision, stream), allowances)
         for name, finding in findings.items():
-            summary = f"{what.format(name=name)} {text}"
+            summary = f"{self._result(name)} {text}"
             return Mismatch.of(name, judges[name], finding).failure("contract", summary, "first call")
         return None
 
@@ -171,6 +277,10 @@ class Contract:
             yield Term("conditioning", "sample", changes)
 
 
+def _argument(group: str, name: str) -> str:
+    return f"{group} ({name})" if group else name
+
+
 def _agree(a: Array, b: Array) -> bool:
     """A quick test that passes what a sum in another order usually gives."""
     if same_bits(a, b):
@@ -196,7 +306,15 @@ def forward_contract(
             returned.update({name: out if name in kept else out.copy() for name, out in outs.items()})
         return kept
 
-    return Contract(runner, "forward", call, [inputs], [""], in_place, returned)
+    contract, layouts = (
+        Contract(runner, "forward", call, [inputs], [""], in_place, returned),
+        runner.kernel.layouts,
+    )
+    # Work in place has no meaning on elements that share memory.
+    layouts |= {
+        n: each.compact for n, each in layouts.items() if each.may_overlap and contract.may_overwrite(n)
+    }
+    return contract
 
 
 def backward_contract(

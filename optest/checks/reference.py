@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from optest.checks.evaluation import Evaluation, Point
 from optest.core import dtypes
 from optest.core.dtypes import Array, DType
 from optest.core.errors import ContractError
+from optest.core.fatal import describe, is_fatal, tolerated
 from optest.core.kernel import Arrays, Kernel, Sample, copies
 from optest.core.precision import FP32, FP64, arithmetic_of
 from optest.core.runner import Runner
@@ -41,7 +42,7 @@ def widest_run(reference: Kernel, beside: Runner, checked: tuple[str, ...] = ())
 
 def fill_caches(reference: Kernel, inputs: Arrays) -> None:
     """Call it as it is written, before it is recast: a table that it caches would stay in float64."""
-    with suppress(Exception), np.errstate(all="ignore"):
+    with tolerated(), np.errstate(all="ignore"):
         reference.forward(copies(inputs))
 
 
@@ -102,10 +103,9 @@ def blaming_the_reference() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, TypeError) and isinstance(error.__context__, ContractError):
+        if is_fatal(error) or (isinstance(error, TypeError) and isinstance(error.__context__, ContractError)):
             raise
-        first = next(iter(str(error).splitlines()), "")
-        raise ValueError(f"the reference raised {type(error).__name__}: {first}") from error
+        raise ValueError(f"the reference raised {describe(error)}") from error
 
 
 def require_alike(ours: Arrays, theirs: Arrays) -> None:

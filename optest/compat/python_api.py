@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ import numpy as np
 from optest.backends.adapter import Tensors, adapter_for
 from optest.backends.bridge import Bridge
 from optest.backends.detect import framework_of, is_native, signature_of
+from optest.backends.implementations import as_given
 from optest.compat.binding import Binding, MismatchError, bind
 from optest.compat.spellings import implied_by_name
 from optest.core.call import Call
 from optest.core.errors import name_list, unknown
+from optest.core.fatal import tolerated
 from optest.core.kernel import Kernel
 from optest.core.op import FRAMEWORKS, PYTHON_API, REQUIRED, Framework
 
@@ -43,11 +46,11 @@ def python_api_kernel(
         return _named(call, returns, binding.apply(api, call.arguments(tensors)))
 
     if framework == "numpy":
-        return Kernel(PYTHON_API, function, None)
+        return as_given(call, Kernel(PYTHON_API, function, None))
     # An input with an output named after it, like Mean and MeanOut, is state that the function updates.
     outputs = {slot.name for slot in call.op.outputs}
     state = frozenset(name for name in call.sample.inputs if f"{name}Out" in outputs)
-    bridge = Bridge(adapter_for(framework), function, "cpu", call.sample.seed, private=state)
+    bridge = replace(Bridge.of_call(call, framework, function, "cpu"), private=state)
     return bridge.kernel(PYTHON_API, in_place=call.op.in_place or _name(api).endswith("_"))
 
 
@@ -151,10 +154,9 @@ def _matters(call: Call, attr: str, value: Any, outputs: Sequence[str]) -> bool:
         return {name: (np.shape(named[name]), np.asarray(named[name]).tobytes()) for name in members}
 
     declared = run(call.attrs)
-    try:
+    with tolerated():
         return declared != run(call.attrs | {attr: default})
-    except Exception:  # the inputs do not even fit without the attr
-        return True
+    return True  # the inputs do not even fit without the attr
 
 
 def _name(api: Any) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeAlias
 
 from optest.core.errors import ContractError, unknown
 from optest.core.kernel import Arrays, Direction, Kernel, Sample
+from optest.core.memory import Layouts
 from optest.core.op import REQUIRED, Function, Op, Parameters
 
 # For each slot: its array's name, its arrays' names if it is a list, or None if it is absent.
@@ -25,6 +26,9 @@ class Call:
     sample: Sample
     # Inner names that the test gave to list-valued outputs. Others are named like Out[0].
     output_names: Mapping[str, tuple[str, ...]]
+    # The inputs as the test wrote them, and the layouts of those that are no plain arrays.
+    given: Mapping[str, Any] = field(default_factory=dict)
+    memory_layouts: Layouts = field(default_factory=dict)
 
     def arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Named inputs as forward's positional arguments."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from optest.core.dtypes import Array, DType, is_floating, with_precision
+from optest.core.fatal import describe
 from optest.core.memory import Layouts
 from optest.core.precision import Precision
 
@@ -23,6 +24,12 @@ Arithmetic: TypeAlias = Literal["wide", "narrow", "hardware"]
 
 def copies(arrays: Arrays) -> Arrays:
     return {name: array.copy() for name, array in arrays.items()}
+
+
+def refused_layouts(direction: Direction, layouts: Layouts, error: Exception) -> str:
+    """The weakness of a kernel that runs only on plain arrays, where the user gave others."""
+    given = f"the memory layout of {', '.join(layouts)} as given ({describe(error)})"
+    return f"{direction} refused {given}, so it was checked on contiguous copies"
 
 
 def grad_name(name: str) -> str:
@@ -64,6 +71,7 @@ class Kernel:
     # How the calls so far were not those that the user would make. It is asked at the end of a check.
     weaknesses: Callable[[], Sequence[str]] = tuple
     # Of the inputs that the user did not give as plain arrays. A ``Runner`` lays them out so for each call.
+    # It is emptied if the kernel refuses them, which holds for the kernel's variants too.
     layouts: Layouts = field(default_factory=dict, hash=False)
 
     def differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Kernel:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
+from types import EllipsisType
 from typing import TypeAlias
 
 import numpy as np
@@ -15,6 +18,8 @@ from optest.core.dtypes import Array, DType
 NUMPY_ALIGNMENT, ALIGNMENT = 16, 64
 # Outside the contract's calls, gaps are closed up if they hold this many elements, and times the array's.
 WIDE_GAPS, WIDE_GAPS_RATIO = 2**16, 8
+# Elements that are transposed at a time, so that both sides stay in cache; and rows that fill a cache line.
+BAND, FEWEST_ROWS = 2**15, 16
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class MemoryLayout:
 
     @cached_property
     def size(self) -> int:
-        return int(np.prod(self.shape, dtype=np.int64))
+        return prod(self.shape)
 
     @cached_property
     def span(self) -> int:
@@ -92,16 +97,15 @@ class MemoryLayout:
         """For a framework that has no negative strides."""
         return MemoryLayout(self.shape, tuple(map(abs, self.strides)), self.offset)
 
-    def holding(self, values: Array) -> MemoryLayout:
+    def fitting(self, values: Array) -> MemoryLayout:
         """Itself, unless elements that share memory would have to differ."""
         if not self.may_overlap:
             return self
-        trial = Block.of(self, values.dtype).array()
-        trial[...] = values
+        trial = Block.of(self, values.dtype).holding(values)
         return self if trial.tobytes() == values.tobytes() else self.compact
 
 
-Layouts: TypeAlias = Mapping[str, MemoryLayout]
+Layouts: TypeAlias = dict[str, MemoryLayout]
 
 
 class Block(np.ndarray[tuple[int], np.dtype[np.uint8]]):
@@ -131,8 +135,18 @@ class Block(np.ndarray[tuple[int], np.dtype[np.uint8]]):
         """All of it, flat."""
         return np.ndarray((self.length,), self.element, self, self.padding)
 
+    def raw(self) -> Array:
+        return self.memory().view(np.uint8)
+
     def array(self) -> Array:
         return self.elements(self, self.element, self.padding)
+
+    def holding(self, values: Array) -> Array:
+        """Its array, filled."""
+        array = self.array()
+        for rows in [...] if array.strides == values.strides else bands(values):
+            array[rows] = values[rows]
+        return array
 
     def elements(self, buffer: Array, dtype: DType, start: int = 0) -> Array:
         """The array's places in ``buffer``, which stands for the memory from byte ``start`` on."""
@@ -156,14 +170,34 @@ def block_of(array: Array) -> Block | None:
     return base if isinstance(base, Block) else None
 
 
-def laid_out(values: Array, layout: MemoryLayout) -> Array:
+def laid_out(values: Array, layout: MemoryLayout, *, is_trial: bool = False) -> Array:
     """A copy in ``layout``, or as near to that as holds the values. Zeros are valid values and indices."""
-    block = Block.of(layout.holding(values), values.dtype)
+    block = Block.of(layout.fitting(values), values.dtype)
     if block.length != values.size:
         block.fill(0)
-    array = block.array()
-    array[...] = values
-    return array
+    block.is_trial = is_trial
+    return block.holding(values)
+
+
+@contextmanager
+def stand_in(array: Array) -> Iterator[Array]:
+    """A copy that may be overwritten. What is written round its elements shows round the array's."""
+    block = block_of(array)
+    if block is None:
+        yield array.copy(order="K")
+        return
+    twin, values = Block.of(block.layout, block.element, block.margin, block.length or 1), array.copy()
+    twin.is_trial, twin.raw()[...] = block.is_trial, block.raw()
+    yield twin.array()
+    block.raw()[...] = twin.raw()
+    block.holding(values)
+
+
+def bands(array: Array) -> list[slice | EllipsisType]:
+    if array.size <= BAND:
+        return [...]
+    rows = max(BAND * len(array) // array.size, FEWEST_ROWS)
+    return [slice(start, start + rows) for start in range(0, len(array), rows)]
 
 
 def arranged(arrays: dict[str, Array], layouts: Layouts) -> dict[str, Array]:

@@ -8,11 +8,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from optest.backends import device_of, trees
-from optest.backends.detect import adapter_of_tensor
+from optest.backends.detect import adapter_of_tensor, layouts_of
 from optest.core import dtypes
 from optest.core.call import Call
 from optest.core.dtypes import Array, DType
 from optest.core.errors import unknown
+from optest.core.fatal import is_fatal
 from optest.core.kernel import Arrays, Sample
 from optest.core.op import Framework, Op, Slot
 from optest.core.precision import precision_of
@@ -33,6 +34,7 @@ def bind(
 ) -> Call:
     given = _by_slot(op, inputs, op.inputs, "input")
     arrays: Arrays = {}
+    written: dict[str, Any] = {}
     layout: list[str | tuple[str, ...] | None] = []
     exact, untyped, from_bits = set(), set(), set()
     for slot in op.inputs:
@@ -52,7 +54,7 @@ def bind(
         for name, member in members or [(slot.name, value)]:
             if name in arrays:
                 raise ValueError(f"two inputs of op {op.name!r} are named {name!r}")
-            declared = as_array(member, f"input {name!r}")
+            declared, written[name] = as_array(member, f"input {name!r}"), member
             arrays[name] = decode(slot.name, declared)
             if arrays[name].dtype != declared.dtype:
                 from_bits.add(name)
@@ -67,7 +69,10 @@ def bind(
     originals = {name: array for name, array in arrays.items() if name in cast or name in from_bits}
     arrays.update(cast)
     sample = Sample(op.name, arrays, _infer(arrays, exact), seed, frozenset(exact), originals)
-    return Call(op, op.bind_attrs(attrs or {}), tuple(layout), sample, _inner_names(op, outputs))
+    inner_names = _inner_names(op, outputs)
+    return Call(
+        op, op.bind_attrs(attrs or {}), tuple(layout), sample, inner_names, written, layouts_of(written)
+    )
 
 
 def as_array(value: Any, what: str) -> Array:
@@ -76,6 +81,8 @@ def as_array(value: Any, what: str) -> Array:
         adapter = adapter_of_tensor(value)
         array = np.asarray(adapter.to_numpy(value) if adapter else value)
     except (ValueError, TypeError, RuntimeError) as error:
+        if is_fatal(error):
+            raise
         raise TypeError(f"{what} is not an array, a number or a regular list of numbers: {error}") from None
     native = dtypes.native(array.dtype)
     if native not in dtypes.KNOWN:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Literal, TypeAlias
 
 from optest.backends import device_of, implementation_kernel, unavailable
+from optest.backends.implementations import as_given
 from optest.composite import rule_kernel
 from optest.core.call import Call
 from optest.core.dtypes import DType
@@ -33,7 +34,7 @@ class Selection:
 
 def own_kernel(call: Call) -> Kernel:
     op = call.op
-    return call.kernel(
+    kernel = call.kernel(
         OWN_KERNEL,
         op.forward,
         op.backward_kernel,
@@ -41,6 +42,7 @@ def own_kernel(call: Call) -> Kernel:
         contiguous=op.contiguous,
         in_place=op.in_place,
     )
+    return as_given(call, kernel)
 
 
 def with_kernels(plan: Plan, call: Call, selection: Selection) -> Plan:

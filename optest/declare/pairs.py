@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
@@ -20,6 +19,7 @@ from optest.checks.reference import blaming_the_reference, fill_caches
 from optest.core.call import Call
 from optest.core.dtypes import FLOAT64, DType, as_dtype, doubled, is_floating
 from optest.core.errors import ContractError
+from optest.core.fatal import is_fatal, tolerated
 from optest.core.kernel import Arrays, InPlace, Kernel, Sample
 from optest.core.op import Function, Op
 from optest.core.precision import arithmetic_of
@@ -36,19 +36,25 @@ def bind_pair(
     wanted: Sequence[str] | None,
     seed: int,
     in_place: InPlace,
+    *,
+    dense: bool = False,
 ) -> tuple[Bound, Kernel, tuple[str, ...]]:
     """``wanted`` are the inputs to differentiate, or None for the default. It also gives any weaknesses."""
     framework = adapter.name if adapter else "numpy"
     if is_native(reference) and adapter and (home := home_of(reference)) not in (None, framework):
         raise TypeError(f"reference: {other_framework(home, framework)}")
-    call = FrameworkCall(arguments, adapter, seed, reference) if adapter else None
-    bound = call.bound(wanted) if call else bind_numpy(arguments, backward, wanted)
+    call = FrameworkCall(arguments, adapter, seed, wanted, reference, dense=dense) if adapter else None
+    bound = call.bound() if call else bind_numpy(arguments, backward, wanted, dense=dense)
     if isinstance(reference, Op):
         names = call.paths if call else {name: name for name in bound.inputs}
         theirs = _of_op(reference, arguments, names, bound.inputs)
+        if call:  # the op's numbers are attrs, which have no gradient
+            bound = replace(bound, left_out=tuple)
         return bound, theirs, tuple(_unchecked_state(call, bound, set(), in_place))
     theirs = (
-        call.reference(reference, bound) if call else numpy_kernel("reference", arguments, reference, None)
+        call.reference(reference, bound)
+        if call
+        else numpy_kernel("reference", arguments, reference, None, bound.inputs)
     )
     changed = _updated(theirs, bound.inputs, reference, framework)
     named = in_place if isinstance(in_place, frozenset) else frozenset()
@@ -99,12 +105,14 @@ def _updated(kernel: Kernel, inputs: Arrays, reference: Function, framework: str
         if kernel.recast:  # so that it does not update a cast copy
             fill_caches(kernel, inputs)
             wide = {name: doubled(a) if is_floating(a.dtype) else a for name, a in inputs.items()}
-            with suppress(Exception):
+            with tolerated():
                 return updated_by(kernel.recast("wide", arithmetic_of(inputs).dtype), wide)
         return updated_by(kernel, inputs)
     except ContractError:
         return set()
     except Exception as error:  # the check will try other dtypes, and report it if none runs
+        if is_fatal(error):
+            raise
         if (home := framework_of(reference, guess=False)) not in (None, "numpy", framework):
             raise TypeError(f"reference: {other_framework(home, framework)}") from error
         return set()
@@ -122,6 +130,8 @@ def _of_op(op: Op, arguments: Arguments, names: Mapping[str, str], inputs: Array
             raise TypeError(f"the reference, op {op.name!r}, takes an array for {slot.name}, not {value!r}")
         else:
             layout.append(names[path] if path in names else tuple(map(str, members)))
+    for path in (path for path, value in given[len(slots) :] if path in inputs and np.isscalar(value)):
+        raise TypeError(f"the reference, op {op.name!r}, takes {path} as an attr, which has no gradient")
     extra = [value for _, value in given[len(slots) :]]
     if len(extra) > len(op.parameters.attrs):
         raise TypeError(f"the reference, op {op.name!r}, does not take {len(given)} arguments")

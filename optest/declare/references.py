@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from optest.backends.adapter import adapter_for
+import numpy as np
+
+from optest.backends.attributes import in_classes
 from optest.backends.bridge import Bridge
 from optest.backends.detect import framework_of
 from optest.checks.reference import fill_caches
@@ -25,20 +27,21 @@ def declared_reference(call: Call, function: Function, inputs_from: tuple[Framew
     """
     if isinstance(function, Op) and function.backward_kernel:
         return call.kernel("reference", function.forward, function.backward_kernel)
-    on_arrays = Kernel("reference", call.reference(function), None)
+    arrays = {name: array for name, array in call.given.items() if isinstance(array, np.ndarray)}
+    on_arrays = in_classes(Kernel("reference", call.reference(function), None), arrays)
     framework, device = inputs_from or (framework_of(function), "cpu")
     if framework is None or framework == "numpy":
         return on_arrays
     if not inputs_from and _runs(on_arrays, call.sample):
         return on_arrays
     floating = tuple(name for name, array in call.sample.inputs.items() if is_floating(array.dtype))
-    bridge = Bridge(adapter_for(framework), call.reference(function), device, call.sample.seed)
+    bridge = Bridge.of_call(call, framework, call.reference(function), device)
     fill_caches(bridge.kernel("reference"), call.sample.inputs)
     # A NumPy function may take a tensor as an array, but not one that wants a gradient.
-    tracked = replace(bridge, wrt=floating).kernel("reference")
+    tracked = replace(bridge, wrt=floating, layouts={}).kernel("reference")
     if inputs_from and not _runs(tracked, call.sample) and _runs(on_arrays, call.sample):
         return on_arrays
-    return bridge.kernel("reference", contiguous=True)
+    return bridge.as_reference()
 
 
 def _runs(kernel: Kernel, sample: Sample) -> bool:

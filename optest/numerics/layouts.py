@@ -1,31 +1,29 @@
-"""The same values in another memory layout, copied and compared in cache-sized bands."""
+"""The same values in another memory layout, and their comparison in cache-sized bands."""
 
 from __future__ import annotations
-
-from types import EllipsisType
 
 import numpy as np
 
 from optest.core.dtypes import COMPLEX128, Array
+from optest.core.memory import BAND, MemoryLayout, bands, laid_out
 
-# Elements that are transposed at a time, so that both sides stay in cache; and rows that fill a cache line.
-BAND, FEWEST_ROWS = 2**15, 16
+
+def other_layout(own: MemoryLayout) -> MemoryLayout:
+    """Transposed and with gaps, so that a kernel that ignores strides reads wrong values, within bounds.
+
+    Where the array's own layout has strides to ignore, it is the plain one.
+    """
+    shape = own.shape
+    if not (shape and own.size and own.is_contiguous):
+        return MemoryLayout.dense(shape)
+    if own.size == max(shape):  # a single row has no gap to offer
+        return MemoryLayout(shape, MemoryLayout.dense((*shape[::-1], 2)).strides[-2::-1])
+    return MemoryLayout(shape, MemoryLayout.dense((*shape[:0:-1], shape[0] + 1)).strides[::-1])
 
 
 def strided(array: Array) -> Array:
-    """A transposed, gapped copy. A kernel that ignores its strides reads wrong values, within bounds."""
-    if not array.ndim or not array.size:
-        return array.copy()
-    shape = array.shape[::-1]
-    # Zeros in the gaps are valid values and valid indices.
-    length = 2 * shape[-1] if array.ndim == 1 else shape[-1] + 1
-    buffer = np.zeros((*shape[:-1], length), array.dtype)
-    view = (buffer[::2] if array.ndim == 1 else buffer[..., :-1]).T
-    if array.ndim > 1 and array.size == max(array.shape):  # a single row has no gap to offer
-        view = np.zeros((*shape, 2), array.dtype)[..., 0].T
-    for rows in _bands(array):
-        view[rows] = array[rows]
-    return view
+    """A copy in the layout that a plain array is tried in."""
+    return laid_out(array, other_layout(MemoryLayout.dense(array.shape)), is_trial=True)
 
 
 def same_bits(a: Array, b: Array) -> bool:
@@ -37,16 +35,9 @@ def same_bits(a: Array, b: Array) -> bool:
     bits = f"u{a.dtype.itemsize}"
     if a.size <= BAND or a.strides == b.strides:
         return bool((a.view(bits) == b.view(bits)).all())
-    return all((a[rows].view(bits) == b[rows].view(bits)).all() for rows in _bands(a))
+    return all((a[rows].view(bits) == b[rows].view(bits)).all() for rows in bands(a))
 
 
 def within(a: Array, b: Array, limit: float) -> bool:
     """Whether no two elements differ by more than ``limit``, or are NaN."""
-    return all(np.abs(a[rows] - b[rows]).max(initial=0) <= limit for rows in _bands(a))
-
-
-def _bands(array: Array) -> list[slice | EllipsisType]:
-    if array.size <= BAND:
-        return [...]
-    rows = max(BAND * len(array) // array.size, FEWEST_ROWS)
-    return [slice(start, start + rows) for start in range(0, len(array), rows)]
+    return all(np.abs(a[rows] - b[rows]).max(initial=0) <= limit for rows in bands(a))

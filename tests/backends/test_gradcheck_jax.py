@@ -59,7 +59,7 @@ class TestJax(Strict):
 
         def fn(layer, x, key, axis):
             kept = jax.random.bernoulli(key, 0.5, x.shape)
-            return {"y": jnp.where(kept, x * layer.w, 0).sum(axis), "top": x.argmax()}
+            return {"y": jnp.where(kept, x * layer.w, 0).sum(axis), "top": (x > 0).sum()}
 
         args = Layer(array(9), "first"), array(7, 9, seed=1), jax.random.key(0), 1
         result = gradcheck(jax.jit(fn, static_argnums=3), args)

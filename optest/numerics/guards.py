@@ -1,0 +1,109 @@
+"""Arrays between guards, which show a kernel's reads and writes out of bounds."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Literal, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from optest.core.dtypes import Array, DType, is_floating
+from optest.core.memory import Block, Layouts, MemoryLayout, block_of
+
+# What the guards and the gaps hold. A result that differs between the two has read them.
+Poison: TypeAlias = Literal["nan", "large"]
+
+# In elements. Guards are whole tiles, which keeps any allocator's alignment, and as long as their array up to
+# the second number: more than a kernel's last block overruns.
+TILE, LONGEST_GUARD = 1024, 2**16
+# It wins any maximum, which may skip a NaN, and its square is finite in float32.
+LARGE = 1e15
+
+
+class _Guarded(Block):
+    tile: Array  # the bits that the memory is filled with
+
+    def tiles(self) -> Array:
+        return self.memory().view(self.tile.dtype).reshape(-1, self.tile.size)
+
+    def exposed(self) -> list[slice]:
+        """The tiles that may hold something besides the array's elements."""
+        layout = self.layout
+        if layout.span != layout.size or layout.may_overlap or layout.size < LONGEST_GUARD:
+            return [slice(None)]
+        return [slice(self.lowest // TILE + 1), slice((self.lowest + layout.span) // TILE, None)]
+
+
+def guarded(values: Array, layout: MemoryLayout | None, poison: Poison, *, is_trial: bool = False) -> Array:
+    """A copy in ``layout``, with poison before it, after it and in its gaps."""
+    if layout is None or layout.shape != values.shape:
+        layout = MemoryLayout.dense(values.shape)
+    layout = layout.fitting(values)
+    # A kernel that ignores these strides runs on for the whole of the array's size.
+    reach = layout.size if layout.first or layout.may_overlap else min(layout.size, LONGEST_GUARD)
+    block = _Guarded.of(layout, values.dtype, TILE * (1 + reach // TILE), TILE)
+    assert isinstance(block, _Guarded)
+    block.is_trial, block.tile = is_trial, _tile(values, poison, (block.lowest + layout.span) % 2)
+    for rows in block.exposed():
+        block.tiles()[rows] = block.tile
+    return block.holding(values)
+
+
+def all_guarded(arrays: dict[str, Array], layouts: Layouts, poison: Poison = "nan") -> dict[str, Array]:
+    return {name: guarded(array, layouts.get(name), poison) for name, array in arrays.items()}
+
+
+def are_alike(a: Array, b: Array) -> bool:
+    """Whether both were ``guarded`` in one layout, by the same poison."""
+    ours, theirs = block_of(a), block_of(b)
+    if not (isinstance(ours, _Guarded) and isinstance(theirs, _Guarded)):
+        return False
+    return ours.layout == theirs.layout and np.array_equal(ours.tile, theirs.tile)
+
+
+def breach(array: Array) -> tuple[str, str] | None:
+    """Where a ``guarded`` array's poison was overwritten, and how much of it, in words."""
+    block = block_of(array)
+    assert isinstance(block, _Guarded)
+    tiles = block.tiles()
+    changed: Array = np.zeros(tiles.shape, bool)
+    for rows in block.exposed():
+        np.not_equal(tiles[rows], block.tile, out=changed[rows])
+    if block.tile.size != TILE:  # a complex element has two parts
+        changed = changed[:, ::2] | changed[:, 1::2]
+    changed = changed.reshape(-1)
+    block.elements(changed, changed.dtype)[...] = False
+    if not changed.any():
+        return None
+    places, span = np.flatnonzero(changed) - block.lowest, block.layout.span
+    count = f"{places.size:,} element{'s' * (places.size > 1)}"
+    if places[-1] >= span:
+        return "past the end of", f"{count}, up to {places[-1] - span + 1:,} past the last"
+    if places[0] < 0:
+        return "before the start of", f"{count}, up to {-places[0]:,} before the first"
+    return "into the gaps of", f"{count} between those of a strided array"
+
+
+def _tile(values: Array, poison: Poison, parity: int) -> Array:
+    if is_floating(values.dtype):
+        return _floating_tile(values.dtype, poison, parity)
+    # Integers may be indices, so they get values that the array has, or zero.
+    low, high = (values.min(), values.max()) if values.size else (0, 0)
+    value = low if poison == "nan" else high if high != low else values.dtype.kind == "b" and not low
+    return np.full(TILE, value, values.dtype).view(f"u{values.itemsize}")
+
+
+@cache
+def _floating_tile(dtype: DType, poison: Poison, parity: int) -> Array:
+    """Large values alternate in sign, and the one just past the end is positive."""
+    info = ml_dtypes.finfo(dtype)
+    real, parts = info.dtype, dtype.itemsize // info.dtype.itemsize
+    bits = f"u{real.itemsize}"
+    if poison == "large":
+        signs = np.repeat(1 - 2 * ((np.arange(TILE) + parity) % 2), parts)
+        return np.asarray(signs * min(LARGE, float(info.max) / 4)).astype(real).view(bits)
+    # A signalling NaN: adding to it makes it a quiet one, so an accumulation out of bounds shows too.
+    signalling = np.full(TILE * parts, np.inf).astype(real).view(bits)
+    signalling |= 1
+    return signalling

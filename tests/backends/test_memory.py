@@ -1,0 +1,205 @@
+"""Layouts and guards, for NumPy kernels through all three doors."""
+
+import ml_dtypes
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.lib.stride_tricks import as_strided
+from parameterized import parameterized
+
+from optest import compare, gradcheck
+from optest.core.memory import MemoryLayout, block_of
+from optest.numerics.guards import breach, guarded
+from tests.backends.helpers import uniform
+from tests.support.cases import Case
+from tests.support.properties import seeded_examples
+
+DOORS = ["gradcheck", "compare", "OpTest"]
+DTYPES = ["float64", "float32", "float16", ml_dtypes.bfloat16, "complex64", "complex128", "int32", "uint8"]
+
+
+def beyond(array, count):
+    """The element ``count`` places after the last of a contiguous array, or if negative, before its first."""
+    flat = array.reshape(-1)
+    step = array.itemsize * count
+    return as_strided(flat[-1:] if count > 0 else flat[:1], (2,), (step,))[1:]
+
+
+def square(x):
+    return x * x
+
+
+def square_grad(dout, out, x):
+    return 2 * x * dout
+
+
+@st.composite
+def views(draw, dtypes=("float64",)):
+    """Sliced, reversed, transposed and perhaps expanded."""
+    shape = draw(st.lists(st.integers(1, 4), min_size=1, max_size=4))
+    steps = [draw(st.sampled_from([1, 1, 2, -1, 3])) for _ in shape]
+    base = uniform(*(1 + n * abs(step) for n, step in zip(shape, steps, strict=True)), low=1, high=9)
+    view = base.astype(draw(st.sampled_from(dtypes)))[tuple(slice(None, None, step) for step in steps)]
+    start = draw(st.integers(0, 1))
+    view = view[(slice(start, None), *(slice(n) for n in shape[1:]))][: shape[0]]
+    view = view.transpose(draw(st.permutations(range(view.ndim))))
+    return np.broadcast_to(view, (2, *view.shape)) if draw(st.booleans()) else view
+
+
+def steps_of(array):
+    return [stride // array.itemsize for stride, n in zip(array.strides, array.shape, strict=True) if n > 1]
+
+
+class Doors(Case):
+    def check(self, door, forward, backward, x, **traits):
+        if door == "gradcheck":
+            return gradcheck(forward, x, backward=backward, **traits)
+        if door == "compare":
+            return compare(forward, square, x, backward=backward, **traits)
+        self.use(forward, backward, **traits)
+        self.inputs = {"X": x}
+        return self.check_grad("X", "Out")
+
+
+class TestProperties(Doors):
+    @seeded_examples(60)
+    @given(views(), st.sampled_from(DOORS))
+    def test_the_first_call_has_the_layout_and_a_fault_in_it_fails(self, x, door):
+        seen, before = [], x.copy()
+
+        def forward(a):
+            seen.append(steps_of(a))
+            return a * a
+
+        self.assertEqual(self.check(door, forward, square_grad, x).status, "passed")
+        self.assertEqual(seen[0], steps_of(x))
+        np.testing.assert_array_equal(x, before)
+        with self.fails():
+            self.check(door, square, lambda d, o, a: (3 if steps_of(a) == steps_of(x) else 2) * a * d, x)
+
+    @seeded_examples(200)
+    @given(views(DTYPES), st.sampled_from(["nan", "large"]), st.data())
+    def test_a_write_is_a_breach_unless_it_is_to_an_element(self, values, poison, data):
+        array = guarded(values, MemoryLayout.of(values), poison)
+        np.testing.assert_array_equal(array, values)
+        self.assertIsNone(breach(array))
+        block = block_of(array)
+        near = st.integers(block.lowest - 3, block.lowest + block.layout.span + 3)
+        place = data.draw(near | st.integers(0, block.length - 1))
+        block.memory()[place] = 100
+        is_element = not np.array_equal(array, values)
+        self.assertEqual(breach(array) is None, is_element)
+
+
+class TestGuards(Doors):
+    @parameterized.expand([(door, count) for door in DOORS for count in (1, 500, -1)])
+    def test_write(self, door, count):
+        def forward(x):
+            if x.flags.c_contiguous:
+                beyond(x, count)[:] = 0
+            return x * x
+
+        where = "past the end of" if count > 0 else "before the start of"
+        with self.fails(f"forward writes out of bounds, {where} its argument [xX]"):
+            self.check(door, forward, square_grad, uniform(4, 5))
+
+    @parameterized.expand([(0, r"dout \(out\)"), (1, r"out \(out\)"), (2, "x")])
+    def test_backward_adds_to_memory(self, position, name):
+        def backward(*args):
+            beyond(args[position], 1)[:] += 1
+            return square_grad(*args)
+
+        with self.fails(f"backward writes out of bounds, past the end of its argument {name}"):
+            gradcheck(square, uniform(4, 5), backward=backward)
+
+    @parameterized.expand(DOORS)
+    def test_work_in_place_has_bounds_too(self, door):
+        def forward(x):
+            beyond(x, 1)[:] = 0
+            return x * x
+
+        with self.fails("writes out of bounds"):
+            self.check(door, forward, square_grad, uniform(4, 5), in_place=True, contiguous=True)
+
+    def test_write_into_gaps(self):
+        def forward(x):
+            as_strided(x, (2,), (x.itemsize,))[1] = 0
+            return x * x
+
+        with self.fails("into the gaps of its argument x"):
+            gradcheck(forward, uniform(20)[::2], backward=square_grad)
+
+    @parameterized.expand(
+        [
+            ("times_zero", lambda x: x * x + 0 * beyond(x, 1)),
+            ("before", lambda x: x * x + 0 * beyond(x, -1)),
+            ("maximum_that_skips_nan", lambda x: np.fmax(x * x, beyond(x, 1))),
+        ]
+    )
+    def test_read(self, _, kernel):
+        forward = lambda x: kernel(x) if x.flags.c_contiguous else x * x
+        for door in DOORS:
+            with self.subTest(door), self.fails("forward reads out of bounds of [xX]"):
+                self.check(door, forward, square_grad, uniform(4, 5))
+
+    def test_read_names_the_argument(self):
+        forward = lambda x, w: x * w + 0 * beyond(w, 1)
+        args, backward = (uniform(6), uniform(6, seed=1)), lambda d, o, x, w: (d * w, d * x)
+        with self.fails("reads out of bounds of w\n"):
+            gradcheck(forward, args, backward=backward, contiguous=True)
+
+    def test_a_masked_read_is_right(self):
+        forward = lambda x: x * x + np.where(False, beyond(x, 1), 0)
+        result = gradcheck(forward, uniform(4, 5), backward=square_grad, contiguous=True)
+        self.assertEqual(result.status, "passed")
+
+
+class TestAsGiven(Doors):
+    @parameterized.expand(DOORS)
+    def test_a_refused_layout_warns(self, door):
+        def forward(x):
+            if not x.flags.c_contiguous:
+                raise ValueError("must be contiguous")
+            return x * x
+
+        x = uniform(4, 5).T
+        with self.weak("refused the memory layout of [xX] as given .ValueError: must be contiguous"):
+            self.check(door, forward, square_grad, x)
+        self.assertEqual(self.check(door, forward, square_grad, x, contiguous=True).status, "passed")
+
+    def test_a_kernel_that_ignores_the_given_strides(self):
+        flat = lambda a: as_strided(a, (a.size,), (a.itemsize,)).reshape(a.shape) ** 2
+        for x in (uniform(4, 5).T, uniform(4, 6)[:, :5], np.broadcast_to(uniform(5), (4, 5))):
+            with self.subTest(x.strides), self.fails("Honour the strides"):
+                gradcheck(flat, x, backward=square_grad)
+
+    @parameterized.expand(DOORS)
+    def test_subclass_and_attributes(self, door):
+        class Tagged(np.ndarray):
+            pass
+
+        x = uniform(4, 5).view(Tagged)
+        x.factor = 2
+        backward = lambda dout, out, a: getattr(a, "factor", 2) * np.asarray(a) * dout
+        self.assertEqual(self.check(door, square, backward, x).status, "passed")
+        x.factor = 3
+        with self.fails():
+            self.check(door, square, backward, x)
+
+    def test_masked_array(self):
+        x = np.ma.masked_greater(uniform(4, 5), 1)
+        backward = lambda dout, out, a: dout * ~a.mask
+        self.assertEqual(gradcheck(lambda a: a.sum(), x, backward=backward).status, "passed")
+        with self.fails():
+            gradcheck(lambda a: a.sum(), x, backward=lambda dout, out, a: dout * np.ones(a.shape))
+
+    def test_what_cannot_be_kept_warns(self):
+        with self.weak("x is byte-swapped"):
+            gradcheck(square, uniform(4, 5).astype(np.dtype("f8").newbyteorder()), backward=square_grad)
+        record = np.ones(9, [("flag", "u1"), ("value", "f8")])
+        with self.weak("x is not aligned"):
+            gradcheck(square, record["value"], backward=square_grad)
+
+    def test_ops_take_any_layout(self):
+        self.op_type, self.inputs = "softmax", {"X": uniform(5, 4).T[::-1]}
+        self.assertEqual(self.check_grad("X", "Out").status, "passed")
