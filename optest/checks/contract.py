@@ -140,7 +140,7 @@ class Contract:
         for (group, ours), theirs in zip(self._grouped(), handed, strict=True):
             for name, array in ours.items():
                 if found := breach(theirs[name]):
-                    raise Failed(self._written_outside(group, name, theirs[name], *found))
+                    self._breached(self._written_outside(group, name, theirs[name], *found))
                 if watched and not (self.may_overwrite(group or name) or same_bits(array, theirs[name])):
                     raise Failed(self._overwritten(group, name, array, theirs[name]))
         return result
@@ -179,7 +179,7 @@ class Contract:
             raise Failed(replace(changed, notes=(_UNSTEADY[self.direction],)))
         what = " and ".join(_argument(group, name) for group, name in read) or "an argument"
         layouts = [layout for group, name in read if (layout := self._layouts(group).get(name))]
-        raise Failed(
+        self._breached(
             replace(
                 changed,
                 summary=f"{self.direction} reads out of bounds of {what}",
@@ -187,6 +187,10 @@ class Contract:
                 notes=(_IN_BOUNDS if all(layout.is_contiguous for layout in layouts) else _HONOUR_STRIDES,),
             )
         )
+
+    def _breached(self, failure: Failure) -> NoReturn:
+        self.runner.kernel.breaches.append(failure.summary)
+        raise Failed(failure)
 
     def _written_outside(self, group: str, name: str, array: Array, where: str, extent: str) -> Failure:
         summary = f"{self.direction} writes out of bounds, {where} its argument {_argument(group, name)}"

@@ -73,6 +73,8 @@ class Kernel:
     # Of the inputs that the user did not give as plain arrays. A ``Runner`` lays them out so for each call.
     # It is emptied if the kernel refuses them, which holds for the kernel's variants too.
     layouts: Layouts = field(default_factory=dict, hash=False)
+    # How it went out of bounds. It is not called after that, as only the contract's calls have guards.
+    breaches: list[str] = field(default_factory=list, hash=False)
 
     def differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
         """``second_order``, with all that the user has declared of this kernel."""

@@ -140,6 +140,8 @@ class Runner:
 
     def call(self, direction: Direction, occasion: str, function: Callable[..., T], *arguments: Arrays) -> T:
         """One call of the kernel's ``function``, whose result is not vetted."""
+        if self.kernel.breaches:
+            raise ContractError(self.kernel.breaches[0])
         if self.budget.spent >= self.budget.limit or self.calls >= self.max_calls:
             raise OutOfCalls
         if self.budget.spent:

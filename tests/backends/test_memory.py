@@ -8,7 +8,12 @@ from numpy.lib.stride_tricks import as_strided
 from parameterized import parameterized
 
 from optest import compare, gradcheck
+from optest.checks.contract import forward_contract
+from optest.core.errors import ContractError
+from optest.core.kernel import Kernel, Sample
 from optest.core.memory import MemoryLayout, block_of
+from optest.core.result import Failed
+from optest.core.runner import Runner
 from optest.numerics.guards import breach, guarded
 from tests.backends.helpers import uniform
 from tests.support.cases import Case
@@ -120,6 +125,18 @@ class TestGuards(Doors):
 
         with self.fails("writes out of bounds"):
             self.check(door, forward, square_grad, uniform(4, 5), in_place=True, contiguous=True)
+
+    def test_it_is_not_called_again(self):
+        def forward(x):
+            beyond(x, 1)[:] = 0
+            return x * x
+
+        kernel = Kernel("numpy", lambda inputs: {"out": forward(inputs["x"])}, None)
+        sample = Sample("square", {"x": uniform(4)}, np.dtype("f8"), 0)
+        with self.assertRaises(Failed):
+            forward_contract(Runner(kernel, sample)).first_call()
+        with self.assertRaisesRegex(ContractError, "writes out of bounds"):
+            Runner(kernel, sample).outputs(sample.inputs)
 
     def test_write_into_gaps(self):
         def forward(x):
