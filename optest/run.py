@@ -7,7 +7,9 @@ from dataclasses import replace
 from itertools import combinations
 
 from optest.backends.adapter import tidied
+from optest.checks.adjustment import Wrap
 from optest.checks.against_reference import check_against
+from optest.checks.assumptions import adjusted
 from optest.checks.comparison import compare_gradients
 from optest.checks.edges import check_edges
 from optest.checks.gradient import check_gradient
@@ -37,8 +39,7 @@ def run(plan: Plan) -> Result:
 
 def _checked(plan: Plan) -> tuple[Plan, list[Result]]:
     if isinstance(plan.options, CompareOptions):
-        assert plan.reference
-        return plan, [check_against(plan.sample, plan.kernels[0], plan.reference, plan.options)]
+        return plan, [_adjusted(plan, plan.kernels[0], None)]
     plan = _for_outputs(plan) if plan.check == "output" else _for_gradients(plan)
     return plan, list(_pairs(plan) if plan.check == "comparison" else _each_kernel(plan))
 
@@ -89,14 +90,34 @@ def _each_kernel(plan: Plan) -> Iterator[Result]:
         own = plan.kernels[0] if plan.check == "output" else None
     for kernel in plan.kernels:
         is_own = own is not None and kernel.name == own.name
-        yield (result := _check(plan, kernel, None if is_own else own))
+        yield (result := _adjusted(plan, kernel, None if is_own else own))
         if own and is_own and result.failure:  # what is wrong is no measure of the others
             own = replace(own, backward=None) if plan.check == "gradient" else None
+
+
+def _adjusted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
+    options, reference = plan.options, plan.reference
+    # Each variation of an edge check comes here by itself. max_calls leaves no room for a second check.
+    if plan.check == "edges" or getattr(options, "max_calls", None):
+        return _check(plan, kernel, standard)
+
+    def check(wrap: Wrap) -> Result:
+        wrapped = replace(plan, reference=reference and wrap(reference))
+        return _check(wrapped, wrap(kernel), standard and wrap(standard))
+
+    gradient = options.gradient if isinstance(options, CompareOptions) else options
+    checked = gradient.checked if isinstance(gradient, GradOptions) else ()
+    # Outputs can be left out only where the other side has them by the same names, and can be called.
+    may_mask = not (getattr(options, "expected", None) or (reference and reference.by_position))
+    return adjusted(check, plan.sample, kernel, checked, may_mask=may_mask)
 
 
 def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     """``standard`` defines the function that ``kernel`` must implement."""
     sample, options = plan.sample, plan.options
+    if isinstance(options, CompareOptions):
+        assert plan.reference
+        return check_against(sample, kernel, plan.reference, options)
     if standard and standard.name == OWN_KERNEL:
         standard = replace(standard, name="the op's own kernel")
     if isinstance(options, OutputOptions):
@@ -107,7 +128,7 @@ def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
 
         def check_at(kernel: Kernel, varied: Sample, options: OutputOptions | GradOptions) -> Result:
             at = replace(plan, check="gradient", sample=varied, kernels=(kernel,), options=options)
-            return _check(at, kernel, standard)
+            return _adjusted(at, kernel, standard)
 
         definitions = list(filter(None, (plan.own or kernel, plan.reference)))
         return check_edges(sample, kernel, options, check_at, definitions)

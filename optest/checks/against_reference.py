@@ -25,7 +25,7 @@ from optest.core import dtypes
 from optest.core.errors import lacks_gradient, unknown
 from optest.core.kernel import Arrays, Kernel, Sample, grad_name
 from optest.core.options import CompareOptions, OutputOptions
-from optest.core.result import Failed, Failure, Result, extended, resolution_of
+from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import OutOfCalls, Runner
 from optest.numerics.streams import Stream
 
@@ -70,9 +70,8 @@ def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: R
             result = _gradients(run, truth, options, stream, result, repeats)
     except OutOfCalls:
         left = " and ".join(["the outputs"] * (not result.compared) + ["the gradients"] * bool(gradient))
-    resolution = max(filter(None, (result.resolution, resolution_of(result.errors.values()))), default=None)
     weakness = left and f"max_calls={options.max_calls} left {left} unchecked"
-    return extended(replace(result, resolution=resolution), weaknesses=[weakness])
+    return extended(result, weaknesses=[weakness])
 
 
 def _second_call(
@@ -213,9 +212,8 @@ def _second_order(
     inputs = sample.inputs
     sample, cotangents = with_cotangents(sample, outs, outputs)
     if reference.by_position:
-        reference = by_position(
-            widest_run(reference, Runner(kernel, replace(sample, inputs=inputs))), list(outs)
-        ).runner.kernel
+        with Runner(kernel, replace(sample, inputs=inputs)) as beside:
+            reference = by_position(widest_run(reference, beside), list(outs)).runner.kernel
     spent, gradients = first.calls + runner.calls, tuple(map(grad_name, first.inputs))
     second = run_check(
         "reference",
@@ -227,7 +225,9 @@ def _second_order(
             replace(
                 options,
                 outputs=gradients,
-                gradient=replace(options.gradient, checked=(*first.inputs, *cotangents), outputs=gradients),
+                gradient=replace(
+                    options.gradient, checked=(*first.inputs, *cotangents), outputs=gradients, may_vanish=True
+                ),
                 optional=frozenset(),
                 parameters=frozenset(),
                 is_named=False,
@@ -240,10 +240,7 @@ def _second_order(
     # Here "x@GRAD" is the second-order gradient of x.
     errors = {grad_name(n) if n in gradients else n: e for n, e in second.errors.items()}
     result = replace(first, calls=spent + second.calls, errors={**first.errors, **errors})
-    result = replace(
-        result, resolution=max(filter(None, (first.resolution, second.resolution)), default=None)
-    )
-    return extended(result, weaknesses=second.weaknesses, allowances=second.allowances)
+    return extended(result.no_finer_than(second), weaknesses=second.weaknesses, allowances=second.allowances)
 
 
 def _chosen(options: CompareOptions, outs: Arrays) -> Arrays:

@@ -7,13 +7,15 @@ from functools import partial
 
 import numpy as np
 
+from optest.checks.accounting import NO_FINITE_OUTPUT
 from optest.checks.flat import Flat, floating_outputs
 from optest.checks.precision import PrecisionCheck
 from optest.checks.running import run_check
+from optest.checks.zero_gradient import without_zero_gradients
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel, Sample
 from optest.core.options import GradOptions
-from optest.core.result import Failed, Failure, Result, extended, resolution_of
+from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import Runner
 from optest.numerics.linearization import Tolerance
 from optest.numerics.streams import Stream
@@ -58,7 +60,9 @@ def _compare(other: Kernel, options: GradOptions, runner: Runner, result: Result
     if unverified := int(np.count_nonzero(~np.isfinite(theirs) & (ours != theirs))):
         weaknesses.append(f"{unverified:,} elements are not finite in either gradient, and were not compared")
     if not cotangent.any():
-        weaknesses.append("no output is finite, so nothing was compared")
-    resolution = resolution_of(result.errors.values())
-    result = replace(result, resolution=resolution, unverified=unverified, calls=first.runner.calls)
+        weaknesses.append(NO_FINITE_OUTPUT)
+    result = without_zero_gradients(
+        result, first, theirs, cotangent, stream.of("zero gradient"), is_defined=True
+    )
+    result = replace(result, unverified=unverified, calls=first.runner.calls)
     return extended(result, weaknesses=weaknesses, allowances=tolerance.allowances.used)

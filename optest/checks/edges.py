@@ -14,6 +14,7 @@ from optest.checks.domain import Domain
 from optest.checks.judgement import only_as_accurate
 from optest.checks.variations import VARIATIONS, varied
 from optest.core.dtypes import FLOAT32
+from optest.core.fatal import describe, is_fatal
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import GradOptions, OutputOptions
 from optest.core.precision import TF32
@@ -34,6 +35,9 @@ def check_edges(
     # First, so that no variation is blamed for a kernel that is wrong anyway, or for a wrong declaration.
     first = check(kernel, sample, options)
     result = replace(first, check="edges", compared=(), resolution=None, unverified=0, weaknesses=())
+    result = replace(
+        result, uniform_resolution=None, tallies=tuple(t._replace(gap=None) for t in first.tallies)
+    )
     if first.failure:
         return replace(result, failure=_named(first.failure, "the test's own inputs"))
     with Runner(kernel, sample) as runner:
@@ -64,13 +68,21 @@ def check_edges(
                     weakness = f"with {name}, it passes only thanks to {options.user_tolerance}"
                     found, result = again, replace(result, weaknesses=result.weaknesses or (weakness,))
             except Exception as error:
+                if is_fatal(error):
+                    raise
                 return replace(result, weaknesses=(), failure=_named(_raised(error), name))
             result = replace(result, kinks=max(result.kinks, found.kinks), calls=result.calls + found.calls)
             if found.failure:
                 return replace(result, weaknesses=(), failure=_named(found.failure, name))
-            result = extended(result, compared=[name] * bool(found.compared), allowances=found.allowances)
+            judged = [tally._replace(gap=None) for tally in found.tallies if tally.verified]
+            result = extended(
+                result, compared=[name] * bool(judged), allowances=found.allowances, tallies=judged
+            )
     unjudged = "no variation was judged: each leaves the op's domain, or has nothing to be compared with"
-    return result if result.compared else replace(result, weaknesses=(unjudged,))
+    if not result.compared:
+        return replace(result, weaknesses=(unjudged,))
+    # A hard value may rightly leave nothing to compare, but each gradient must have been compared somewhere.
+    return extended(result, weaknesses=[t.gap for t in first.tallies if not result.verified.get(t.tensor)])
 
 
 def hard_samples(
@@ -109,7 +121,8 @@ def _named(failure: Failure, variation: str) -> Failure:
 
 def _raised(error: Exception) -> Failure:
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    text, *notes = str(error).splitlines() or [""]
+    kind, _, text = describe(error).partition(": ")
+    notes = "".join(traceback.format_exception_only(error)).splitlines()[1:]
     place = f"at {Path(frame.filename).name}:{frame.lineno}, in {frame.name}"
-    summary = f"the kernel raises {type(error).__name__} where the float64 forward is finite: {text}"
+    summary = f"the kernel raises {kind} where the float64 forward is finite: {text}"
     return Failure("contract", summary, notes=(*notes, place))

@@ -24,7 +24,17 @@ from optest.numerics.sizes import all_finite
 def user_cotangent(flat: Flat, options: GradOptions) -> Array | None:
     if options.cotangents is None:
         return None
-    return flat.y.rounded(_packed(flat.y, options.cotangents, "user_defined_grad_outputs"))
+    cotangent = flat.y.rounded(_packed(flat.y, options.cotangents, "user_defined_grad_outputs"))
+    if not all_finite(cotangent):
+        raise ValueError("user_defined_grad_outputs must be finite in the outputs' dtypes")
+    return cotangent
+
+
+def zero_cotangents(flat: Flat, options: GradOptions) -> list[str]:
+    """A weakness if the user's cotangent is zero, for which every backward gives the same."""
+    cotangent = user_cotangent(flat, options)
+    is_void = cotangent is not None and not flat.origin.defined_part(cotangent).any()
+    return ["user_defined_grad_outputs is zero throughout, so nothing was compared for it"] * is_void
 
 
 def mean_cotangent(flat: Flat) -> Array:

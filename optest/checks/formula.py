@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import ceil, log10
 
 import numpy as np
 
+from optest.checks.accounting import NO_FINITE_OUTPUT
 from optest.checks.evidence import WrongFormula
 from optest.checks.flat import Flat
+from optest.core.kernel import grad_name
 from optest.core.options import GradOptions
 from optest.core.progress import counted
-from optest.core.result import WEAK_RESOLUTION, Failed, Failure, Result, extended
+from optest.core.result import WEAK_RESOLUTION, Failed, Failure, Result, Tally, extended
 from optest.numerics.coverage import Coverage, Refuted, accept
 from optest.numerics.derivative import check_derivative
 from optest.numerics.elements import visit
 from optest.numerics.linearization import Linearization
 from optest.numerics.ties import check_ties
 from optest.numerics.witness import Finding
-
-# Below this, an error may be an iterative solver's stopping rule. The advice leaves this factor of room.
-SOLVER_ERROR, SOLVER_ROOM = 1e-4, 4
 
 
 def check_formula(flat: Flat, at: Linearization, options: GradOptions, source: str, result: Result) -> Result:
@@ -30,7 +28,8 @@ def check_formula(flat: Flat, at: Linearization, options: GradOptions, source: s
         at, covered = check_derivative(at, options.delta)
         if options.exhaustive:
             every = visit(at, counted(f"checking {flat.runner.sample.op}", flat.x.size))
-            covered = Coverage(covered.resolution, doubts=covered.doubts) | accept(at, every, counted=True)
+            found = accept(at, every, counted=True)
+            covered = replace(covered, kinks=found.kinks, unverified=found.unverified)
     except Refuted as refuted:
         failure = _failure(flat, refuted, names[refuted.k], source)
         if refuted.at.point is not at.point:
@@ -43,19 +42,36 @@ def check_formula(flat: Flat, at: Linearization, options: GradOptions, source: s
         note = "Both values are sums over the tied elements. Share a tie, or give it to one element."
         raise Failed(replace(failure, summary=summary, notes=(note,), evidence=None))
     weaknesses = [f"{names[k]}: {doubt}" for k, doubt in covered.doubts]
-    resolutions = [covered.resolution[k] for k in at.inputs]
-    for name, resolution in zip(names, resolutions, strict=True):
-        if resolution > WEAK_RESOLUTION:
-            hidden = f"an error of {resolution:.0%}" if resolution < 1 else "any error"
+    tallies = [_tally(flat, at, covered, k, name) for k, name in enumerate(names)]
+    for name, tally in zip(names, tallies, strict=True):
+        if tally.verified and tally.uniform > WEAK_RESOLUTION:
+            hidden = f"an error of {tally.uniform:.0%}" if tally.uniform < 1 else "any error"
             weaknesses.append(f"{hidden} in the gradient of {name} would pass: differences cannot resolve it")
-    if covered.unverified:
-        weaknesses.append(
-            f"{covered.unverified:,} of {flat.x.size:,} elements could not be verified: "
-            "forward is undefined or too rough around them"
-        )
-    resolution = max(2 * at.tolerance.precision.formula_error + at.tolerance.relative, *resolutions)
-    result = replace(result, resolution=resolution, kinks=covered.kinks.size, unverified=covered.unverified)
-    return extended(result, compared=[source], weaknesses=weaknesses)
+    result = replace(result, kinks=covered.kinks.size, unverified=covered.unverified.size)
+    return extended(result, compared=[source], weaknesses=weaknesses, tallies=tallies)
+
+
+def _tally(flat: Flat, at: Linearization, covered: Coverage, k: int, name: str) -> Tally:
+    part, gap = at.function.inputs[k], None
+    size, unknown = part.stop - part.start, covered.unverified
+    unknown = unknown[(unknown >= part.start) & (unknown < part.stop)]
+    verified = size - unknown.size if at.cotangent.any() else 0
+    if verified and not (at.gradient is at.analytic and at.is_defined):
+        compared = np.isfinite(at.analytic[part]) & ~np.isnan(at.point.x[part])
+        verified = int(compared.sum() - compared[unknown - part.start].sum())
+    if not at.cotangent.any():
+        gap = NO_FINITE_OUTPUT
+    elif unknown.size:
+        raised = f" (it raised {flat.runner.last_error})" if flat.runner.last_error else ""
+        count = f"{unknown.size:,} of {size:,} elements of {name}"
+        gap = f"{count} could not be verified: forward is undefined or too rough around them{raised}"
+    elif not verified:
+        gap = f"no element of the gradient of {name} is finite, so nothing was compared"
+    least = 2 * at.tolerance.precision.formula_error + at.tolerance.relative
+    uniform, element = covered.resolution[k], covered.element_resolution.get(k, np.inf)
+    is_shipped = all(flat.inputs[n].dtype == array.dtype for n, array in flat.runner.sample.inputs.items())
+    figures = max(least, uniform), max(least, element if uniform else 0)
+    return Tally(grad_name(name), size, verified, gap, *figures, is_zero=not uniform, is_shipped=is_shipped)
 
 
 def _failure(flat: Flat, refuted: Refuted, name: str, source: str) -> Failure:
@@ -72,7 +88,6 @@ def _failure(flat: Flat, refuted: Refuted, name: str, source: str) -> Failure:
         allowed=witness.limit,
         source="differences",
         extent="too diffuse for one element to show; the values are slopes along a whole direction",
-        notes=_solver_note(error),
         evidence=WrongFormula(flat, at, None, error),
     )
 
@@ -94,14 +109,6 @@ def _element_failure(flat: Flat, at: Linearization, finding: Finding, source: st
         finding.allowed,
         source,
         at=flat.x.views(at.point.x)[name][index].item(),
-        notes=(*notes, *_solver_note(finding.error)),
+        notes=tuple(notes),
         evidence=WrongFormula(flat, at, finding, finding.error),
     )
-
-
-def _solver_note(error: float) -> tuple[str, ...]:
-    if not 0 < error < SOLVER_ERROR:
-        return ()
-    enough = 10.0 ** ceil(log10(SOLVER_ROOM * error))
-    advice = f"and needs max_relative_error={enough:.0e}"
-    return (f"An iterative solver is only as right as its stopping rule, {advice}.",)

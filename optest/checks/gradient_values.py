@@ -9,32 +9,36 @@ from functools import partial
 
 import numpy as np
 
+from optest.checks import wide_run_faults as faults
+from optest.checks.accounting import accounted
 from optest.checks.differenced import SLOPE_ERROR, differenced_gradient
 from optest.checks.evaluation import Evaluation, Point
-from optest.checks.expected_gradient import check_expected, user_cotangent
+from optest.checks.expected_gradient import check_expected, user_cotangent, zero_cotangents
 from optest.checks.flat import Flat, FlatPoint
 from optest.checks.formula import check_formula
 from optest.checks.given_values import mixed_limit
 from optest.checks.judgement import Basis
 from optest.checks.output import Outputs
 from optest.checks.precision import PrecisionCheck
+from optest.checks.randomness import draw_differently
 from optest.checks.reference import undefined, widest_run
-from optest.core.allowances import Allowances
-from optest.core.dtypes import Array
+from optest.checks.zero_gradient import without_zero_gradients
+from optest.core.allowances import Allowance, Allowances
+from optest.core.dtypes import Array, is_floating
 from optest.core.errors import lacks_gradient
-from optest.core.kernel import Arrays, Kernel, grad_name
+from optest.core.kernel import Arrays, Kernel
 from optest.core.options import GradOptions, OutputOptions
 from optest.core.precision import FP64
-from optest.core.result import Failed, Result, extended, resolution_of
+from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import Runner
 from optest.numerics.judge import Term
 from optest.numerics.linearization import Linearization, Tolerance, linearize
-from optest.numerics.sizes import all_finite, finite, norm
+from optest.numerics.sizes import all_finite
 from optest.numerics.streams import Stream
 
-# A widened forward that is further than this from the narrow one is computing something else.
-OTHER_FUNCTION = 0.25
-NOT_WIDENED = "forward gives other values in a wider dtype, so the formula was checked without it"
+_ADVICE = "if it is not meant for that dtype, name its own with dtypes="
+NOT_WIDENED = f"forward gives other values in a wider dtype, so the formula was checked without it; {_ADVICE}"
+OTHER_NUMBERS = "forward draws other random numbers in a wider dtype, so the formula was checked without it"
 
 
 @dataclass(frozen=True)
@@ -85,21 +89,56 @@ class Values:
     stream: Stream
 
     def check(self, result: Result) -> Result:
-        """The widest run decides, unless it computes another function and a narrower one passes plainly."""
-        runs, narrow = self._runs(), self.narrow
+        return self._among(self._runs(), result)
+
+    def _among(self, runs: Iterator[Run], result: Result) -> Result:
+        """The widest run decides, unless it is not the shipped kernel at a higher precision."""
         widest = next(runs)
         try:
             return self._against(widest, result)
-        except Failed:
-            ours, theirs = finite(narrow.flat.origin.y), finite(widest.flat.origin.y)
-            differs = not norm(ours - theirs) <= OTHER_FUNCTION * min(norm(ours), norm(theirs))
-            if differs and narrow.gradient_for(narrow.cotangent).any():
-                for run in runs if self.tolerance.allowances.use("other function") else ():
-                    fresh = replace(self, tolerance=replace(self.tolerance, allowances=Allowances()))
-                    with suppress(Failed):
-                        if (other := fresh._against(run, result)).weaknesses == result.weaknesses:
-                            return extended(other, weaknesses=[NOT_WIDENED], allowances=["other function"])
-            raise
+        except Failed as failed:
+            if widest is self.narrow or not (other := self._despite(failed.failure, widest, runs, result)):
+                raise
+        return other
+
+    def _despite(self, failure: Failure, widest: Run, runs: Iterator[Run], result: Result) -> Result | None:
+        """The verdict without the widest run, if the failure may be that run's."""
+        narrow, wide, offers = self.narrow.flat, widest.flat, self.tolerance.allowances.offers
+        gradient = self.narrow.gradient_for(self.narrow.cotangent)
+
+        def granted(allowance: Allowance, weakness: str, found: Result) -> Result:
+            return extended(found, weaknesses=[weakness], allowances=[allowance])
+
+        def draws_others(run: Run) -> bool:
+            return run is not self.narrow and draw_differently(_forward_of(narrow), _forward_of(run.flat))
+
+        if failure.kind != "formula" and offers("other numbers") and draws_others(widest):
+            alike = next(run for run in runs if not draws_others(run))
+            return granted("other numbers", OTHER_NUMBERS, self._afresh()._against(alike, result))
+        if faults.is_stored_coarsely(narrow.origin.y, wide.origin.y, narrow) and offers("other function"):
+            return granted("other function", NOT_WIDENED, self._afresh()._among(runs, result))
+        if faults.is_other_function(narrow, wide) and gradient.any() and offers("other function"):
+            # Either run may be the wrong one, so only a plain pass counts.
+            for run in runs if all_finite(narrow.origin.y[np.isfinite(wide.origin.y)]) else ():
+                with suppress(Failed):
+                    other = self._afresh()._against(run, result)
+                    if accounted(other).weaknesses == result.weaknesses:
+                        return granted("other function", NOT_WIDENED, other)
+            return None
+        is_coarse = faults.is_stored_coarsely(gradient, widest.gradient_for(self.narrow.cotangent), narrow)
+        if offers("other backward") and (is_coarse or faults.is_only_wrong_when_wide(failure, narrow, wide)):
+            forward = replace(narrow.runner.kernel, name=f"{wide.x.dtypes[0]} forward", backward=None)
+            alone = replace(self._afresh(), reference=self.reference or Reference(forward, always=True))
+            weakness = (
+                f"backward is wrong in {wide.x.dtypes[0]}, though not in {narrow.x.dtypes[0]}; {_ADVICE}"
+            )
+            return granted(
+                "other backward", weakness, alone._against(self.narrow, alone._outputs(widest, result))
+            )
+        return None
+
+    def _afresh(self) -> Values:
+        return replace(self, tolerance=replace(self.tolerance, allowances=Allowances()))
 
     def _runs(self) -> Iterator[Run]:
         runner = self.narrow.flat.runner
@@ -124,9 +163,11 @@ class Values:
                 return reference_run(theirs, self.narrow)
         elif self.reference and (self.reference.always or wide.flat.precision is not FP64):
             runner = Runner(self.reference.kernel, narrow.runner.sample, beside=narrow.runner)
-            with suppress(Exception):  # it has no float64 kernel after all
+            try:
                 if runner.supports(FP64):
                     return self._run(runner, runner.widened(narrow.inputs, FP64, narrow.x.names))
+            except Exception as error:
+                runner.refused(FP64, error)
         return None
 
     def _against(self, wide: Run, result: Result) -> Result:
@@ -138,7 +179,8 @@ class Values:
             # A reference's float64 backward, once verified, resolves more than any narrow difference.
             if is_trusted or not can_difference:
                 try:
-                    result = self._formula(other, None, result) if options.numeric else result
+                    if options.numeric:  # which verifies the reference, and nothing of the kernel
+                        result = replace(self._formula(other, None, result), tallies=result.tallies)
                     truth, differenced = (
                         other,
                         can_difference or (options.numeric and options.ties == "strict"),
@@ -162,10 +204,15 @@ class Values:
         )
         if truth is not narrow:
             result = self._precision(check, truth, self._outputs(truth, result))
-            if not differenced:
-                result = replace(
-                    result, resolution=resolution_of(result.errors[grad_name(n)] for n in options.checked)
-                )
+        if not options.may_vanish:
+            run, is_defined = (other, True) if truth is other else (other or wide, False)
+            stream = self.stream.of("zero gradient")
+            result = without_zero_gradients(
+                result, run.flat, truth.gradient, run.cotangent, stream, is_defined=is_defined
+            )
+        result = extended(
+            result, weaknesses=[*_undefined_outputs(narrow.flat), *zero_cotangents(narrow.flat, options)]
+        )
         if options.expected is not None:
             result = extended(check_expected(check, options, result), compared=["user_defined_grads"])
         return extended(result, allowances=self.tolerance.allowances.used)
@@ -186,13 +233,10 @@ class Values:
         ] * is_double
         check = PrecisionCheck(narrow.flat, narrow.flat, self.tolerance, stream, "differences", source)
         result = check.compare(cotangent, narrow.gradient_for(cotangent), truth, result, slack)
-        figures = resolution_of(result.errors[grad_name(name)] for name in options.checked)
         asks_more = (
             is_double or options.exhaustive or options.ties == "strict" or options.cotangents is not None
         )
-        return extended(replace(result, resolution=figures), compared=[source]), asks_more or not all_finite(
-            truth
-        )
+        return extended(result, compared=[source]), asks_more or not all_finite(truth)
 
     def _precision(self, check: PrecisionCheck, truth: Run, result: Result) -> Result:
         cotangent, x = self.narrow.flat.origin.defined_part(truth.cotangent), self.narrow.flat.x
@@ -250,6 +294,19 @@ class Values:
             options = replace(options, exhaustive=False, ties="any")
             check_formula(flat, linearized(point.defined_part(given)), options, source, result)
         return result
+
+
+def _undefined_outputs(flat: Flat) -> Iterator[str]:
+    """An output that is not finite gets no cotangent. One that is only partly so may be meant."""
+    if all_finite(flat.origin.y) or not np.isfinite(flat.origin.y).any():
+        return
+    inherited = any(is_floating(a.dtype) and not np.isfinite(a).all() for a in flat.inputs.values())
+    for name in flat.y.names:
+        out = flat.origin.outs[name]
+        if out.size and not np.isfinite(out).any():
+            yield f"no element of {name} is finite, so its part of the gradient was not compared"
+        elif not inherited and (lost := np.count_nonzero(np.isnan(out))):
+            yield f"{lost:,} of {out.size:,} elements of {name} are NaN, so their gradient was not compared"
 
 
 def _forward_of(flat: Flat) -> Evaluation:

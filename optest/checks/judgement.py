@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from optest.checks.accounting import NO_FINITE_OUTPUT
 from optest.checks.error_model import ErrorModel
 from optest.checks.evaluation import Evaluation
 from optest.checks.evidence import Mismatch
@@ -19,7 +20,7 @@ from optest.core import dtypes
 from optest.core.allowances import Allowances
 from optest.core.kernel import Arrays
 from optest.core.precision import FP32, TF32, Precision, float8_only, narrowest
-from optest.core.result import WEAK_RESOLUTION, Evidence, Failed, Result, TensorError, extended
+from optest.core.result import WEAK_RESOLUTION, Evidence, Failed, Result, Tally, TensorError, extended
 from optest.numerics.judge import Finding, Judge, Term, apply, settle
 from optest.numerics.sizes import rms
 from optest.numerics.streams import Stream
@@ -87,7 +88,8 @@ class Judgement:
         weaknesses = [weakness, *(self._weakness(n, judges[n], errors[n], settled.model) for n in judges)]
         labelled = {self.subject.label(name): figures for name, figures in errors.items()}
         result = replace(result, errors={**result.errors, **labelled})
-        return extended(result, weaknesses=weaknesses, allowances=self.allowances.used)
+        tallies = [self._tally(name, judges[name], errors[name]) for name in judges]
+        return extended(result, weaknesses=weaknesses, allowances=self.allowances.used, tallies=tallies)
 
     @cached_property
     def precision(self) -> Precision:
@@ -195,12 +197,39 @@ class Judgement:
             judge.unrounded = self.wide_run().doubled[name]
         return judge
 
+    def _tally(self, name: str, judge: Judge, figures: TensorError) -> Tally:
+        subject, gap = self.subject, None
+        finite_ours, what = np.isfinite(subject.doubled[name]), subject.words(name)
+        size, verified = finite_ours.size, int(np.count_nonzero(finite_ours & np.isfinite(self.truth[name])))
+        if subject.is_gradient and not any(np.isfinite(subject.outs[n]).any() for n in subject.point.douts):
+            verified, gap = 0, NO_FINITE_OUTPUT
+        elif size and not verified:
+            gap = f"no element of {what} is finite on both sides, so nothing was compared"
+        elif self.basis == "given" and subject.is_gradient and verified < np.count_nonzero(finite_ours):
+            count = f"{size - verified:,} of {size:,} elements"
+            gap = f"{count} of {self.source} for {name} are not finite, and were not compared"
+        # Differences cover only a sample of a large input.
+        is_whole = self.basis != "differences" or verified == size
+        return Tally(
+            subject.label(name),
+            size,
+            verified,
+            gap if subject.is_gradient or self.basis != "own" else None,
+            figures.resolution,
+            judge.element_resolution() if is_whole else np.inf,
+            is_zero=self._is_zero(judge, figures),
+            is_independent=self.basis != "own",
+        )
+
+    def _is_zero(self, judge: Judge, figures: TensorError) -> bool:
+        """The rounding residue of a result that is truly zero is rightly no better than zeros."""
+        peak = float(judge.size.max(initial=0))
+        return not peak or (not self.strict and peak < RESIDUE and not figures.resolution < WEAK_RESOLUTION)
+
     def _weakness(self, name: str, judge: Judge, figures: TensorError, model: ErrorModel) -> str | None:
         subject, peak, runs = self.subject, float(judge.size.max(initial=0)), model.runs
         has_reference = self.basis in ("reference", "differences")
-        # The rounding residue of a result that is truly zero is rightly no better than zeros.
-        is_residue = not self.strict and peak < RESIDUE and not figures.resolution < WEAK_RESOLUTION
-        if not peak or is_residue or (subject.is_gradient and not has_reference):
+        if self._is_zero(judge, figures) or (subject.is_gradient and not has_reference):
             return None
         what = subject.words(name)
         hidden = f"an error of {figures.resolution:.0%}" if figures.resolution < 1 else "any error"

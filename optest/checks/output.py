@@ -22,7 +22,7 @@ from optest.core.errors import ContractError
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import OutputOptions
 from optest.core.precision import Precision, narrowest, precision_of
-from optest.core.result import Failed, Result, extended
+from optest.core.result import Failed, Result, Tally, extended
 from optest.core.runner import Runner
 from optest.numerics.judge import Term
 from optest.numerics.streams import Stream
@@ -53,6 +53,9 @@ def _check(
             result = forward.against(wide, result)
         unchecked = "the formula was not checked: give the test `outputs` or a `reference`"
         result = extended(result, weaknesses=[None if has_peers else unchecked])
+        if has_peers:
+            sizes = ((name, out.size, int(np.isfinite(out).sum())) for name, out in outs.items())
+            result = extended(result, outputs=outs, tallies=[Tally(*counts) for counts in sizes])
     elif not result.outputs:
         return extended(result, weaknesses=["no output was compared"])
     if result.outputs and not any(outs[name].size for name in result.outputs):

@@ -66,7 +66,8 @@ class PrecisionCheck:
         second = self.compare(cotangent, self.narrow.origin.vjp(cotangent), truth, result)
         # Such a cotangent may cancel a gradient, as it does a softmax's, so the first one's figures stand.
         is_coarser = "coarser arithmetic" in second.allowances
-        return replace(second, errors=result.errors, weaknesses=(second if is_coarser else result).weaknesses)
+        weaknesses = (second if is_coarser else result).weaknesses
+        return replace(second, errors=result.errors, tallies=result.tallies, weaknesses=weaknesses)
 
     def compare(
         self, cotangent: Array, actual: Array, truth: Array, result: Result, slack: Sequence[Term] = ()

@@ -14,7 +14,7 @@ from optest.core.dtypes import Array, DType
 from optest.core.errors import ContractError
 from optest.core.fatal import describe, is_fatal, tolerated
 from optest.core.kernel import Arrays, Kernel, Sample, copies
-from optest.core.precision import FP32, FP64, arithmetic_of
+from optest.core.precision import FP32, FP64, Precision, arithmetic_of
 from optest.core.runner import Runner
 from optest.numerics.layouts import strided
 from optest.numerics.packing import Packing
@@ -27,6 +27,7 @@ OTHER_RESULT = 0.1
 def widest_run(reference: Kernel, beside: Runner, checked: tuple[str, ...] = ()) -> Evaluation:
     """``reference``'s outputs at the test's inputs. If it takes no dtype, its first exception is raised."""
     errors: list[Exception] = []
+    refused: dict[Precision, Exception] = {}
     for kernel, inputs in _attempts(Runner(reference, beside.sample, beside), checked):
         runner = Runner(kernel, beside.sample, beside)
         try:
@@ -35,7 +36,11 @@ def widest_run(reference: Kernel, beside: Runner, checked: tuple[str, ...] = ())
             raise TypeError(f"{reference.name}: {error}") from None
         except Exception as error:
             errors.append(error)
+            refused[arithmetic_of(beside.sample.without_exact(inputs))] = error
         else:
+            for precision, reason in refused.items():
+                if precision < arithmetic_of(beside.sample.without_exact(inputs)):
+                    runner.refused(precision, reason)
             return Evaluation(runner, Point(inputs), outs, outs)
     raise errors[-1 if reference.recast else 0]
 
@@ -128,7 +133,7 @@ def require_alike(ours: Arrays, theirs: Arrays) -> None:
 def undefined(actual: Arrays, truth: Arrays, inputs: Arrays, *, of_gradients: bool = False) -> Iterator[str]:
     """Where a reference is not finite, the kernel must be the same; otherwise it is a ``ValueError``.
 
-    Gives a weakness for each tensor that has NaNs, unless the inputs have had such values.
+    Gives a weakness for each tensor that is partly NaN, unless the inputs have had such values.
     """
     inherited = not all(np.isfinite(a).all() for a in inputs.values() if dtypes.is_floating(a.dtype))
     odd = {n: t for n, t in truth.items() if dtypes.is_floating(t.dtype) and not np.isfinite(t).all()}
@@ -144,6 +149,6 @@ def undefined(actual: Arrays, truth: Arrays, inputs: Arrays, *, of_gradients: bo
                 f"{list(index)} it gives {values[index]}, and the kernel {ours[index]}. "
                 "Use inputs in its domain, or a reference that is finite there"
             )
-        if lost.any() and (is_void or not inherited):
+        if lost.any() and not (inherited or lost.all()):
             count = f"{lost.sum():,} of {lost.size:,} elements of {what}"
             yield f"{count} are NaN in both the kernel and the reference, and so were not compared"

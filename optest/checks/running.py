@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from optest.checks.accounting import accounted
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel, Sample
 from optest.core.result import CheckName, Failed, Failure, Result, extended
 from optest.core.runner import Runner
+
+_ADVICE = "mend that, or name the only dtypes that it takes with dtypes="
 
 
 def run_check(
@@ -23,10 +26,12 @@ def run_check(
     with Runner(kernel, sample) as runner:
         try:
             result = body(runner, result)
-            result = extended(result, weaknesses=runner.kernel.weaknesses())
+            bugs = [f"{refusal.text}; {_ADVICE}" for refusal in runner.refusals if refusal.is_bug]
+            result = extended(result, weaknesses=[*runner.kernel.weaknesses(), *bugs])
         except Failed as failed:
             result = replace(result, failure=failed.failure)
         except ContractError as error:
             result = replace(result, failure=Failure("contract", str(error), error.tensor))
     ran = tuple(dict.fromkeys(dtype.name for dtype in runner.ran))
-    return replace(result, calls=result.calls + runner.calls, dtypes=ran)
+    result = extended(result, refusals=[refusal.text for refusal in runner.refusals])
+    return accounted(replace(result, calls=result.calls + runner.calls, dtypes=ran))

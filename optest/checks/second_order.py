@@ -28,6 +28,7 @@ def check_second_order(sample: Sample, kernel: Kernel, options: GradOptions, fir
             checked=(*options.checked, *cotangents),
             outputs=tuple(map(grad_name, options.checked)),
             ties="any",
+            may_vanish=True,
             cotangents=None,
             expected=None,
         ),
@@ -35,7 +36,8 @@ def check_second_order(sample: Sample, kernel: Kernel, options: GradOptions, fir
     second = replace(second, check="double gradient", calls=first.calls + runner.calls + second.calls)
     if second.failure:
         return second
-    return extended(second, weaknesses=first.weaknesses, allowances=first.allowances)
+    second = second.no_finer_than(first)
+    return extended(second, weaknesses=first.weaknesses, refusals=first.refusals, allowances=first.allowances)
 
 
 def with_cotangents(sample: Sample, outs: Arrays, outputs: Sequence[str]) -> tuple[Sample, tuple[str, ...]]:

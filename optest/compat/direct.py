@@ -19,7 +19,7 @@ from optest.core.errors import CheckError, ContractError
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import GradOptions
 from optest.core.progress import counted, require_affordable
-from optest.core.result import Result
+from optest.core.result import Result, Tally
 from optest.core.runner import Runner
 from optest.numerics.elements import CALLS_AN_ELEMENT, numeric_slope
 from optest.numerics.linearization import Tolerance, linearize
@@ -31,7 +31,8 @@ def run_forward(sample: Sample, kernel: Kernel) -> tuple[Result, Arrays]:
 
     def call(runner: Runner, result: Result) -> Result:
         outs.update(forward_contract(runner).first_call())
-        return replace(result, outputs=tuple(outs), compared=("the test's own checker",))
+        tallies = tuple(Tally(name, out.size, out.size) for name, out in outs.items())
+        return replace(result, outputs=tuple(outs), compared=("the test's own checker",), tallies=tallies)
 
     return run_check("output", sample, kernel, call), outs
 

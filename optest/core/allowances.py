@@ -48,6 +48,12 @@ Allowance: TypeAlias = Literal[
     "given values",
     "input cast",
     "16-bit expected values",
+    # The kernel is not what a check takes it for.
+    "cached forward",
+    "symmetric directions",
+    "absorbed outputs",
+    "other numbers",
+    "other backward",
     # In either comparison.
     "undefined output",
     "user tolerance",

@@ -68,6 +68,7 @@ class GradOptions:
     in_place: InPlace = False
     with_outputs: bool = False  # also judge forward in the test's dtype by its wider run
     numeric: bool = True  # false where backward is not forward's derivative by design
+    may_vanish: bool = False  # a zero gradient is no weakness, as for a linear op's second derivative
     cotangents: Arrays | None = None  # the user's, one for each of ``outputs``
     expected: Arrays | None = None  # the user's gradients: for those cotangents, or of the outputs' mean
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from math import isfinite
+from math import inf
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from optest.core.allowances import Allowance
@@ -28,6 +28,21 @@ class TensorError(NamedTuple):
     kernel: float  # the rms error
     reference: float  # the reference's own in the same dtype; an estimate if it cannot run in that
     resolution: float  # the smallest error of scale that would have been caught
+
+
+class Tally(NamedTuple):
+    """What one comparison verified of one tensor."""
+
+    tensor: str  # such as "out" or "x@GRAD"
+    size: int
+    verified: int  # the elements that were compared with a finite value
+    gap: str | None = None  # why it is fewer than it should be
+    # The smallest relative error that would have failed: in all elements alike, and in any one.
+    uniform: float = inf
+    element: float = inf
+    is_zero: bool = False  # the true values are, but for rounding
+    is_shipped: bool = True  # the values were those of the test's dtype
+    is_independent: bool = True  # the truth was not the kernel's own wider run
 
 
 @dataclass(frozen=True)
@@ -75,7 +90,7 @@ class Result:
     outputs: tuple[str, ...] = ()
     compared: tuple[str, ...] = ()  # what the kernel was compared with
     dtypes: tuple[str, ...] = ()  # those that the kernel ran in
-    resolution: float | None = None  # the smallest relative error that would have been caught
+    resolution: float | None = None  # the smallest relative error that would fail, even in one element
     kinks: int = 0  # elements with no single slope
     unverified: int = 0
     calls: int = 0
@@ -86,12 +101,29 @@ class Result:
     allowances: tuple[Allowance, ...] = ()  # those that the pass needed
     # By tensor, such as "out" or "x@GRAD", for those that were compared with a reference or a wider run.
     errors: Mapping[str, TensorError] = field(default_factory=dict, repr=False, hash=False)
+    uniform_resolution: float | None = None  # the same as ``resolution``, for an error in all elements alike
+    refusals: tuple[str, ...] = ()  # the exceptions that ended runs in wider dtypes
+    tallies: tuple[Tally, ...] = field(default=(), repr=False)
+
+    @property
+    def verified(self) -> dict[str, int]:
+        """By tensor, how many elements were compared with an independent, finite value."""
+        counted = (tally for tally in self.tallies if tally.is_independent)
+        return {tally.tensor: tally.verified for tally in sorted(counted, key=lambda tally: tally.verified)}
 
     @property
     def status(self) -> Status:
         if self.failure:
             return "failed"
         return "not run" if self.not_run else "weak" if self.weaknesses else "passed"
+
+    def no_finer_than(self, *others: Result) -> Result:
+        """With the coarsest resolutions among this and ``others``."""
+        coarsest: dict[str, Any] = {
+            name: max(filter(None, (getattr(result, name) for result in (self, *others))), default=None)
+            for name in ("resolution", "uniform_resolution")
+        }
+        return replace(self, **coarsest)
 
     def __str__(self) -> str:
         head = f"{self.op} [{self.dtype}, {self.implementation}]: {self.status}"
@@ -103,15 +135,14 @@ class Result:
             *self.weaknesses,
             *filter(None, [self.not_run, self.failure.summary if self.failure else None]),
         ]
-        return "\n  ".join([head, *table, *reasons])
+        caught = []
+        if self.resolution is not None and self.uniform_resolution is not None:
+            alike, alone = f"{self.uniform_resolution:.1e}", f"{self.resolution:.1e}"
+            caught = [f"would catch a relative error of {alike} in all elements alike, or {alone} in one"]
+        return "\n  ".join([head, *table, *caught, *reasons, *self.refusals])
 
 
-def resolution_of(errors: Iterable[TensorError]) -> float | None:
-    """The coarsest, leaving out tensors that are zero and so have no scale."""
-    return max((figures.resolution for figures in errors if isfinite(figures.resolution)), default=None)
-
-
-def extended(result: Result, **items: Iterable[str | None]) -> Result:
+def extended(result: Result, **items: Iterable[object]) -> Result:
     """``result`` with more items in some of its tuples. Repeats and ``None`` are left out."""
     changed: dict[str, Any] = {}
     for name, new in items.items():

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,12 +16,14 @@ import numpy as np
 from optest.core import dtypes
 from optest.core.dtypes import Array
 from optest.core.errors import ContractError
+from optest.core.fatal import Aborted, describe, is_fatal
 from optest.core.kernel import Arrays, Direction, Kernel, Sample, copies
 from optest.core.memory import arranged
 from optest.core.precision import FP32, FP64, Precision, precision_of
 from optest.core.seeding import GeneratorStates
 
 T = TypeVar("T")
+_RAISED_BY = "_optest_raised_by"
 _NUMERIC = (np.ndarray, np.generic, int, float, complex)
 
 
@@ -34,6 +39,14 @@ class Budget:
     limit: int = sys.maxsize
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """The exception that ended a run in a wider dtype."""
+
+    text: str
+    is_bug: bool  # no kernel refuses a dtype with such an error
+
+
 class Runner:
     """Each call starts from the same state of the global generators, which ``with`` restores at its end.
 
@@ -46,6 +59,9 @@ class Runner:
         self.calls, self.max_calls = 0, sys.maxsize  # the second is the user's limit, for this kernel alone
         self.ran = [sample.dtype]
         self.omitted: set[str] = set()  # inputs for which backward gave no gradient
+        self._subject = f"the {kernel.name.removeprefix('the ')}" if beside else "the kernel"
+        self.last_error: str | None = None  # the latest exception, in words
+        self.refusals: dict[Refusal, None] = beside.refusals if beside else {}
         self.budget: Budget = beside.budget if beside else Budget()
         self._generators: GeneratorStates = beside._generators if beside else GeneratorStates()
 
@@ -57,6 +73,8 @@ class Runner:
     def __exit__(self, *raised: Any) -> None:
         self._generators.restore()
         self._quiet.__exit__(*raised)
+        if isinstance(raised[1], Aborted):
+            raise raised[1].error from raised[1].error.__cause__
 
     @contextmanager
     def resumed(self, calls: int) -> Iterator[None]:
@@ -117,11 +135,25 @@ class Runner:
                 continue
             try:
                 result = run(inputs)
-            except Exception:  # the kernel takes only its own dtype
+            except Exception as error:
+                self.refused(precision, error)
                 continue
             if result is not None:
                 self.ran.append(dtypes.with_precision(self.sample.dtype, precision.dtype))
                 yield precision, result
+
+    def refused(self, precision: Precision, error: Exception) -> None:
+        """Go on without a wider run, since a kernel may take only its own dtype, but keep the reason."""
+        if is_fatal(error):
+            raise Aborted(error)
+        frames = [f for f, _ in traceback.walk_tb(error.__traceback__)]
+        lines = traceback.extract_tb(error.__traceback__)
+        theirs = [line for frame, line in zip(frames, lines, strict=True) if _package(frame) != "optest"]
+        place = "".join(f" ({Path(line.filename).name}:{line.lineno})" for line in theirs[-1:])
+        dtype = dtypes.with_precision(self.sample.dtype, precision.dtype)
+        # A dispatch on the dtype that has no last branch leaves a local unbound.
+        is_bug = isinstance(error, NameError | ImportError) and not isinstance(error, UnboundLocalError)
+        self.refusals[Refusal(f"in {dtype} {self._subject} raised {describe(error)}{place}", is_bug)] = None
 
     def supports(self, precision: Precision) -> bool:
         supported = self.kernel.dtypes
@@ -153,15 +185,27 @@ class Runner:
         except ContractError:
             raise
         except Exception as error:
+            self.last_error, vars(error)[_RAISED_BY] = describe(error), direction
             inputs = ", ".join(f"{name} {a.dtype}{list(a.shape)}" for name, a in arguments[-1].items())
             kernel = f"{direction} of {self.sample.op!r} ({self.kernel.name})"
             _annotate(error, f"raised by the {kernel}, called {occasion and occasion + ', '}with {inputs}")
+            if is_fatal(error):
+                raise Aborted(error) from None
             raise
+
+
+def raised_by(error: Exception) -> Direction | None:
+    """Which of a kernel's passes raised ``error``, if any did."""
+    return vars(error).get(_RAISED_BY)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _annotate(error: Exception, note: str) -> None:
     """Add to an exception's text, keeping its type and its traceback."""
-    if type(error).__str__ is BaseException.__str__ and len(error.args) <= 1:
+    if type(error).__str__ is BaseException.__str__ and [*map(type, error.args)] in ([], [str]):
         error.args = (f"{error}\n{note}" if error.args else note,)
     elif hasattr(error, "add_note"):
         error.add_note(note)

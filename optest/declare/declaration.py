@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, get_args
@@ -23,6 +23,7 @@ from optest.core.result import CheckName
 from optest.declare import arrays, names
 from optest.declare.bits import Decode, as_is, declared_dtype, decoder
 from optest.declare.implementations import Selection, with_kernels
+from optest.declare.misspelt import attributes_of, misspelt
 from optest.declare.references import declared_reference
 from optest.declare.registry import get_op
 from optest.declare.seeded_case import origin_of, seed_of
@@ -46,6 +47,7 @@ class Declaration:
     selection: Selection = field(default_factory=Selection)
     atol: float | None = None  # a gradient check's, where it came by position among Paddle's flags
     weaknesses: tuple[str, ...] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # all that the test has, meant for us or not
 
     @classmethod
     def of(cls, test: unittest.TestCase) -> Declaration:
@@ -68,6 +70,7 @@ class Declaration:
             decoder(op, dtype, declared_dtype(getattr(test, "output_dtype", None))),
             Selection(stand_in=bool(place), rule_kind=kind),
             weaknesses=_split_dtype(type(test)),
+            attributes=attributes_of(test),
         )
 
     @cached_property
@@ -134,7 +137,7 @@ class Declaration:
             if reference is None
             else declared_reference(call, reference, arrays.home(self.inputs)),
             forward_rule=partial(rule_kernel, call, "comp") if self.op.forward_rule else None,
-            weaknesses=self.weaknesses,
+            weaknesses=(*self.weaknesses, *misspelt(self.attributes, call, reads_outputs=check == "output")),
         )
         return with_kernels(plan, call, selection)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ParamSpec, TypeVar
 
+from optest.core.fatal import Aborted, is_fatal
 from optest.core.result import Failure
 from optest.core.runner import OutOfCalls
 
@@ -29,5 +30,7 @@ def attempt(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T
     """A kernel may refuse the odd arguments of an experiment, which then shows nothing."""
     try:
         return function(*args, **kwargs)
-    except (Exception, OutOfCalls):
+    except (Exception, OutOfCalls) as error:
+        if isinstance(error, Exception) and is_fatal(error):
+            raise Aborted(error) from None
         return None

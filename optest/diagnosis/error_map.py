@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from itertools import product
 
 import numpy as np
 
 from optest.core.dtypes import Array
+from optest.core.fatal import Aborted
 from optest.diagnosis.cause import attempt
 from optest.diagnosis.enclosing import SubsetTest
 from optest.diagnosis.survey import Survey
@@ -27,7 +29,7 @@ def error_map(survey: Survey) -> Array:
         return coarse(known.reshape(experiment.arguments.inputs[experiment.name].shape))
     edges = _edges(known.shape, MOST_BLOCKS)
     blocks = _maxima(np.where(errors.wrong, known, 0), edges)
-    with experiment.flat.runner.resumed(2 * MOST_BLOCKS + SETUP_CALLS):
+    with experiment.flat.runner.resumed(2 * MOST_BLOCKS + SETUP_CALLS), suppress(Aborted):
         attempt(_test_blocks, survey, edges, blocks)
     return blocks
 

@@ -16,6 +16,7 @@ from optest.diagnosis.cause import Cause, attempt, explained
 from optest.diagnosis.error_map import error_map
 from optest.diagnosis.experiment import REORDERING, Experiment
 from optest.diagnosis.repair import Trial, passes
+from optest.diagnosis.solver import solver_advice
 from optest.diagnosis.survey import Survey, take_survey
 from optest.numerics.linearization import LARGE
 from optest.numerics.sizes import finite, norm
@@ -69,6 +70,14 @@ ON_KINKS = (special_values.at_zero, special_values.at_infinity, special_values.o
 
 
 def explain_formula(failure: Failure, evidence: WrongFormula) -> Failure:
+    # First, as the search for a cause may use up the calls.
+    advice = attempt(solver_advice, evidence)
+    found = attempt(_explain, failure, evidence) or failure
+    # A solver that stops early is the suspect only where no cause was shown.
+    return replace(found, notes=(*found.notes, advice)) if advice and not found.cause else found
+
+
+def _explain(failure: Failure, evidence: WrongFormula) -> Failure:
     flat, finding = evidence.flat, evidence.finding
     experiment = _experiment(failure, evidence)
     element = int(np.ravel_multi_index(failure.index or (0,), experiment.x.shape)) if finding else None

@@ -11,6 +11,7 @@ from optest.checks.evaluation import Evaluation
 from optest.checks.evidence import Mismatch, WrongFormula, WrongShape, WrongSpecialValue
 from optest.checks.flat import Flat
 from optest.checks.judgement import Judgement, WrongValues
+from optest.core.fatal import Aborted, describe, is_fatal
 from optest.core.result import Failure, Result
 from optest.diagnosis.cause import attempt
 from optest.diagnosis.hypotheses import explain_formula
@@ -23,6 +24,17 @@ WORK, FEWEST_CALLS, MOST_CALLS = 2**24, 400, 3000
 
 
 def inquire(result: Result, failure: Failure) -> Result:
+    """A fatal error ends the search, but the failure that is known says more than that error."""
+    try:
+        return _inquire(result, failure)
+    except (Exception, Aborted) as stop:
+        if not is_fatal(error := stop.error if isinstance(stop, Aborted) else stop):
+            raise
+        note = f"The search for a cause ended with {describe(error)}"
+        return replace(result, failure=replace(failure, notes=(*failure.notes, note)))
+
+
+def _inquire(result: Result, failure: Failure) -> Result:
     match evidence := failure.evidence:
         case WrongFormula(flat=Flat(runner=runner, size=size)):
             explain = partial(explain_formula, failure, evidence)

@@ -33,6 +33,11 @@ def explain_judged(failure: Failure, evidence: WrongValues) -> Failure:
     own = _right_when_wide(evidence)
     truth = own or judgement.wide_run()
     both = _two_precisions(subject, truth, name, tensor.errors, stream)
+    if not own and (wide := attempt(getattr, subject, "widened")):
+        both = replace(
+            both,
+            fails_when_wide=not np.isfinite(np.atleast_1d(wide.doubled[name])[tensor.errors.wrong]).all(),
+        )
     if own and (found := explain_low_precision(failure, both)).cause:
         return found
     if own:

@@ -46,6 +46,7 @@ class TwoPrecisions:
     wide: Callable[[Arrays], Array]
     errors: Errors
     stream: Stream
+    fails_when_wide: bool = False  # whether the kernel's own wider run is not finite either
 
     def changed(self, values: Arrays) -> Arrays:
         cast = {name: np.asarray(v).astype(self.arguments[name].dtype) for name, v in values.items()}
@@ -78,6 +79,9 @@ def _out_of_range(both: TwoPrecisions) -> Cause | None:
     errors = both.errors
     seen = _overflow_seen(both)
     if errors.finite and not (seen or (both.wide_dtype and _overflow_likely(both))):
+        return None
+    # Smaller values also clear a wrong formula's NaN, which unlike an overflow stays in a wider dtype.
+    if not seen and both.fails_when_wide:
         return None
     groups = [(name,) for name in both.free] + [both.free] * (len(both.free) > 1)
     signs = (-1,) if errors.finite else (-1, 1)

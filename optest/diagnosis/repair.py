@@ -56,7 +56,7 @@ def passes(experiment: Experiment, trial: Trial) -> bool:
 
 
 def conclusive(result: Result) -> bool:
-    resolution = np.inf if result.resolution is None else result.resolution
+    resolution = np.inf if result.uniform_resolution is None else result.uniform_resolution
     return not result.failure and not result.unverified and resolution <= UNRESOLVED
 
 
@@ -85,5 +85,6 @@ def check(experiment: Experiment, trial: Trial) -> Result:
     kernel = Kernel(runner.kernel.name, forward, backward, dtypes=(), contiguous=True, in_place=True)
     outputs = tuple(trial.observe(experiment.point.outs)) if trial.observe else experiment.flat.y.names
     options = GradOptions((name,), outputs, tolerance.relative or None, tolerance.absolute or None)
+    options = replace(options, may_vanish=True)
     sample = replace(runner.sample, inputs=start, seed=experiment.stream.salt())
     return check_gradient(sample, kernel, options)

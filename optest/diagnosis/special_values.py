@@ -16,6 +16,8 @@ from optest.numerics.sizes import finite, typical
 
 # How far off a special value is "just beside" it: clear of the steps that float64 and noisy kernels need.
 BESIDE, NOISY_BESIDE = 2.0**-11, 2.0**-4
+# The share of that by which zeros are moved: no round number, which might land on another special value.
+NUDGE = 0.7311
 # An infinity is replaced by a value this far beyond the others: exp of minus that is below rounding.
 FAR = 40.0
 MASK = "Mask those elements with np.where: 0 times infinity is NaN."
@@ -26,7 +28,7 @@ def at_infinity(survey: Survey) -> Cause | None:
     experiment = survey.experiment
     for name, array in _floating(experiment):
         far = np.sign(array.real) * (np.abs(finite(array)).max() + FAR)
-        if np.isinf(array).any() and _passes_with(experiment, name, np.where(np.isinf(array), far, array)):
+        if np.isinf(array).any() and _is_due_to(experiment, name, np.isinf(array), far):
             shown = f"it is right once the infinities of {name} are made finite"
             hint = None if survey.errors.finite else MASK
             return Cause(f"backward {_gives(survey)} at an infinite input: {shown}", hint)
@@ -42,10 +44,9 @@ def at_own_zero(survey: Survey) -> Cause | None:
 def at_zero(survey: Survey) -> Cause | None:
     experiment = survey.experiment
     for name, array in _floating(experiment):
-        nudge = experiment.stream.signed(array.size).reshape(array.shape) * _distance(experiment)
-        nudge *= typical(np.abs(array).reshape(-1)) or 1
-        nudge = nudge if (array.real < 0).any() else np.abs(nudge)
-        if not array.all() and _passes_with(experiment, name, np.where(array == 0, nudge, array)):
+        # All by the same amount, so that a fault at ties stays.
+        nudge = NUDGE * _distance(experiment) * (typical(np.abs(array).reshape(-1)) or 1)
+        if not array.all() and _is_due_to(experiment, name, array == 0, nudge):
             return _zero_cause(survey, name)
     return None
 
@@ -53,6 +54,8 @@ def at_zero(survey: Survey) -> Cause | None:
 def on_kinks_only(survey: Survey) -> Cause | None:
     """For a witness on a kink."""
     experiment = survey.experiment
+    if not survey.measurement.kink[survey.errors.wrong].any():
+        return None  # whatever is special about the test's point, it is no kink
     offset = beside(experiment)
     sides = (experiment.flat.arrays(experiment.point.x + sign * offset) for sign in (1, -1))
     text = "backward is wrong only on kinks or ties: it is right at points just beside the test's"
@@ -98,5 +101,14 @@ def _distance(experiment: Experiment) -> float:
     return NOISY_BESIDE if experiment.noise.is_rounded else BESIDE
 
 
-def _passes_with(experiment: Experiment, name: str, value: Array) -> bool:
-    return passes(experiment, Trial(inputs=experiment.arguments.with_input(name, value).inputs))
+def _is_due_to(experiment: Experiment, name: str, special: Array, instead: Array | float) -> bool:
+    """Whether the fault goes with an input's ``special`` values, and stays if only its others are moved."""
+    arguments = experiment.arguments
+    array = doubled(arguments.inputs[name])
+    if not passes(
+        experiment, Trial(inputs=arguments.with_input(name, np.where(special, instead, array)).inputs)
+    ):
+        return False
+    moved = array * (1 + _distance(experiment) * experiment.stream.signed(array.size).reshape(array.shape))
+    control = Trial(inputs=arguments.with_input(name, np.where(special, array, moved)).inputs)
+    return bool(special.all()) or not passes(experiment, control)

@@ -20,6 +20,10 @@ FEWEST_STEPS, MOST_STEPS = 3, 16
 RATIO, NOISY_RATIO = 32, 8
 # Below this share of an element, a step is mostly the element's own rounding.
 LEAST_STEP = 2.0**-44
+# A smaller step than this has too few bits of its own.
+LEAST_SUBNORMAL = 2.0**-1040
+# Beyond this ratio between the largest and the smallest step, each distance gets a sweep of its own.
+FAR_APART = 2.0**112
 # Under noise the steps start at the noise's level, or at float16's eps if that is less.
 LEAST_NOISY_STEP = 2.0**-10
 # A secant's step is the root of the noise's level, and in float64 a little more (empirical).
@@ -123,6 +127,19 @@ def _distances(at: Linearization, element: int) -> tuple[float, float]:
 def _steps(own: float, scale: float, noise: Noise, least: float) -> list[float]:
     """Steps for every distance that may matter: the element's size, the input's, and 1."""
     least, ratio = (min(noise.level, LEAST_NOISY_STEP), NOISY_RATIO) if noise.is_rounded else (least, RATIO)
-    top, bottom = STEPS[-1] * max(own, scale, 1.0), max(min(own, scale, 1.0) * least, LEAST_STEP * own)
-    count = min(int(np.ceil(np.log(top / bottom) / np.log(ratio))) + 1, MOST_STEPS)
+    distances = sorted((own, scale, 1.0))
+    top, bottom = STEPS[-1] * distances[-1], max(distances[0] * least, LEAST_STEP * own, LEAST_SUBNORMAL)
+    if top / bottom < FAR_APART:
+        return _geometric(bottom, top, ratio, MOST_STEPS)
+    # One sweep through all that lies between would have no two steps near any of the three.
+    spans = ((max(size * least, LEAST_STEP * own, LEAST_SUBNORMAL), STEPS[-1] * size) for size in distances)
+    steps: list[float] = []
+    for low, high in spans:
+        if (low := max(low, ratio * steps[-1]) if steps else low) * ratio < high:
+            steps += _geometric(low, high, ratio, MOST_STEPS // 2)
+    return steps
+
+
+def _geometric(bottom: float, top: float, ratio: float, most: int) -> list[float]:
+    count = min(int(np.ceil(np.log(top / bottom) / np.log(ratio))) + 1, most)
     return [float(step) for step in np.geomspace(bottom, top, max(count, FEWEST_STEPS))]

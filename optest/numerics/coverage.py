@@ -29,26 +29,38 @@ class Coverage:
 
     resolution: Mapping[int, float] = field(default_factory=dict)  # by input; 0 for a verified zero gradient
     kinks: Array = field(default_factory=lambda: np.empty(0, np.intp))  # distinct elements
-    unverified: int = 0
+    unverified: Array = field(default_factory=lambda: np.empty(0, np.intp))  # likewise
     doubts: tuple[tuple[int, str], ...] = ()  # each with its input
+    element_resolution: Mapping[int, float] = field(default_factory=dict)  # of an error in one element
 
     def __or__(self, other: Coverage) -> Coverage:
-        inputs = {*self.resolution, *other.resolution}
-        resolution = {k: min(part.resolution.get(k, np.inf) for part in (self, other)) for k in inputs}
-        few, many = sorted((self.kinks, other.kinks), key=len)
-        kinks = np.r_[many, few[~np.isin(few, many)]] if few.size else many
-        return Coverage(resolution, kinks, self.unverified + other.unverified, self.doubts + other.doubts)
+        return Coverage(
+            _finest(self.resolution, other.resolution),
+            _union(self.kinks, other.kinks),
+            _union(self.unverified, other.unverified),
+            self.doubts + other.doubts,
+            _finest(self.element_resolution, other.element_resolution),
+        )
+
+
+def _finest(a: Mapping[int, float], b: Mapping[int, float]) -> dict[int, float]:
+    return {k: min(a.get(k, np.inf), b.get(k, np.inf)) for k in {*a, *b}}
+
+
+def _union(a: Array, b: Array) -> Array:
+    few, many = sorted((a, b), key=len)
+    return np.r_[many, few[~np.isin(few, many)]] if few.size else many
 
 
 def accept(at: Linearization, findings: Iterable[Finding], *, counted: bool = False) -> Coverage:
     """Raises at the first wrong element. If ``counted``, those that stay unknown are unverified."""
-    kinks, unknown = set(), 0
+    kinks, unknown = set(), set()
     for finding in findings:
         if finding.status == "wrong":
             raise Refuted(at, at.input_of(finding.element), finding)
         kinks.update([finding.element] * (finding.status == "kink"))
-        unknown += counted and finding.status == "unknown"
-    return Coverage(kinks=np.array(sorted(kinks), np.intp), unverified=unknown)
+        unknown.update([finding.element] * (counted and finding.status == "unknown"))
+    return Coverage(kinks=np.array(sorted(kinks), np.intp), unverified=np.array(sorted(unknown), np.intp))
 
 
 def accept_beside(at: Linearization, beside: Linearization, findings: Iterable[Finding]) -> None:
@@ -72,4 +84,4 @@ def examine_some(
     left[chosen] = False
     if plausible is not None and (left & plausible).any() and at.allows("mixed sides"):
         left &= ~plausible
-    return found | Coverage(unverified=int(left.sum()))
+    return found | Coverage(unverified=elements[left])

@@ -50,7 +50,7 @@ def check_derivative(at: Linearization, first_step: float | None = None) -> tupl
     if not at.is_defined:
         # An infinite output that an infinite input accounts for, such as a mask's, hides nothing.
         lost = np.isnan(at.point.y) if np.isinf(at.point.x).any() else ~np.isfinite(at.point.y)
-        covered |= Coverage(unverified=only_through(at, lost, at.analytic).size)
+        covered |= Coverage(unverified=only_through(at, lost, at.analytic))
     return at, singular | covered
 
 
@@ -81,7 +81,8 @@ def _check_finite_part(at: Linearization, first_step: float | None) -> tuple[Lin
 
 
 def _resolution(tests: JointTests) -> Coverage:
-    return Coverage(dict(enumerate(tests.resolution.tolist())))
+    whole, single = (dict(enumerate(each.tolist())) for each in (tests.resolution, tests.element_resolution))
+    return Coverage(whole, element_resolution=single)
 
 
 def _only_kinks(at: Linearization, here: JointTests, beside: JointTests, offset: Array) -> Coverage | None:

@@ -56,6 +56,10 @@ class DotTest:
         signal = self.signal(part)
         return max(self.limit, abs(self.gap)) / signal if signal else np.inf
 
+    def element_resolution(self, part: slice) -> float:
+        """The same for an error in one element of the usual size."""
+        return np.inf if self.aligned else self.resolution(part) * float((part.stop - part.start) ** 0.5)
+
     def gap_over(self, elements: Array, step: float = 1.0, stencil: Stencil = PAIR) -> float:
         """The gap when only ``elements`` move."""
         moved = np.zeros_like(self.direction)

@@ -51,12 +51,19 @@ class InputTests:
     kinks: bool = False
     flat: bool = True  # whether no output has a slope
     resolution: float = np.inf
+    element_resolution: float = np.inf
     findings: list[Finding] = field(default_factory=list)
     unexplained: DotTest | None = None  # a gap beyond tolerance that no element confirmed
 
     @property
     def is_wrong(self) -> bool:
         return any(finding.status == "wrong" for finding in self.findings)
+
+    def note(self, test: DotTest) -> None:
+        """Count a test that backward has passed."""
+        part = self.at.function.inputs[self.k]
+        self.resolution = min(self.resolution, test.resolution(part))
+        self.element_resolution = min(self.element_resolution, test.element_resolution(part))
 
     def follow_up(self, sweep: Sweep, slopes: Slopes, test: DotTest) -> None:
         """Look for a witness to a failed test, and go on past the elements that are cleared."""
@@ -78,7 +85,7 @@ class InputTests:
             if finding.status in ("wrong", "kink"):
                 break
         if within:
-            self.resolution = min(self.resolution, test.resolution(at.function.inputs[self.k]))
+            self.note(test)
         elif self.unexplained is None or abs(test.gap) / allowed > self.unexplained.error_ratio:
             self.unexplained = replace(test, limit=allowed)
 
@@ -96,7 +103,7 @@ def input_tests(at: Linearization, k: int) -> InputTests:
             defined |= np.isfinite(slopes.error)
         for test in _random_tests(at, sweep, slopes, noise.is_rounded):
             if test.error_ratio <= 1:
-                found.resolution = min(found.resolution, test.resolution(part))
+                found.note(test)
                 continue
             found.follow_up(sweep, slopes, test)
             if found.is_wrong:

@@ -20,7 +20,7 @@ from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array, DType
 from optest.core.precision import FP32, Precision, precision_of
 from optest.numerics.projection import Projection
-from optest.numerics.sizes import fills, finite, typical
+from optest.numerics.sizes import fills, finite, rms, typical
 
 # The limits, in standard deviations (empirical).
 ELEMENT_LIMIT, RMS_LIMIT, SLICE_RMS_LIMIT, SCALE_LIMIT, SLICE_SCALE_LIMIT = 16.0, 2.0, 4.0, 6.0, 8.0
@@ -265,6 +265,13 @@ class Judge:
         fit = self.fit()
         slack = fit.of(np.sign(finite(self.truth)) * self.slack / self.spread) if self._slack else 0.0
         return self.free_scale + slack + SURELY * SCALE_LIMIT * fit.standard_error()
+
+    def element_resolution(self) -> float:
+        """The smallest error in any one element that would fail, relative to it or to the tensor's rms."""
+        usual = self.unit * rms((self.size / self.unit).reshape(-1)) * (self.size.size / self.count) ** 0.5
+        if not usual:
+            return np.inf
+        return float(np.max((self.limit / np.maximum(self.size, usual))[np.isfinite(self.truth)]))
 
     def relative(self, error: Array) -> float:
         """An error's rms over the truth's. One that is not finite where the truth is counts as infinite."""

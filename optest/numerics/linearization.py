@@ -16,7 +16,7 @@ from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array
 from optest.core.precision import Precision
 from optest.numerics.function import Function, Point
-from optest.numerics.sizes import HIGH_DECILE, all_finite, finite, norm, subsample, typical
+from optest.numerics.sizes import HIGH_DECILE, all_finite, fills, finite, norm, subsample, typical
 from optest.numerics.streams import Stream
 
 T = TypeVar("T")
@@ -31,6 +31,10 @@ LARGE = 2**16
 LARGE_VALUES = 1 / 4
 # Values whose spread is below this share of their size lie round an offset (empirical).
 OFFSET = 1 / 8
+# A mask's fill is at least this large, and says nothing of the scale of the other values.
+LEAST_FILL = 2.0**10
+# The steps for a smaller scale would underflow.
+LEAST_SCALE = 2.0**-1000
 # A jitter takes an element at most this share of the way to 0, where many functions have a kink or a pole.
 TOWARDS_ZERO = 1 / 4
 # At this share of logits up to 30 or so, a softmax or a tanh has not saturated.
@@ -153,14 +157,17 @@ def linearize(
 
 def input_scale(x: Array) -> float:
     """The distance over which a function of ``x`` is expected to bend."""
+    if typical(x, HIGH_DECILE) > LEAST_FILL and (filled := fills(np.abs(finite(x)))).any():
+        x = x[~filled]
     # Values over many decades meet in sums, where the larger ones set the rounding.
     size = max(typical(x), min(LARGE_VALUES * typical(x, HIGH_DECILE), 1.0))
     ordered = np.sort(subsample(x))
     if not size or not ordered[0] * ordered[-1] > 0:
-        return size or 1.0
+        return max(size or 1.0, LEAST_SCALE)
     # Round an offset, balance the rounding error size / h with the truncation error (h / spread)**2.
     spread = typical(ordered - ordered[ordered.size // 2])
-    return float(size ** (1 / 3) * spread ** (2 / 3)) if 0 < spread < OFFSET * size else size
+    scale = float(size ** (1 / 3) * spread ** (2 / 3)) if 0 < spread < OFFSET * size else size
+    return max(scale, LEAST_SCALE)
 
 
 def natural_gradient(point: Point, cotangent: Array, part: slice) -> float:

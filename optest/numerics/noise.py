@@ -138,7 +138,7 @@ def _constant_residuals(sweep: Sweep, magnitudes: Array) -> Array:
     # A constant residual that a bend leads up to is saturation; one that a kink leads up to is more kinks.
     bending, kinking = np.zeros((2, *noise.shape), bool)
     for k in range(len(steps) - 1):
-        low, high, ratio = errors[k], errors[k + 1], steps[k + 1] / steps[k]
+        low, high, ratio = errors[k], errors[k + 1], np.float64(steps[k + 1]) / steps[k]
         constant = (high < low * ratio**CONSTANT_POWER) & (low < np.inf) & ~(bending | kinking)
         found[k] = np.where(constant, np.maximum(low, high), 0)
         noise = np.maximum(noise, found[k])

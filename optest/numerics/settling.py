@@ -79,6 +79,7 @@ def _account(at: Linearization, tested: Sequence[InputTests], resolution: float)
     # Under noise no one element may show the error, and a direction alone needs its margin.
     margin = DIFFUSE_MARGIN if noise.is_rounded else 1
     resolution = min(resolution, *(margin * t.resolution for t in tested))
+    single = margin * min(t.element_resolution for t in tested)
     like_half = noise.level > max(HALF_NOISE, OWN_ROUNDINGS * at.function.precision.eps)
     if all(t.flat for t in tested) and _is_zero(at, k):
         resolution = 0.0
@@ -93,8 +94,11 @@ def _account(at: Linearization, tested: Sequence[InputTests], resolution: float)
         found = examine_some(at, elements[(elements >= part.start) & (elements < part.stop)])
     elif unobserved.all() and resolution == np.inf:
         found = examine_some(at, np.arange(part.start, part.stop))
-        resolution = np.inf if found.unverified else at.tolerance.precision.formula_error
-    return found | Coverage({k: resolution}, doubts=tuple((k, doubt) for doubt in doubts))
+        # At a jump any value passes.
+        is_open = found.unverified.size or found.kinks.size == part.stop - part.start
+        resolution = single = np.inf if is_open else at.tolerance.precision.formula_error
+    noted = tuple((k, doubt) for doubt in doubts)
+    return found | Coverage({k: resolution}, doubts=noted, element_resolution={k: single})
 
 
 def _is_zero(at: Linearization, k: int) -> bool:

@@ -31,7 +31,7 @@ def failure_text(results: Sequence[Result], inputs: Arrays, origin: Origin) -> s
 
 
 def weakness_text(result: Result, origin: Origin) -> str:
-    reasons = "; ".join(result.weaknesses)
+    reasons = "; ".join([*result.weaknesses, *_refusals(result)])
     return f"{origin.test}: the {result.check} check of {_title(result)} is weak: {reasons}"
 
 
@@ -46,6 +46,10 @@ def checksum(inputs: Arrays) -> str:
 def place(failure: Failure) -> str:
     index = ", ".join(map(str, failure.index or ())) or "()"
     return f"{failure.tensor}[{index}]"
+
+
+def _refusals(result: Result) -> list[str]:
+    return [text for text in result.refusals if not any(text in weakness for weakness in result.weaknesses)]
 
 
 def _title(result: Result) -> str:
@@ -67,7 +71,7 @@ def _block(result: Result, everyone: Sequence[Result], room: int) -> list[str]:
     if len(details) + len(extent) + len(cause) >= room and cause:
         extent = []  # the cause says more
     lines = [f"{_title(result)}: {blame}{order}{failure.summary}"]
-    lines += [f"  {line}" for line in (*details, *extent, *cause, *failure.notes)]
+    lines += [f"  {line}" for line in (*details, *extent, *cause, *failure.notes, *result.refusals)]
     return [" ".join(line.splitlines()) for line in lines[:room]]
 
 

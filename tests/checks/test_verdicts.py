@@ -13,6 +13,8 @@ FIRST = {trial.name: trial.dtype for trial in reversed(list(trials(SPECIMENS)))}
 TRIALS = [(f"{trial.name}_{trial.dtype}", trial) for trial in trials(SPECIMENS)]
 # Forward rounds to 16 bits in a float32 test: right, but only coarsely checked.
 WEAK = {"half_inside_plain_float32"}
+# The gradient is zero, so a wrong factor would pass.
+WEAK |= {name for name, _ in TRIALS if name.startswith("at_a_minimum")}
 
 
 class TestVerdicts(unittest.TestCase):

@@ -230,8 +230,9 @@ class TestResult(Compared):
     def test_print(self):
         x = normal(9, 7, dtype="float16")
         result = self.passes(widened(silu), get_op("silu"), x, backward=widened(silu_grad))
-        head, titles, *rows = str(result).splitlines()
+        head, titles, *rows, caught = str(result).splitlines()
         self.assertRegex(head, "float16.*passed")
+        self.assertRegex(caught, f"{result.uniform_resolution:.1e} in all.*{result.resolution:.1e} in one")
         self.assertRegex(titles, "error.*reference")
         self.assertEqual([row.split()[0] for row in rows], ["out", "x@GRAD"])
         for name, *figures in map(str.split, rows):

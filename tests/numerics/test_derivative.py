@@ -58,9 +58,10 @@ class TestCheckDerivative(Quiet):
         self.assertEqual(bisect.call_count, 0)
 
     def test_coverage_joins(self):
-        joined = Coverage({0: 1e-3, 1: 1e-7}, np.array([1, 2]), 1) | Coverage({0: 1e-6}, np.array([2, 5]), 2)
+        joined = Coverage({0: 1e-3, 1: 1e-7}, np.array([1, 2]), np.array([7]))
+        joined |= Coverage({0: 1e-6}, np.array([2, 5]), np.array([7, 8]))
         self.assertEqual(joined.resolution, {0: 1e-6, 1: 1e-7})
-        self.assertEqual((sorted(joined.kinks), joined.unverified), ([1, 2, 5], 3))
+        self.assertEqual((sorted(joined.kinks), sorted(joined.unverified)), ([1, 2, 5], [7, 8]))
 
 
 class TestInterval(Quiet):

@@ -1,0 +1,137 @@
+"""Outputs that have lost their inputs to rounding, as a row of a softmax has when all of it is masked.
+
+``x + mask`` is then ``mask`` whatever ``x`` is, so forward has no slope there that backward could match.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from optest.checks.adjustment import Adjustment
+from optest.checks.flat import floating_outputs
+from optest.core import dtypes
+from optest.core.dtypes import Array, doubled
+from optest.core.kernel import Arrays, Backward, Forward, Kernel, copies
+from optest.core.precision import FP64, precision_of
+from optest.core.result import Failure
+from optest.core.runner import Runner
+from optest.numerics.linearization import input_scale
+from optest.numerics.packing import Packing
+from optest.numerics.sizes import finite, typical
+from optest.numerics.streams import Stream
+
+# In units of the input's scale: a step that moves any ordinary output, and one that leaves any dead zone.
+ORDINARY, BEYOND_DEAD_ZONES = 1 / 4, 16
+# Steps that may get through a mask: these powers of two, and these shares of the dtype's largest value.
+POWERS, NEAR_LARGEST = (6, 9, 12, 16, 24, 32, 48, 64), (2.0**-16, 2.0**-8, 2.0**-4)
+# A change of this many roundings cannot be lost in the output's own.
+CLEAR = 16
+# A value this far below zero is a mask's. One that absorbs only the last digits shows at this many eps.
+MASK, FINE_STEP, FINE_TRIES = -(2.0**10), 2**7, 3
+# Besides the one whose gradient failed, so many inputs are tried.
+MOST_INPUTS = 4
+
+
+def absorbed_outputs(runner: Runner, checked: Sequence[str], failure: Failure) -> Adjustment | None:
+    inputs = runner.sample.inputs
+    outs = runner.outputs(inputs)
+    packing = Packing(outs, floating_outputs(outs, None, runner))
+    real = [name for name, array in inputs.items() if array.dtype in dtypes.FLOATS and array.size]
+    has_mask = any(finite(doubled(inputs[name])).min() <= MASK for name in real)
+    names = [name for name in checked or real if name in real and name not in runner.sample.exact]
+    absorbed, y = np.zeros(packing.size, bool), packing.pack(outs)
+    for name in dict.fromkeys([*(n for n in names if n == failure.tensor), *names[:MOST_INPUTS]]):
+        absorbed |= _Moves(runner, packing, y, name, has_mask).absorbed()
+    # Without a mask in sight, outputs that are all like that are a coarse staircase.
+    if not absorbed.any() or (absorbed.all() and not has_mask):
+        return None
+    masks = {name: view != 0 for name, view in packing.views(absorbed.astype(float)).items() if view.any()}
+
+    def without(arrays: Arrays) -> Arrays:
+        return {n: np.where(masks[n], a.dtype.type(0), a) if n in masks else a for n, a in arrays.items()}
+
+    def forward(run: Forward) -> Forward:
+        return lambda given: without({name: np.asarray(out) for name, out in run(given).items()})
+
+    def backward(kernel: Kernel) -> Backward:
+        def run(douts: Arrays, outs: Arrays, given: Arrays) -> dict[str, Array | None]:
+            assert kernel.backward
+            whole = {} if kernel.autograd else kernel.forward(copies(given))
+            restored = {n: np.where(masks[n], whole[n], outs[n]) for n in masks.keys() & whole.keys()}
+            return kernel.backward(without(douts), outs | restored, given)
+
+        return run
+
+    counts = " and ".join(f"{mask.sum():,} of {mask.size:,} elements of {n}" for n, mask in masks.items())
+    weakness = f"{counts} were left out: they lose their inputs to rounding, as a wholly masked row does"
+    return Adjustment("absorbed outputs", forward, backward, weakness)
+
+
+@dataclass(frozen=True)
+class _Moves:
+    """How the packed outputs ``y`` answer to steps in the input ``name``."""
+
+    runner: Runner
+    packing: Packing
+    y: Array
+    name: str
+    has_mask: bool
+
+    def absorbed(self) -> Array:
+        """Those that stay as they are at steps that should move them, and do move at far larger ones."""
+        lost, flat = self._lost_in_this_dtype(), self._still(BEYOND_DEAD_ZONES * max(self._scale, 1))
+        up, down = np.zeros((2, self.y.size), bool)
+        for step in self._large_steps():
+            if not ((lost & ~(up | down)) | (flat & ~(up & down))).any():
+                break
+            up, down = (moved | (finite(self._change(s)) != 0) for moved, s in ((up, step), (down, -step)))
+        # A clamp gives way on one side only.
+        absorbed: Array = (lost & (up | down)) | (flat & up & down)
+        return absorbed
+
+    def _lost_in_this_dtype(self) -> Array:
+        """Those that a step moves in float64 only."""
+        lost, eps = np.zeros(self.y.size, bool), precision_of(self._x.dtype).eps
+        if eps == FP64.eps or not self.runner.supports(FP64):
+            return lost
+        fine = [FINE_STEP * eps * 2.0**-k for k in range(FINE_TRIES)] * self.has_mask
+        for step in (share * self._scale for share in (ORDINARY, *fine) if share <= ORDINARY):
+            if (still := self._still(step)).any():
+                wide = np.abs(finite(self._change(step, wide=True) - self._change(-step, wide=True))) * still
+                if (wide > CLEAR * eps * (np.abs(self.y) + typical(self.y))).any():
+                    lost |= wide > 0
+        return lost
+
+    def _large_steps(self) -> Iterator[float]:
+        largest = precision_of(self._x.dtype).largest
+        yield from (2.0**power for power in POWERS if 2.0**power < largest * NEAR_LARGEST[-1])
+        yield from (share * largest for share in NEAR_LARGEST)
+
+    def _still(self, step: float) -> Array:
+        still: Array = self._change(step) == 0
+        return still & (self._change(-step) == 0) if still.any() else still
+
+    def _change(self, step: float, *, wide: bool = False) -> Array:
+        """NaN where forward raises."""
+        moved = np.asarray(doubled(self._x) + step * self._direction).astype(self._x.dtype)
+        inputs = self.runner.sample.inputs | {self.name: moved}
+        outs = self.runner.attempt(self.runner.widened(inputs, FP64) if wide else inputs)
+        fits = outs is not None and self.packing.fits(outs)
+        return self.packing.pack(outs) - self.y if outs and fits else np.full(self.y.size, np.nan)
+
+    @property
+    def _x(self) -> Array:
+        return self.runner.sample.inputs[self.name]
+
+    @cached_property
+    def _scale(self) -> float:
+        values = doubled(self._x).reshape(-1)
+        return input_scale(np.where(values > MASK, values, 0))
+
+    @cached_property
+    def _direction(self) -> Array:
+        return Stream(self.runner.sample.seed).of("absorption").signed(self._x.size).reshape(self._x.shape)

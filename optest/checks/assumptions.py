@@ -1,0 +1,66 @@
+"""A check assumes things that a right kernel need not grant. After a failure, each assumption is tested.
+
+Where one does not hold, the kernels are adjusted so that it does, and the check is made again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from optest.checks.absorption import absorbed_outputs
+from optest.checks.adjustment import Adjustment, Wrap
+from optest.checks.cached_forward import cached_forward
+from optest.checks.symmetry import symmetric_inputs
+from optest.core.allowances import Allowances
+from optest.core.fatal import is_fatal, tolerated
+from optest.core.kernel import Kernel, Sample
+from optest.core.result import Result, extended
+from optest.core.runner import Runner, raised_by
+
+
+def adjusted(
+    check: Callable[[Wrap], Result], sample: Sample, kernel: Kernel, checked: Sequence[str], *, may_mask: bool
+) -> Result:
+    """``check`` wraps all its kernels in what it is handed. With ``may_mask``, outputs may be left out."""
+    made: list[Adjustment] = []
+    spent = 0
+
+    def wrap(kernel: Kernel) -> Kernel:
+        return reduce(lambda wrapped, adjustment: adjustment.wrap(wrapped), made, kernel)
+
+    def finds(test: Callable[[Runner], Adjustment | None]) -> bool:
+        nonlocal spent
+        found = None
+        with Runner(wrap(kernel), sample) as runner, tolerated():
+            found = test(runner)
+        spent += runner.calls
+        if found and Allowances().offers(found.allowance):
+            made.append(found)
+            return True
+        return False
+
+    try:
+        result = check(wrap)
+        is_sound = not (result.failure and finds(lambda runner: cached_forward(runner, checked)))
+        spent += 0 if is_sound else result.calls
+    except Exception as error:
+        if (
+            is_fatal(error)
+            or raised_by(error) != "backward"
+            or not finds(lambda runner: cached_forward(runner, checked))
+        ):
+            raise
+        is_sound = False
+    result = result if is_sound else check(wrap)
+    for test in (symmetric_inputs, absorbed_outputs)[: 1 + may_mask]:
+        failure = result.failure
+        if failure and failure.kind != "contract" and finds(lambda r: test(r, checked, failure)):  # noqa: B023
+            spent, result = spent + result.calls, check(wrap)
+    result = replace(result, calls=result.calls + spent)
+    notes = [adjustment.weakness for adjustment in made]
+    if result.failure:
+        said = (*result.failure.notes, *(f"Note that {note}." for note in notes if note))
+        return replace(result, failure=replace(result.failure, notes=said))
+    return extended(result, weaknesses=notes, allowances=[adjustment.allowance for adjustment in made])

@@ -1,0 +1,88 @@
+"""A function of symmetric or Hermitian matrices, like a Cholesky factor, has a gradient only among those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from optest.checks.adjustment import Adjustment
+from optest.checks.flat import Flat, floating_outputs
+from optest.core.dtypes import Array, doubled
+from optest.core.kernel import Arrays, Backward, Forward, Kernel
+from optest.core.precision import precision_of
+from optest.core.result import Failure
+from optest.core.runner import Runner
+from optest.numerics.sizes import finite
+from optest.numerics.streams import Stream
+
+# A product such as ``a @ a.T`` is symmetric to this many roundings of its largest element, and in float64,
+# where the matrix may have been inverted or made in float32, to the second share.
+ROUNDINGS, LEAST_SHARE = 4, 2.0**-20
+# A triangle is moved by this share of the largest element, or by a few roundings.
+STEP = 2.0**-8
+
+
+def symmetric_inputs(runner: Runner, checked: Sequence[str], failure: Failure) -> Adjustment | None:
+    inputs = runner.sample.inputs
+    symmetric = [name for name in checked if _is_symmetric(inputs[name])]
+    if failure.kind == "output" or failure.tensor not in symmetric:
+        return None
+    names = list(_meant(runner, symmetric))
+    if failure.tensor not in names:
+        return None
+
+    def confined(given: Arrays) -> Arrays:
+        """A call at the test's own values gets the very arrays, so that the contract still sees them."""
+        steps = {name: doubled(given[name]) - doubled(inputs[name]) for name in names}
+        moved = {n: doubled(inputs[n]) + _hermitian(finite(step)) for n, step in steps.items() if step.any()}
+        return given | {name: array.astype(given[name].dtype) for name, array in moved.items()}
+
+    def forward(run: Forward) -> Forward:
+        return lambda given: run(confined(given))
+
+    def backward(kernel: Kernel) -> Backward:
+        def run(douts: Arrays, outs: Arrays, given: Arrays) -> dict[str, Array | None]:
+            assert kernel.backward
+            found = kernel.backward(douts, outs, confined(given))
+            gradients = {n: g for n in names if (g := found.get(n)) is not None}
+            return found | {n: _hermitian(doubled(g)).astype(g.dtype) for n, g in gradients.items()}
+
+        return run
+
+    kind = "Hermitian" if inputs[names[0]].dtype.kind == "c" else "symmetric"
+    weakness = (
+        f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} {kind}, and the gradient was judged "
+        f"only along {kind} directions; if that is meant, let the function take the {kind} part first"
+    )
+    return Adjustment("symmetric directions", forward, backward, weakness, is_on_inputs=True)
+
+
+def _meant(runner: Runner, names: Sequence[str]) -> Iterator[str]:
+    """Those that the kernel treats as symmetric. A missing transpose is wrong at a symmetric matrix too."""
+    inputs, stream = runner.sample.inputs, Stream(runner.sample.seed).of("symmetry")
+    outs = runner.outputs(inputs)
+    flat = Flat(runner, inputs, outs, tuple(names), floating_outputs(outs, None, runner))
+    gradients = flat.x.unpack(flat.origin.vjp(flat.origin.defined_part(flat.drawn_cotangent(stream))))
+    for name in names:
+        x = doubled(inputs[name])
+        size = max(STEP, ROUNDINGS * precision_of(inputs[name].dtype).eps) * (np.abs(finite(x)).max() or 1)
+        step = size * stream.signed(x.size).reshape(x.shape)
+        sides = (x + triangle for triangle in (np.triu(step, 1), np.tril(step, -1)))
+        moved = [runner.attempt(inputs | {name: side.astype(inputs[name].dtype)}) for side in sides]
+        ignored = [out is not None and np.array_equal(flat.y.pack(out), flat.origin.y) for out in moved]
+        refuses = all(out is None for out in moved)
+        if refuses or sum(ignored) == 1 or (gradients[name].any() and _is_symmetric(gradients[name])):
+            yield name
+
+
+def _is_symmetric(array: Array) -> bool:
+    if array.ndim < 2 or not 1 < array.shape[-1] == array.shape[-2] or not array.size:
+        return False
+    values, share = finite(doubled(array)), max(ROUNDINGS * precision_of(array.dtype).eps, LEAST_SHARE)
+    return bool(np.abs(values - _hermitian(values)).max() <= share * np.abs(values).max())
+
+
+def _hermitian(array: Array) -> Array:
+    part: Array = array / 2 + array.swapaxes(-1, -2).conj() / 2
+    return part
