@@ -31,6 +31,8 @@ MOST_CONSTANTS = 2.0**-4
 FEW_ROWS = 32
 # A running sum of n terms is off by this many eps times sqrt(n). No axis counts as longer than the second.
 RUNNING_SUM, LONGEST_AXIS = 0.15, 2**15
+# With more kinks than this for each element that has a gradient, few may be left to show an error of scale.
+MOSTLY = 0.5
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,18 @@ class ErrorModel:
             yield Term("own constants", "sample", self._narrow.error(None) or {})
 
     def jump_terms(self) -> Iterator[Term]:
-        yield from Jumps(self.subject, self.wide_run(), self.precision, self.judges, self.stream).terms()
+        yield from self._jumps().terms()
+
+    def estimated_terms(self, kinks: int) -> Iterator[Term]:
+        """About what the measured terms and the jumps would add, at a few calls. No verdict rests on it."""
+        names = [name for name, judge in self.judges.items() if not judge.codes]
+        if names and not self.runs:
+            yield from self.wide.estimates(names, with_conditioning=not self.is_reference)
+        if kinks > MOSTLY * sum(np.count_nonzero(judge.size) for judge in self.judges.values()):
+            yield self._jumps().subgradients(1.0)
+
+    def _jumps(self) -> Jumps:
+        return Jumps(self.subject, self.wide_run(), self.precision, self.judges, self.stream)
 
     @cached_property
     def _narrow(self) -> NarrowRuns:

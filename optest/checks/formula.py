@@ -13,6 +13,7 @@ from optest.core.kernel import grad_name
 from optest.core.options import GradOptions
 from optest.core.progress import counted
 from optest.core.result import WEAK_RESOLUTION, Failed, Failure, Result, Tally, extended
+from optest.numerics.allowed_error import least_resolutions
 from optest.numerics.coverage import Coverage, Refuted, accept
 from optest.numerics.derivative import check_derivative
 from optest.numerics.elements import visit
@@ -67,10 +68,10 @@ def _tally(flat: Flat, at: Linearization, covered: Coverage, k: int, name: str) 
         gap = f"{count} could not be verified: forward is undefined or too rough around them{raised}"
     elif not verified:
         gap = f"no element of the gradient of {name} is finite, so nothing was compared"
-    least = 2 * at.tolerance.precision.formula_error + at.tolerance.relative
     uniform, element = covered.resolution[k], covered.element_resolution.get(k, np.inf)
     is_shipped = all(flat.inputs[n].dtype == array.dtype for n, array in flat.runner.sample.inputs.items())
-    figures = max(least, uniform), max(least, element if uniform else 0)
+    least = least_resolutions(at, k)
+    figures = max(least[0], uniform), max(least[1], element if uniform else 0)
     return Tally(grad_name(name), size, verified, gap, *figures, is_zero=not uniform, is_shipped=is_shipped)
 
 

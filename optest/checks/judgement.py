@@ -68,6 +68,7 @@ class Judgement:
     slack: Sequence[Term] = ()  # the caller's own terms
     measured_slack: Callable[[], list[Term]] = list  # those that cost calls
     strict: bool = False  # the user's tolerance replaces the least deviation
+    needs_resolution: bool = False  # then that is worth some calls of the wide run
 
     def check(self, result: Result) -> Result:
         """Adds the tensors' figures and weaknesses to ``result``, or raises ``Failed``."""
@@ -85,6 +86,11 @@ class Judgement:
         for name in used:
             self.allowances.use(name)
         errors = {name: _figures(judge) for name, judge in judges.items()}
+        if self.needs_resolution:
+            # A larger error would have been given more terms, so the resolution must count them.
+            for term in settled.model.estimated_terms(result.kinks):
+                apply(settled.judges, term, Allowances())
+            errors = {n: errors[n]._replace(resolution=judge.resolution()) for n, judge in judges.items()}
         weaknesses = [weakness, *(self._weakness(n, judges[n], errors[n], settled.model) for n in judges)]
         labelled = {self.subject.label(name): figures for name, figures in errors.items()}
         result = replace(result, errors={**result.errors, **labelled})

@@ -57,7 +57,7 @@ class Jumps:
                 jumps = self._jumps()
                 yield Term("crossed kink", "jump", {n: CROSSED**0.5 * sum(j) for n, j in jumps.items()})
             # An intermediate such as x + 1 rounds a small element on the scale of the large ones.
-            yield from map(self._subgradients, (NEAR_ZERO, 1.0))
+            yield from map(self.subgradients, (NEAR_ZERO, 1.0))
         elif self.precision is not FP64:
             yield from self._outputs()
 
@@ -125,7 +125,7 @@ class Jumps:
         up, down = ({n: finite(np.asarray(run[n] - base[n])) for n in self.judges} for run in runs)
         return up, down
 
-    def _subgradients(self, least: float) -> Term:
+    def subgradients(self, least: float) -> Term:
         """Any side of a kink will do, and a tie may go to any of its elements.
 
         Each element moves by a few roundings of itself, or of ``least`` times its input's scale.

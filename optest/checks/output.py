@@ -145,6 +145,7 @@ class Outputs:
             tuple(self._slack(subject, expected, basis)),
             partial(input_cast, subject) if basis == "given" else list,
             strict=options.atol is not None or options.rtol is not None,
+            needs_resolution=basis == "reference",
         )
         try:
             result = judgement.check(result)

@@ -45,7 +45,7 @@ class PrecisionCheck:
 
     def check(self, cotangent: Array, actual: Array, truth: Array, result: Result) -> Result:
         """Compare the gradients for ``cotangent``, and then for a second one that shows other faults."""
-        result = self.compare(cotangent, actual, truth, result)
+        result = self.compare(cotangent, actual, truth, result, needs_resolution=True)
         y, balance = self.narrow.y, self._balance(cotangent, truth)
         # A reference that runs in the dtype measures a sum's rounding well enough under any cotangent.
         if self.basis == "reference" and self.wide.runner.kernel.autograd:
@@ -70,7 +70,14 @@ class PrecisionCheck:
         return replace(second, errors=result.errors, tallies=result.tallies, weaknesses=weaknesses)
 
     def compare(
-        self, cotangent: Array, actual: Array, truth: Array, result: Result, slack: Sequence[Term] = ()
+        self,
+        cotangent: Array,
+        actual: Array,
+        truth: Array,
+        result: Result,
+        slack: Sequence[Term] = (),
+        *,
+        needs_resolution: bool = False,
     ) -> Result:
         narrow, wide, allowances = self.narrow, self.wide, self.tolerance.allowances
         # Zero times an infinite output is NaN, and nobody's fault.
@@ -89,7 +96,15 @@ class PrecisionCheck:
         expected = narrow.x.views(truth)
         terms = (*slack, *self._loosened(expected))
         return Judgement(
-            subject, expected, wide_run, self.basis, self.source, self.stream, allowances, terms
+            subject,
+            expected,
+            wide_run,
+            self.basis,
+            self.source,
+            self.stream,
+            allowances,
+            terms,
+            needs_resolution=needs_resolution,
         ).check(result)
 
     def _balance(self, cotangent: Array, truth: Array) -> Array:

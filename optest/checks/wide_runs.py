@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from optest.core.precision import BF16, FP16, FP32, FP64, Precision, arithmetic_
 from optest.numerics.jitter import FINE, JITTER_ROUNDINGS, UNEVEN, jittered, rounding_error, smooth_change
 from optest.numerics.judge import Judge, Term
 from optest.numerics.linearization import UNSATURATED, input_scale
-from optest.numerics.sizes import finite, norm, rms
+from optest.numerics.sizes import finite, norm, rms, typical
 from optest.numerics.streams import Stream
 
 # Pairs of runs for each term: one may happen to leave an element where it was.
@@ -33,6 +33,8 @@ UNSTABLE, UNSTABLE_TERMS = 0.002, 0.001
 MOST_SCATTER = 2**18
 # A saturated probability has at least this many roundings (empirical).
 FEWEST_ROUNDINGS = 4
+# A change is a slope's if its second difference is below this share of it.
+SLOPED = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class WideRuns:
 
     def conditioning(self) -> Term:
         """A stable kernel is exact for arguments that are a rounding away."""
-        wanted = ONE_ROUNDING * self.precision.argument_roundings * self.precision.eps
+        wanted = self._rounding
         level, salt = max(wanted, LEAST_JITTER * self.accuracy.eps), self.stream.salt()
         # Equal inputs are moved alike in some samples and apart in others, as x - y may need.
         up, down = (self._change(sign * level, salt, apart=salt % 2 == 1) for sign in (1, -1))
@@ -67,12 +69,45 @@ class WideRuns:
 
         A run that ``may_upcast`` to float32 rounds in that, whatever it is given.
         """
-        eps, salt, found = self.precision.eps, self.stream.salt(), []
+        salt, found = self.stream.salt(), []
         for wide in [self.accuracy, FP32][: 1 + (may_upcast and self.accuracy is FP64)]:
-            level = FINE if wide is FP64 else JITTER_ROUNDINGS * wide.eps
-            up, down = self._change(level, salt), self._change(-UNEVEN * level, salt)
+            up, down = self._fine_pair(wide, salt)
             found.append({name: rounding_error(up[name], down[name]) / wide.eps for name in names})
+        return self._scaled_up(found, names, most_roundings)
+
+    def estimates(self, names: list[str], *, with_conditioning: bool) -> Iterator[Term]:
+        """What the other methods would give, from a single pair of runs where that shows enough."""
+        wide = self.accuracy
+        up, down = self._fine_pair(wide, self.stream.salt(), apart=True)
+        errors = {name: rounding_error(up[name], down[name]) for name in names}
+        found = [{name: error / wide.eps for name, error in errors.items()}]
+        yield self._scaled_up(found, names, INTERMEDIATES)
+        if wide is FP64 and (short := self._short(names)):
+            yield from self._as_short_sums(self._scaled_up(found, short, SHORT_SUM_ERROR))
+        if with_conditioning:
+            # A kernel that rounds to float32 inside shows no slope under so fine a jitter.
+            is_sloped = (typical(np.ravel(errors[n])) < SLOPED * typical(np.ravel(up[n])) for n in names)
+            yield (
+                self._extrapolated(names, up, down)
+                if wide is FP64 and all(is_sloped)
+                else self.conditioning()
+            )
+        if self.subject.is_gradient:
+            most = self._saturation(dict.fromkeys(names, np.inf))
+            is_small = (np.median(self.judges[n].limit) > amount for n, amount in most.amounts.items())
+            yield most if all(is_small) else self.saturation()
+
+    def _extrapolated(self, names: list[str], up: Arrays, down: Arrays) -> Term:
         samples = {}
+        for name in names:
+            size = self.judges[name].size
+            change, most = smooth_change(up[name], down[name] / UNEVEN), size + rms(size.reshape(-1))
+            # A jump does not grow with the jitter.
+            samples[name] = np.sign(change) * np.minimum(np.abs(change) * (self._rounding / FINE), most)
+        return Term("conditioning", "sample", samples)
+
+    def _scaled_up(self, found: list[Arrays], names: list[str], most_roundings: float) -> Term:
+        eps, samples = self.precision.eps, {}
         for name in names:
             judge = self.judges[name]
             roundings = max((each[name] for each in found), key=lambda r: np.median(np.abs(finite(r))))
@@ -88,22 +123,26 @@ class WideRuns:
 
     def short_sums(self) -> Iterator[Term]:
         """Plain NumPy, and some of PyTorch's CPU kernels, add a few dozen terms in 16 bits."""
-        names = [
-            name
-            for name, judge in self.judges.items()
-            if summands(self.subject, name) <= SHORT_SUM and not judge.codes
-        ]
-        wide = self.subject.widened if names and self.precision in (FP16, BF16) else None
+        names = self._short(self.judges)
+        wide = self.subject.widened if names else None
         if wide is None or wide.accuracy is not FP64:
             return
         names = [name for name in names if not self.judges[name].against(wide.doubled[name]).finding()]
-        own, eps = replace(self, reference=wide), self.precision.eps
+        own = replace(self, reference=wide)
         for _ in range(PAIRS if names else 0):
-            yield (sample := own.intermediates(names, SHORT_SUM_ERROR)._replace(name="short sum"))
-            # Such a sum also drops its smallest terms.
-            sizes = {name: self.judges[name].relative(error) for name, error in sample.amounts.items()}
-            scales = {name: SHORT_SUM_SCALE * eps for name, size in sizes.items() if size > SUMMED * eps}
-            yield Term("short sum", "scale", scales)
+            yield from self._as_short_sums(own.intermediates(names, SHORT_SUM_ERROR))
+
+    def _short(self, names: Iterable[str]) -> list[str]:
+        few = (n for n in names if summands(self.subject, n) <= SHORT_SUM and not self.judges[n].codes)
+        return list(few) if self.precision in (FP16, BF16) else []
+
+    def _as_short_sums(self, sample: Term) -> Iterator[Term]:
+        yield sample._replace(name="short sum")
+        # Such a sum also drops its smallest terms.
+        eps = self.precision.eps
+        sizes = {name: self.judges[name].relative(error) for name, error in sample.amounts.items()}
+        scales = {name: SHORT_SUM_SCALE * eps for name, size in sizes.items() if size > SUMMED * eps}
+        yield Term("short sum", "scale", scales)
 
     def saved_output(self) -> Term:
         """How far the wide gradient moves when backward is handed ``out`` as the dtype holds it."""
@@ -127,18 +166,30 @@ class WideRuns:
 
     def saturation(self) -> Term:
         """1 - p is lost once p rounds to 1, and no jitter shows it: the cancellation stays exact."""
-        reference, eps, amounts = self.reference, min(self.precision, FP32).eps, {}
-        inputs = reference.point.inputs
+        reference, inputs = self.reference, self.reference.point.inputs
         smaller = {n: np.asarray(UNSATURATED * inputs[n], inputs[n].dtype) for n in self.judges}
         unsaturated = reference.at(replace(reference.point, inputs=inputs | smaller)) or reference.doubled
-        steepest = max(float(np.abs(doubled(dout)).max(initial=0)) for dout in reference.point.douts.values())
-        for name in self.judges:
-            slope = max(self._natural(name), float(np.abs(finite(unsaturated[name])).max(initial=0)))
+        peaks = {name: float(np.abs(finite(unsaturated[name])).max(initial=0)) for name in self.judges}
+        return self._saturation({name: max(self._natural(name), peak) for name, peak in peaks.items()})
+
+    def _saturation(self, slopes: Mapping[str, float]) -> Term:
+        point, eps, amounts = self.reference.point, min(self.precision, FP32).eps, {}
+        steepest = max(float(np.abs(doubled(dout)).max(initial=0)) for dout in point.douts.values())
+        for name, slope in slopes.items():
             # As in exp(x - logsumexp(x)), p may have the rounding of the largest input.
-            largest = np.abs(finite(doubled(inputs[name]))).max(initial=0)
+            largest = np.abs(finite(doubled(point.inputs[name]))).max(initial=0)
             roundings = np.clip(largest, FEWEST_ROUNDINGS, FP32.gradient_error / FP32.eps)
             amounts[name] = roundings * eps * min(slope, steepest)
         return Term("saturation", "slack", amounts)
+
+    @property
+    def _rounding(self) -> float:
+        """The jitter that is as large as the arguments' rounding."""
+        return ONE_ROUNDING * self.precision.argument_roundings * self.precision.eps
+
+    def _fine_pair(self, wide: Precision, salt: int, apart: bool = False) -> tuple[Arrays, Arrays]:
+        level = FINE if wide is FP64 else JITTER_ROUNDINGS * wide.eps
+        return self._change(level, salt, apart), self._change(-UNEVEN * level, salt, apart)
 
     def _change(self, level: float, salt: int, apart: bool = False) -> Arrays:
         base = self.reference.doubled

@@ -54,7 +54,7 @@ def at_zero(survey: Survey) -> Cause | None:
 def on_kinks_only(survey: Survey) -> Cause | None:
     """For a witness on a kink."""
     experiment = survey.experiment
-    if not survey.measurement.kink[survey.errors.wrong].any():
+    if not survey.measurement.kink[survey.errors.wrong.reshape(-1)].any():
         return None  # whatever is special about the test's point, it is no kink
     offset = beside(experiment)
     sides = (experiment.flat.arrays(experiment.point.x + sign * offset) for sign in (1, -1))

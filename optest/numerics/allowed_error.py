@@ -13,12 +13,14 @@ import numpy as np
 from optest.core.allowances import Terms
 from optest.numerics.backward_noise import backward_precision
 from optest.numerics.linearization import Linearization, unsaturated_gradient
-from optest.numerics.sizes import HIGH_QUARTILE, LOW_DECILE, typical
+from optest.numerics.sizes import HIGH_QUARTILE, LOW_DECILE, finite, rms, subsample, typical
 
 # A gap of this many error estimates, seen at two sets of steps, is not chance.
 CONFIRMED = 4.0
 # Slopes above 1 that are this many times the small ones lie near a pole (empirical).
 POLE = 64
+# One element shows under some cotangents only, so it must be off by this many times the share (empirical).
+ONE_ELEMENT = 4
 
 
 def allowed_error(
@@ -27,6 +29,26 @@ def allowed_error(
     """All of it, for elements of input ``k``. Backward's scatter is measured apart, for each cotangent."""
     terms = formula_terms(at, k, size, weight, output, usual) | rounding_terms(at, k, size, weight)
     return at.tolerance.precision.formula_error * size + at.tolerance.allowances.total(terms)
+
+
+def least_resolutions(at: Linearization, k: int) -> tuple[float, float]:
+    """What is allowed however exact the differences are: relative to a typical element, and to their rms."""
+    gradient, share = at.gradient[at.function.inputs[k]], at.tolerance.precision.formula_error
+    cotangent = np.abs(subsample(at.cotangent))
+    weight, output = (
+        cotangent.max(initial=0),
+        (cotangent * np.abs(finite(subsample(at.point.y)))).max(initial=0),
+    )
+
+    def relative_to(size: float) -> float:
+        terms = formula_terms(at, k, size, weight, output)
+        if at.tolerance.allowances.used:  # or else backward is exact, and that would take calls to find
+            terms |= rounding_terms(at, k, size, weight)
+        return share + float(at.tolerance.allowances.total(terms)) / size
+
+    least = 2 * share + at.tolerance.relative
+    uniform, element = (relative_to(size) if size else 0 for size in (typical(gradient), rms(gradient)))
+    return max(least, uniform), max(least, ONE_ELEMENT * share, element)
 
 
 def formula_terms(at: Linearization, k: int, size: Any, weight: Any, output: Any, usual: Any = None) -> Terms:

@@ -13,7 +13,7 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.numerics.linearization import Linearization
-from optest.numerics.sizes import BLOCK, all_finite, finite, product_norm, typical
+from optest.numerics.sizes import BLOCK, all_finite, finite, product_norm, rms, subsample, typical
 from optest.numerics.stencil import PAIR, Stencil, plain_change
 from optest.numerics.step_sweep import AGREEMENT
 
@@ -57,8 +57,11 @@ class DotTest:
         return max(self.limit, abs(self.gap)) / signal if signal else np.inf
 
     def element_resolution(self, part: slice) -> float:
-        """The same for an error in one element of the usual size."""
-        return np.inf if self.aligned else self.resolution(part) * float((part.stop - part.start) ** 0.5)
+        """The same for an error in the element that moves least, relative to it or to the input's rms."""
+        gradient, steps = self.gradient[part], np.abs(subsample(self.direction[part]))
+        signals = (steps * np.maximum(np.abs(subsample(gradient)), rms(gradient)))[steps > 0]
+        least = float(signals.min()) if signals.size else 0.0
+        return max(self.limit, abs(self.gap)) / least if least else np.inf
 
     def gap_over(self, elements: Array, step: float = 1.0, stencil: Stencil = PAIR) -> float:
         """The gap when only ``elements`` move."""

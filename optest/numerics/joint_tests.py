@@ -39,7 +39,8 @@ class JointTests:
 
     resolved: Array  # for each output
     resolution: Array  # for each input: of an error in all its elements
-    element_resolution: Array  # and of an error in one
+    usual_resolution: Array  # of an error in one of the usual size
+    element_resolution: Array  # and of an error in any one
     suspect: DotTest | None = None  # a test that failed
     mostly_resolved: bool = False
     hides_small: bool = False  # whether the latest test could miss 1% in one of the smaller elements
@@ -48,11 +49,11 @@ class JointTests:
     @classmethod
     def none(cls, at: Linearization) -> JointTests:
         unknown = np.full(len(at.inputs), np.inf)
-        return cls(np.zeros(at.point.y.size, bool), unknown, unknown)
+        return cls(np.zeros(at.point.y.size, bool), unknown, unknown, unknown)
 
     def unresolved(self, at: Linearization) -> list[int]:
         """The inputs in which an error could still hide."""
-        hides = (self.resolution > at.tolerance.target) | (self.element_resolution > ELEMENT_TARGET)
+        hides = (self.resolution > at.tolerance.target) | (self.usual_resolution > ELEMENT_TARGET)
         return [k for k in at.inputs if hides[k]]
 
     def are_conclusive(self, at: Linearization) -> bool:
@@ -75,7 +76,9 @@ class JointTests:
         terms = (subsample(test.gradient[part]) * subsample(direction[part]) for part in at.function.inputs)
         hides = aligned and any(0 < MEDIAN_TARGET * typical(values) < test.limit for values in terms)
         mostly = 2 * int(np.count_nonzero(resolved)) > resolved.size
-        found = JointTests(resolved, self.resolution, self.element_resolution, None, mostly, hides, some)
+        found = replace(
+            self, resolved=resolved, suspect=None, mostly_resolved=mostly, hides_small=hides, table=some
+        )
         found = found._with(test)
         if aligned and not found.suspect:
             return found._with(differences.compare(at.cotangent, at.gradient, coherent=1.0))
@@ -86,9 +89,13 @@ class JointTests:
             return replace(self, suspect=test)
         parts = test.at.function.inputs
         whole = np.array([test.resolution(part) for part in parts])
-        single = np.inf if test.aligned else whole * [(part.stop - part.start) ** 0.5 for part in parts]
-        whole, single = np.fmin(self.resolution, whole), np.fmin(self.element_resolution, single)
-        return replace(self, resolution=whole, element_resolution=single)
+        usual = np.inf if test.aligned else whole * [(part.stop - part.start) ** 0.5 for part in parts]
+        return replace(
+            self,
+            resolution=np.fmin(self.resolution, whole),
+            usual_resolution=np.fmin(self.usual_resolution, usual),
+            element_resolution=np.fmin(self.element_resolution, [*map(test.element_resolution, parts)]),
+        )
 
 
 def joint_tests(at: Linearization, first_step: float | None = None) -> JointTests:

@@ -267,11 +267,13 @@ class Judge:
         return self.free_scale + slack + SURELY * SCALE_LIMIT * fit.standard_error()
 
     def element_resolution(self) -> float:
-        """The smallest error in any one element that would fail, relative to it or to the tensor's rms."""
+        """The smallest error that would fail in any element off the kinks, relative to it or to the rms."""
         usual = self.unit * rms((self.size / self.unit).reshape(-1)) * (self.size.size / self.count) ** 0.5
         if not usual:
             return np.inf
-        return float(np.max((self.limit / np.maximum(self.size, usual))[np.isfinite(self.truth)]))
+        shares, judged = np.asarray(self.limit / np.maximum(self.size, usual)), np.isfinite(self.truth)
+        smooth = judged & (self._slack.get("crossed kink", 0) == 0) & (self.spread == self.smooth_spread)
+        return float(shares[smooth if smooth.any() else judged].max())
 
     def relative(self, error: Array) -> float:
         """An error's rms over the truth's. One that is not finite where the truth is counts as infinite."""
