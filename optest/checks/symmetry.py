@@ -19,8 +19,8 @@ from optest.numerics.streams import Stream
 # A product such as ``a @ a.T`` is symmetric to this many roundings of its largest element, and in float64,
 # where the matrix may have been inverted or made in float32, to the second share.
 ROUNDINGS, LEAST_SHARE = 4, 2.0**-20
-# A triangle is moved by this share of the largest element, or by a few roundings.
-STEP = 2.0**-8
+# A triangle is moved by one of these shares of the largest element, or by a few roundings.
+STEPS = (2.0**-8, 2.0**-16, 2.0**-28, 2.0**-40)
 
 
 def symmetric_inputs(runner: Runner, checked: Sequence[str], failure: Failure) -> Adjustment | None:
@@ -66,14 +66,25 @@ def _meant(runner: Runner, names: Sequence[str]) -> Iterator[str]:
     gradients = flat.x.unpack(flat.origin.vjp(flat.origin.defined_part(flat.drawn_cotangent(stream))))
     for name in names:
         x = doubled(inputs[name])
-        size = max(STEP, ROUNDINGS * precision_of(inputs[name].dtype).eps) * (np.abs(finite(x)).max() or 1)
-        step = size * stream.signed(x.size).reshape(x.shape)
-        sides = (x + triangle for triangle in (np.triu(step, 1), np.tril(step, -1)))
-        moved = [runner.attempt(inputs | {name: side.astype(inputs[name].dtype)}) for side in sides]
-        ignored = [out is not None and np.array_equal(flat.y.pack(out), flat.origin.y) for out in moved]
-        refuses = all(out is None for out in moved)
-        if refuses or sum(ignored) == 1 or (gradients[name].any() and _is_symmetric(gradients[name])):
+        upper = np.triu(stream.signed(x.size).reshape(x.shape), 1) * (np.abs(finite(x)).max() or 1)
+        if (gradients[name].any() and _is_symmetric(gradients[name])) or _reads_a_triangle(flat, name, upper):
             yield name
+
+
+def _reads_a_triangle(flat: Flat, name: str, upper: Array) -> bool:
+    """Whether forward ignores one triangle, or refuses a matrix whose triangles differ."""
+    x, lower = flat.inputs[name], upper.swapaxes(-1, -2)
+
+    def moved_by(step: Array) -> Arrays | None:
+        return flat.runner.attempt(flat.inputs | {name: (doubled(x) + step).astype(x.dtype)})
+
+    sizes = (max(step, ROUNDINGS * precision_of(x.dtype).eps) for step in STEPS)
+    # Too long a step may cost the matrix its positive eigenvalues, which is no refusal of asymmetry.
+    if not (size := next((s for s in sizes if moved_by(s * (upper + lower)) is not None), None)):
+        return False
+    moved = [moved_by(size * triangle) for triangle in (upper, lower)]
+    ignored = [out is not None and np.array_equal(flat.y.pack(out), flat.origin.y) for out in moved]
+    return sum(ignored) == 1 or all(out is None for out in moved)
 
 
 def _is_symmetric(array: Array) -> bool:

@@ -22,6 +22,8 @@ RATIO, NOISY_RATIO = 32, 8
 LEAST_STEP = 2.0**-44
 # A smaller step than this has too few bits of its own.
 LEAST_SUBNORMAL = 2.0**-1040
+# A slope above this may overflow once it is multiplied by a cotangent.
+NEAR_OVERFLOW = 2.0**1016
 # Beyond this ratio between the largest and the smallest step, each distance gets a sweep of its own.
 FAR_APART = 2.0**112
 # Under noise the steps start at the noise's level, or at float16's eps if that is less.
@@ -66,6 +68,11 @@ class Column:
         rough = errors[0] > SINGULAR_SHARE * np.abs(self.sweep.change[0])
         grows = (small > SINGULAR_GROWTH * middle) & (middle > SINGULAR_GROWTH * large)
         return bool((real & rough & grows).any())
+
+    @property
+    def overflows(self) -> bool:
+        """Whether a slope at the smallest step is too large for float64, or nearly so."""
+        return bool((np.abs(self.sweep.change[0]) / self.sweep.steps[0] > NEAR_OVERFLOW).any())
 
     @property
     def secant_step(self) -> float:

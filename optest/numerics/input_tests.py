@@ -186,4 +186,6 @@ def _allowed_gap(k: int, slopes: Slopes, test: DotTest) -> float:
     both = np.abs(test.cotangent) * by_output, np.abs(test.direction) * by_element
     total = max(float(errors.sum()) if test.aligned else AGREEMENT * norm(errors) for errors in both)
     scatter = finite(backward_noise(at, k, test.cotangent, test.gradient))
+    # A gradient that is too small for its dtype is 0, though a long step shows its slope.
+    total += at.function.precision.underflow * float(np.abs(test.direction).sum())
     return test.limit + total + AGREEMENT * norm(scatter * test.direction)

@@ -12,7 +12,8 @@ import numpy as np
 from optest.core.dtypes import Array
 from optest.core.precision import DOUBLE_NOISE, HALF_NOISE
 from optest.numerics.backward_noise import backward_noise
-from optest.numerics.coverage import Coverage, Refuted, accept_beside, examine_some
+from optest.numerics.coverage import FEWEST_EXAMINED, Coverage, Refuted, accept, accept_beside, examine_some
+from optest.numerics.elements import visit
 from optest.numerics.forward_noise import forward_noise
 from optest.numerics.input_tests import InputTests, input_tests
 from optest.numerics.kinks import check_kinks
@@ -97,6 +98,10 @@ def _account(at: Linearization, tested: Sequence[InputTests], resolution: float)
         # At a jump any value passes.
         is_open = found.unverified.size or found.kinks.size == part.stop - part.start
         resolution = single = np.inf if is_open else at.tolerance.precision.formula_error
+    if not gaps and all(t.unexplained for t in tested):
+        # Every search ended at a kink, so the gaps may as well be those of other elements.
+        others = at.stream.of("others").choose(np.arange(part.start, part.stop), FEWEST_EXAMINED)
+        found |= accept(at, visit(at, others.tolist()))
     noted = tuple((k, doubt) for doubt in doubts)
     return found | Coverage({k: resolution}, doubts=noted, element_resolution={k: single})
 

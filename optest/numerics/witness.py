@@ -56,6 +56,8 @@ def examine(at: Linearization, element: int, hint: Array | None = None) -> Findi
     if not column.is_defined:
         return Finding("unknown", element)
     if not np.isfinite(at.analytic[element]):
+        if column.overflows and at.allows("overflow"):
+            return Finding("unknown", element)
         if column.is_one_sided and at.allows("domain edge"):
             return Finding("unknown", element)
         # Zero times an infinite or NaN output is NaN, through no fault of the kernel.
