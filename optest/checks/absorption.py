@@ -16,7 +16,7 @@ from optest.checks.flat import floating_outputs
 from optest.core import dtypes
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays, Backward, Forward, Kernel, copies
-from optest.core.precision import FP64, precision_of
+from optest.core.precision import FP32, FP64, precision_of
 from optest.core.result import Failure
 from optest.core.runner import Runner
 from optest.numerics.linearization import input_scale
@@ -85,10 +85,12 @@ class _Moves:
         """Those that stay as they are at steps that should move them, and do move at far larger ones."""
         lost, flat = self._lost_in_this_dtype(), self._still(BEYOND_DEAD_ZONES * max(self._scale, 1))
         up, down = np.zeros((2, self.y.size), bool)
-        for step in self._large_steps():
+        for step, wide in self._large_steps():
             if not ((lost & ~(up | down)) | (flat & ~(up & down))).any():
                 break
-            up, down = (moved | (finite(self._change(s)) != 0) for moved, s in ((up, step), (down, -step)))
+            start = self._change(0, wide=True) if wide else 0
+            changes = (finite(self._change(side, wide=wide) - start) != 0 for side in (step, -step))
+            up, down = (moved | change for moved, change in zip((up, down), changes, strict=True))
         # A clamp gives way on one side only.
         absorbed: Array = (lost & (up | down)) | (flat & up & down)
         return absorbed
@@ -106,10 +108,16 @@ class _Moves:
                     lost |= wide > 0
         return lost
 
-    def _large_steps(self) -> Iterator[float]:
+    def _large_steps(self) -> Iterator[tuple[float, bool]]:
+        """Each with whether it needs float64: a float16 kernel may add its mask in float32."""
         largest = precision_of(self._x.dtype).largest
-        yield from (2.0**power for power in POWERS if 2.0**power < largest * NEAR_LARGEST[-1])
-        yield from (share * largest for share in NEAR_LARGEST)
+        steps = [2.0**power for power in POWERS] + [
+            share * max(largest, FP32.largest) for share in NEAR_LARGEST
+        ]
+        steps += [share * largest for share in NEAR_LARGEST] * (largest < FP32.largest)
+        for step in sorted(steps):
+            if not (wide := step > largest * NEAR_LARGEST[-1]) or self.runner.supports(FP64):
+                yield step, wide
 
     def _still(self, step: float) -> Array:
         still: Array = self._change(step) == 0
@@ -117,8 +125,9 @@ class _Moves:
 
     def _change(self, step: float, *, wide: bool = False) -> Array:
         """NaN where forward raises."""
-        moved = np.asarray(doubled(self._x) + step * self._direction).astype(self._x.dtype)
-        inputs = self.runner.sample.inputs | {self.name: moved}
+        inputs, moved = self.runner.sample.inputs, np.asarray(doubled(self._x) + step * self._direction)
+        is_held = abs(step) < precision_of(self._x.dtype).largest / 2
+        inputs = inputs | {self.name: moved.astype(self._x.dtype) if is_held else moved}
         outs = self.runner.attempt(self.runner.widened(inputs, FP64) if wide else inputs)
         fits = outs is not None and self.packing.fits(outs)
         return self.packing.pack(outs) - self.y if outs and fits else np.full(self.y.size, np.nan)

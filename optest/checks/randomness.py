@@ -13,7 +13,7 @@ from optest.core.dtypes import Array
 from optest.core.kernel import Arrays, copies
 from optest.core.seeding import seeded
 from optest.numerics.packing import Packing
-from optest.numerics.sizes import finite, norm
+from optest.numerics.sizes import finite, norm, rms
 
 # Outputs that move by this share under another seed are random: no order of a sum does that.
 RANDOM = 1e-3
@@ -23,6 +23,8 @@ SAME_NUMBERS = 0.7
 AS_RANDOM = 0.1
 # Two draws of a few elements agree by chance, so a small call is repeated until so many were drawn.
 DRAWN_ELEMENTS, MOST_DRAWS = 1024, 32
+# Fewer elements than this do not show whether they are another draw.
+FEWEST_DIFFERENT = 8
 
 OTHER_NUMBERS = (
     "the kernel and its reference both draw random numbers, and not the same ones, so they cannot be "
@@ -35,10 +37,21 @@ def draw_differently(ours: Evaluation, theirs: Evaluation) -> bool:
     packing = Packing(theirs.outs, names)
     truth, actual = finite(packing.pack(theirs.outs)), finite(packing.pack(ours.outs))
     others = [other for other in _draws(theirs, packing) if norm(other - truth) > RANDOM * norm(truth)]
-    if not others or norm(actual - truth) < SAME_NUMBERS * min(norm(actual - other) for other in others):
+    if not others:
         return False
-    change = min(norm(other - truth) for other in others)
-    return any(norm(again - actual) > AS_RANDOM * change for again in _draws(ours, packing))
+    part: Array | slice = slice(None)
+    if ours.runner.kernel is theirs.runner.kernel:
+        # One generator may give two dtypes the same numbers but for the last block.
+        differs = np.abs(actual - truth) > AS_RANDOM * rms(others[0] - truth)
+        part = differs if differs.sum() >= FEWEST_DIFFERENT else part
+
+    def apart(a: Array, b: Array) -> float:
+        return norm((a - b)[part])
+
+    if apart(actual, truth) < SAME_NUMBERS * min(apart(actual, other) for other in others):
+        return False
+    change = min(apart(other, truth) for other in others)
+    return any(apart(again, actual) > AS_RANDOM * change > 0 for again in _draws(ours, packing))
 
 
 def _draws(run: Evaluation, packing: Packing) -> Iterator[Array]:

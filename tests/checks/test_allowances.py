@@ -15,6 +15,7 @@ from optest import CheckError, OpTest, WeakCheckWarning, compare, register_op
 from optest.core.allowances import Allowance, Allowances
 from tests.support.markers import needs
 from tests.zoo import SPECIMENS, trials
+from tests.zoo.assumptions import LAYERS, eigenvalues_grad, positive_definite, row_mask, softmax_with
 from tests.zoo.bends import first, log_sum_exp
 from tests.zoo.kinks import coarse, network, network_grad
 from tests.zoo.noisy import single, usual
@@ -114,6 +115,12 @@ def median_grad(g, y, x):
     return g[:, None] * (np.arange(41) == np.argsort(x, 1, kind="stable")[:, 20, None])
 
 
+def noisy_gain(x):
+    """From the global generator, and with other numbers in each dtype."""
+    return 1 + np.random.default_rng(np.random.randint(2**31)).standard_normal(x.shape, x.dtype) / 16
+
+
+cached = LAYERS["output"]()
 FAINT = np.r_[np.ones(39), 1e-5].astype(np.float32)
 KNOTS, BENDS = 1 + 2e-10 * np.arange(12), np.r_[1, np.tile([-3, 3], 6)[:11]]
 MASK = -1e5 * (np.arange(6) == 5)[:, None].astype(np.float32)
@@ -261,6 +268,24 @@ CASES = [
             "float16",
             given=True,
         ),
+    ),
+    (
+        "overflow",
+        kernel(with_last(1e-310), np.log, lambda g, y, x: g / x),
+    ),
+    ("cached forward", kernel(gaussians(20), cached.forward, cached.backward)),
+    (
+        "symmetric directions",
+        kernel(lambda rng: [positive_definite(4)], np.linalg.eigvalsh, eigenvalues_grad),
+    ),
+    ("absorbed outputs", kernel(gaussians((6, 8)), *softmax_with(row_mask(-1e30)))),
+    (
+        "other numbers",
+        kernel(gaussians(50), lambda x: x * noisy_gain(x), lambda g, y, x: g * noisy_gain(x), "float32"),
+    ),
+    (
+        "other backward",
+        kernel(gaussians(50), np.sin, lambda g, y, x: g * np.cos(x.view(np.float32)[:50]), "float32"),
     ),
     ("undefined output", kernel(*log_of_negative)),
     ("undefined output", kernel(*log_of_negative, "float32")),

@@ -14,7 +14,8 @@ from unittest import mock
 import numpy as np
 
 import optest
-from optest import OpTest, WeakCheckWarning, register_op
+from optest import OpTest, WeakCheckWarning, gradcheck, register_op
+from optest.core.dtypes import as_dtype
 
 FLOATS = ["float64", "float32", "float16", "bfloat16"]
 _numbers = itertools.count()
@@ -102,3 +103,27 @@ class Project:
 
 def uniform(*shape, dtype="float64"):
     return np.random.uniform(0.5, 2, shape).astype(dtype)
+
+
+def verdict(check, *args, **kwargs):
+    """The status of a check, and its result or its error."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore", WeakCheckWarning)
+        try:
+            result = check(*args, **kwargs)
+        except optest.CheckError as error:
+            return "failed", error
+    return result.status, result
+
+
+class Verdicts(unittest.TestCase):
+    def gives(self, due, *args, check=gradcheck, saying=".", **kwargs):
+        """``due`` lists the statuses that will do, and ``saying`` is a pattern for the result or the error."""
+        status, found = verdict(check, *args, **kwargs)
+        self.assertIn(status, due.split(), found)
+        self.assertRegex(str(found), saying)
+        return found
+
+
+def gaussian(*shape, dtype="float64", seed=0):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(as_dtype(dtype))
