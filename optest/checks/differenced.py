@@ -19,6 +19,8 @@ SMOOTH = 2.0**-11
 SLOPE_ERROR = SMOOTH**2  # the most that is then left of a relative error
 # If more than this share of the elements are like that, the others are not to be trusted either.
 MOST_ROUGH = 0.25
+# Tiny elements may go into exp(x), where their steps are lost in rounding: below this share of an output.
+TINY, ABSORBED = 2.0**-16, 2.0**-32
 
 
 def differenced_gradient(reference: Flat, cotangent: Array, stream: Stream) -> Array | None:
@@ -43,5 +45,7 @@ def differenced_gradient(reference: Flat, cotangent: Array, stream: Stream) -> A
                 )
         usual = typical(finite(gradient[chosen]))
         gradient[chosen[~(bend[chosen] <= SMOOTH * (np.abs(gradient[chosen]) + usual))]] = np.nan
+        if least < TINY and usual * least * STEP < ABSORBED * typical(y * cotangent):
+            gradient[chosen] = np.nan
         sampled += chosen.size
     return gradient if np.isfinite(gradient).sum() >= (1 - MOST_ROUGH) * sampled else None

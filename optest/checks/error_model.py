@@ -112,7 +112,7 @@ class ErrorModel:
 
     def estimated_terms(self, kinks: int) -> Iterator[Term]:
         """About what the measured terms and the jumps would add, at a few calls. No verdict rests on it."""
-        names = [name for name, judge in self.judges.items() if not judge.codes]
+        names = [name for name, judge in self.judges.items() if judge.size.size and not judge.codes]
         if names and not self.runs:
             yield from self.wide.estimates(names, with_conditioning=not self.is_reference)
         if kinks > MOSTLY * sum(np.count_nonzero(judge.size) for judge in self.judges.values()):

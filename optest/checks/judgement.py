@@ -87,8 +87,7 @@ class Judgement:
             self.allowances.use(name)
         errors = {name: _figures(judge) for name, judge in judges.items()}
         if self.needs_resolution:
-            # A larger error would have been given more terms, so the resolution must count them.
-            for term in settled.model.estimated_terms(result.kinks):
+            for term in self._estimated_terms(settled.model, result.kinks):
                 apply(settled.judges, term, Allowances())
             errors = {n: errors[n]._replace(resolution=judge.resolution()) for n, judge in judges.items()}
         weaknesses = [weakness, *(self._weakness(n, judges[n], errors[n], settled.model) for n in judges)]
@@ -141,6 +140,12 @@ class Judgement:
             yield from model.jump_terms()
         if self.basis == "own" and model.precision is FP32:
             yield from self._kernel_errors.own_constants(model.judges)
+
+    def _estimated_terms(self, model: ErrorModel, kinks: int) -> Iterator[Term]:
+        """A larger error would have been given the further terms, so a resolution must count them."""
+        yield from model.estimated_terms(kinks)
+        if self.basis == "own" and model.precision is FP32:
+            yield self._kernel_errors.forward_loss(model.judges)
 
     def explained_by(self, precision: Precision, failed: Settled) -> Settled | None:
         """The failed tensors judged in a coarser ``precision``, if their errors are like that one's."""

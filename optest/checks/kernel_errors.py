@@ -52,7 +52,6 @@ class KernelErrors:
 
     def own_constants(self, judges: Mapping[str, Judge]) -> Iterator[Term]:
         """Tables that a kernel makes in float32, such as RoPE's angles, show in no sample of its wide run."""
-        ours, wide = self.subject.outs, self.wide_run().outs
         findings = {name: found for name, judge in judges.items() if (found := judge.finding())}
         is_forward, kernel = not self.subject.is_gradient, self.subject.runner.kernel
         if is_forward and any(abs(found.scale) > judges[n].free_scale for n, found in findings.items()):
@@ -61,7 +60,11 @@ class KernelErrors:
         may_be_noise = is_forward or kernel.has_tensor_cores or kernel.precision
         if may_be_noise and self.are_noise({name: judges[name] for name in findings}, TF32):
             return
-        # Forward's error shows how much they move the gradient.
+        yield self.forward_loss(judges)
+
+    def forward_loss(self, judges: Mapping[str, Judge]) -> Term:
+        """Forward's error shows how much such tables move the gradient."""
+        ours, wide = self.subject.outs, self.wide_run().outs
         shares = [
             np.abs(finite(doubled(ours[name]) - wide[name])).max(initial=0) / size
             for name in self.subject.point.douts or judges
@@ -69,7 +72,7 @@ class KernelErrors:
         ]
         share = min(2 * max(shares, default=0.0), OWN_CONSTANTS)
         amounts = {name: share * (j.size + rms(j.size.reshape(-1))) for name, j in judges.items()}
-        yield Term("own constants", "slack", amounts)
+        return Term("own constants", "slack", amounts)
 
     def are_the_references(self, judges: Mapping[str, Judge]) -> bool:
         """Whether the errors are the wide run's noise: at nearby points it is rough, and the kernel not."""

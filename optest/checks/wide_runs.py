@@ -94,7 +94,9 @@ class WideRuns:
             )
         if self.subject.is_gradient:
             most = self._saturation(dict.fromkeys(names, np.inf))
-            is_small = (np.median(self.judges[n].limit) > amount for n, amount in most.amounts.items())
+            is_small = (
+                typical(np.ravel(self.judges[n].limit)) > amount for n, amount in most.amounts.items()
+            )
             yield most if all(is_small) else self.saturation()
 
     def _extrapolated(self, names: list[str], up: Arrays, down: Arrays) -> Term:
@@ -110,7 +112,9 @@ class WideRuns:
         eps, samples = self.precision.eps, {}
         for name in names:
             judge = self.judges[name]
-            roundings = max((each[name] for each in found), key=lambda r: np.median(np.abs(finite(r))))
+            roundings, *others = (each[name] for each in found)
+            if others:
+                roundings = max(roundings, *others, key=lambda r: np.median(np.abs(finite(r))))
             size, whole, terms = np.abs(roundings), rms(judge.size.reshape(-1)), self._natural(name)
             most = UNSTABLE * (judge.size + whole) + UNSTABLE_TERMS * terms
             allowed = np.minimum(size * min(eps, FP32.eps), most)

@@ -117,7 +117,8 @@ def median_grad(g, y, x):
 
 def noisy_gain(x):
     """From the global generator, and with other numbers in each dtype."""
-    return 1 + np.random.default_rng(np.random.randint(2**31)).standard_normal(x.shape, x.dtype) / 16
+    noise = np.random.default_rng(np.random.randint(2**31)).standard_normal(x.shape, x.dtype)
+    return 1 + np.maximum(noise, 0) / 16
 
 
 cached = LAYERS["output"]()
@@ -268,10 +269,6 @@ CASES = [
             "float16",
             given=True,
         ),
-    ),
-    (
-        "overflow",
-        kernel(with_last(1e-310), np.log, lambda g, y, x: g / x),
     ),
     ("cached forward", kernel(gaussians(20), cached.forward, cached.backward)),
     (

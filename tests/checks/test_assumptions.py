@@ -184,5 +184,11 @@ class TestMagnitudes(Verdicts):
         self.gives("passed weak", forward, x, backward=backward)
         self.gives("failed weak", forward, x, backward=times(backward, 2))
 
+    @parameterized.expand([(1e-30,), (1e-12,)])
+    def test_tiny_inputs_of_a_reference_that_is_differenced(self, size):
+        x = size * gaussian(7)
+        self.gives("passed", np.exp, np.exp, x, check=compare, backward=lambda g, y, x: g * y)
+        self.gives("failed", np.exp, np.exp, x, check=compare, backward=lambda g, y, x: 0 * g)
+
     def test_a_fault_beside_elements_that_have_no_slope(self):
         self.gives("failed", np.sin, with_fill(-1e30), backward=lambda g, y, x: 2 * g * np.cos(x))

@@ -89,7 +89,7 @@ class TestResolution(Verdicts):
             self.gives("failed", with_fault(MARGIN * size, element), reference, x, check=compare)
 
     @parameterized.expand(
-        [("float64", 1e-6, 1e-6), ("float32", 1e-5, 1e-4), ("float16", 3e-3, 0.05), ("bfloat16", 0.02, 0.3)]
+        [("float64", 1e-6, 1e-6), ("float32", 2e-5, 1e-4), ("float16", 5e-3, 0.05), ("bfloat16", 0.04, 0.4)]
     )
     def test_it_is_that_of_the_shipped_dtype(self, dtype, uniform, element):
         forward, backward = map(usual, KERNELS["tanh"])

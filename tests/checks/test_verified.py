@@ -1,5 +1,7 @@
 """A check that compared nothing says so, and one that lost a wider run says why."""
 
+from itertools import product
+
 import numpy as np
 from parameterized import parameterized
 
@@ -7,6 +9,7 @@ from optest import compare, gradcheck
 from tests.support.cases import FLOATS, Case, Verdicts, gaussian, square, square_grad, uniform
 from tests.support.markers import needs
 from tests.zoo.noisy import usual
+from tests.zoo.specimen import times
 
 X = gaussian(4, 5)
 
@@ -46,7 +49,8 @@ class TestNothingCompared(Verdicts):
 
     def test_a_reference_that_is_nan_too(self):
         lost = lambda x: x * np.nan
-        self.gives("weak", lost, lost, X, check=compare, saying="nothing was compared")
+        with self.assertRaisesRegex(ValueError, "the reference is not finite"):
+            compare(lost, lost, X)
 
     @parameterized.expand(FLOATS)
     def test_an_ignored_argument(self, dtype):
@@ -102,7 +106,7 @@ class TestGivenValues(Case):
         self.use(lambda x: x * np.nan)
         self.outputs = {"Out": self.x * np.nan}
         with self.weak("nothing was compared"):
-            self.check_output()
+            self.check_output(equal_nan=True)
 
 
 class TestMisspeltDeclarations(Case):
@@ -177,20 +181,16 @@ class TestErrorsOfWiderRuns(Verdicts):
         ]
     )
     def test_a_fatal_error_ends_the_check_at_any_call(self, error):
-        for factor in (1, 2):
-            calls = []
+        def forward(x):
+            if not next(works):
+                raise type(error)(*error.args)
+            return np.sin(x)
 
-            def forward(x, calls=calls):
-                calls.append(x)
-                if len(calls) == last:
-                    raise type(error)(*error.args)
-                return np.sin(x)
-
-            for last in range(1, 8):
-                calls.clear()
-                with self.assertRaises(type(error)):
-                    gradcheck(forward, self.x, backward=lambda g, y, x, k=factor: k * g * np.cos(x))
-                self.assertEqual(len(calls), last)
+        for factor, calls in product((1, 2), range(7)):
+            works = iter([True] * calls + [False, "unused"])
+            with self.assertRaises(type(error)):
+                gradcheck(forward, self.x, backward=times(sin_grad, factor))
+            self.assertEqual(list(works), ["unused"])
 
     def test_a_known_failure_outlives_a_fatal_error_in_the_search_for_its_cause(self):
         wrong, calls = lambda g, y, x: 2 * g * np.cos(x), []

@@ -313,6 +313,22 @@ class TestSpecialValues(Diagnosed):
     def test_nan_that_merely_lies_on_a_zero(self):
         self.explains(None, np.sin, changed(sin_grad, (0, 3), np.nan), X=self.with_zeros())
 
+    def test_nan_from_ties_among_zeros(self):
+        """Moving the zeros apart would clear it, but it is their tie that matters."""
+
+        def backward(g, y, x):
+            gaps = np.abs(x[:, :1] - x[:, 1:2])
+            return g * np.cos(x) * gaps / gaps
+
+        x = self.uniform(0.5, 2, *SMALL)
+        x[2, :2] = 0
+        self.assertNotIn("zero", self.gradient_failure(np.sin, backward, X=x).cause or "")
+
+    def test_nan_at_a_point_that_any_move_leaves(self):
+        x = self.with_zeros()
+        backward = lambda g, y, at: g * np.cos(at) * (np.nan if np.array_equal(at, x) else 1)
+        self.explains(None, np.sin, backward, X=x)
+
     def test_zero_in_a_product(self):
         backward = lambda g, y, x: np.nan_to_num((g * y)[:, None] / x)
         failure = self.explains("only at exact zeros", lambda x: x.prod(1), backward, X=self.with_zeros())

@@ -118,7 +118,7 @@ def verdict(check, *args, **kwargs):
 
 class Verdicts(unittest.TestCase):
     def gives(self, due, *args, check=gradcheck, saying=".", **kwargs):
-        """``due`` lists the statuses that will do, and ``saying`` is a pattern for the result or the error."""
+        """``due`` lists the statuses that will do. ``saying`` is a pattern for the result or the error."""
         status, found = verdict(check, *args, **kwargs)
         self.assertIn(status, due.split(), found)
         self.assertRegex(str(found), saying)
