@@ -86,6 +86,12 @@ class TestNarrowDtypes(Diagnosed):
         self.has_cause(failure, "overflow at large values in float16.*right in float64")
         self.assertRegex(failure.extent, r"\(infinite\), all where X > 11")
 
+    def test_a_nan_at_large_values_that_stays_in_float64_is_no_overflow(self):
+        self.dtype = "float16"
+        forward = np.errstate(all="ignore")(lambda x: np.sin(x) + 0 * np.sqrt(4 - x))
+        failure = self.output_failure(forward, np.sin, X=self.uniform(1, 8, 40))
+        self.assertNotIn("overflow", failure.cause or "")
+
     def test_overflow_with_a_wrong_formula(self):
         forward, reference = lambda x: np.log(np.exp(x) + 2), lambda x: np.logaddexp(0, x)
         self.has_cause(self.output_failure(forward, reference, X=self.uniform(1, 20, 200)), None)

@@ -9,7 +9,7 @@ from tests.support.markers import needs
 
 ADVICE = r"iterative solver.*Tighten that first; if it must stay, pass max_relative_error=1e-\d\d"
 W = 0.5 * gaussian(6, 6, seed=1) / 6**0.5
-A = W @ W.T + np.eye(6) * np.arange(1, 7)
+A = 4 * W @ W.T + 2 * np.eye(6)
 
 
 def fixed_point(step, start, tolerance):
