@@ -44,7 +44,7 @@ class TestRmsScale(OpTest):
         result = self.check_grad(["X", "Gain"], "Out")
         print(
             f"\nThe right kernel passes after {result.calls} calls. "
-            f"A relative error of {result.resolution:.0e} in its formula would have failed."
+            f"A relative error of {result.resolution:.0e} in any one element would have failed."
         )
 
     def test_wrong_kernel_is_caught(self):

@@ -114,12 +114,12 @@ def _summary(results: Sequence[Result]) -> Result:
     total = replace(
         ran[0],
         implementation=", ".join(result.implementation for result in ran),
-        resolution=max((r.resolution for r in ran if r.resolution is not None), default=None),
         kinks=max(result.kinks for result in ran),
         unverified=max(result.unverified for result in ran),
         calls=sum(result.calls for result in ran),
         implementations=tuple(results),
         errors=_worst_errors(ran),
-    )
-    lists = ("compared", "dtypes", "weaknesses", "allowances")
+        tallies=min(ran, key=lambda result: sum(result.verified.values())).tallies,
+    ).no_finer_than(*ran)
+    lists = ("compared", "dtypes", "weaknesses", "allowances", "refusals")
     return extended(total, **{name: [item for r in ran for item in getattr(r, name)] for name in lists})

@@ -26,6 +26,10 @@ class TestBenchmarks(unittest.TestCase):
         with self.assertRaises((AssertionError, RuntimeError)):
             checker(linear.forward, times(linear.backward, 2), linear.arrays())
 
+    def test_resolution(self):
+        table = output_of("benchmarks.resolution", "--seeds", "0", "--only", "softplus")
+        self.assertIn("| one element | smooth | 0 of 8 |", table)
+
     def test_numpy_checkers(self):
         self.assert_tells_right_from_wrong(with_optest)
         self.assert_tells_right_from_wrong(PEERS["classic"])
