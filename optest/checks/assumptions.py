@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from optest.checks.absorption import absorbed_outputs
 from optest.checks.adjustment import Adjustment, Wrap
@@ -43,7 +43,8 @@ def adjusted(
 
     try:
         result = check(wrap)
-        is_sound = not (result.failure and finds(lambda runner: cached_forward(runner, checked)))
+        # A stale cache may also look like noise, which only weakens the check.
+        is_sound = result.status == "passed" or not finds(lambda runner: cached_forward(runner, checked))
         spent += 0 if is_sound else result.calls
     except Exception as error:
         if (
@@ -55,8 +56,10 @@ def adjusted(
         is_sound = False
     result = result if is_sound else check(wrap)
     for test in (symmetric_inputs, absorbed_outputs)[: 1 + may_mask]:
+        # Only a failure in some element's value can come from these.
         failure = result.failure
-        if failure and failure.kind != "contract" and finds(lambda r: test(r, checked, failure)):  # noqa: B023
+        is_in_values = failure and (failure.kind != "contract" or failure.index is not None)
+        if failure and is_in_values and finds(partial(test, checked=checked, failure=failure)):
             spent, result = spent + result.calls, check(wrap)
     result = replace(result, calls=result.calls + spent)
     notes = [adjustment.weakness for adjustment in made]

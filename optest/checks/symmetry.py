@@ -26,7 +26,7 @@ STEPS = (2.0**-8, 2.0**-16, 2.0**-28, 2.0**-40)
 def symmetric_inputs(runner: Runner, checked: Sequence[str], failure: Failure) -> Adjustment | None:
     inputs = runner.sample.inputs
     symmetric = [name for name in checked if _is_symmetric(inputs[name])]
-    if failure.kind == "output" or failure.tensor not in symmetric:
+    if failure.kind in ("output", "contract") or failure.tensor not in symmetric:
         return None
     names = list(_meant(runner, symmetric))
     if failure.tensor not in names:

@@ -98,6 +98,16 @@ class TestMaskedRows(Verdicts):
             self.gives("passed weak", attention, *more, args, check=check, inputs_to_check=checked)
             self.gives("failed", wrong, *more, args, check=check, inputs_to_check=checked)
 
+    @needs("torch")
+    def test_a_fused_attention_whose_paths_differ_on_such_a_row(self):
+        import torch
+
+        mask = torch.tensor(row_mask(-1e9)).float()
+        args = [torch.tensor(gaussian(1, 2, n, 4, seed=n + i)).float() for i, n in enumerate((6, 8, 8))]
+        fused = lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+        plain = lambda q, k, v: (q @ k.mT / 2 + mask).softmax(-1) @ v
+        self.gives("weak", fused, plain, args, check=compare, saying="left out")
+
 
 class TestOwnDtypes(Verdicts):
     """A dispatch of the form "float32, or else 16 bits"."""
