@@ -21,7 +21,7 @@ from optest.core.result import Failure
 from optest.core.runner import Runner
 from optest.numerics.linearization import input_scale
 from optest.numerics.packing import Packing
-from optest.numerics.sizes import finite, typical
+from optest.numerics.sizes import SAME_FILL, finite, typical
 from optest.numerics.streams import Stream
 
 # In units of the input's scale: a step that moves any ordinary output, and one that leaves any dead zone.
@@ -41,11 +41,16 @@ def absorbed_outputs(runner: Runner, checked: Sequence[str], failure: Failure) -
     outs = runner.outputs(inputs)
     packing = Packing(outs, floating_outputs(outs, None, runner))
     real = [name for name, array in inputs.items() if array.dtype in dtypes.FLOATS and array.size]
-    has_mask = any(finite(doubled(inputs[name])).min() <= MASK for name in real)
+    has_mask = any(_has_fill(doubled(inputs[name])) for name in real)
     names = [name for name in checked or real if name in real and name not in runner.sample.exact]
     absorbed, y = np.zeros(packing.size, bool), packing.pack(outs)
     for name in dict.fromkeys([*(n for n in names if n == failure.tensor), *names[:MOST_INPUTS]]):
-        absorbed |= _Moves(runner, packing, y, name, has_mask).absorbed()
+        moves = _Moves(runner, packing, y, name, has_mask)
+        found = moves.absorbed()
+        # A formula has failed in the widest run, so what is lost only in a narrower one is no excuse.
+        if name == failure.tensor and failure.kind == "formula" and not moves.loses_when_wide(found):
+            return None
+        absorbed |= found
     # Without a mask in sight, outputs that are all like that are a coarse staircase.
     if not absorbed.any() or (absorbed.all() and not has_mask):
         return None
@@ -69,6 +74,12 @@ def absorbed_outputs(runner: Runner, checked: Sequence[str], failure: Failure) -
     counts = " and ".join(f"{mask.sum():,} of {mask.size:,} elements of {n}" for n, mask in masks.items())
     weakness = f"{counts} were left out: they lose their inputs to rounding, as a wholly masked row does"
     return Adjustment("absorbed outputs", forward, backward, weakness)
+
+
+def _has_fill(values: Array) -> bool:
+    """Whether the very low values are mostly one, give or take what was added to it."""
+    low = values[np.isfinite(values) & (values <= MASK)]
+    return bool(low.size and np.mean(np.abs(low / typical(low) + 1) <= SAME_FILL) >= 0.5)
 
 
 @dataclass(frozen=True)
@@ -95,6 +106,15 @@ class _Moves:
         absorbed: Array = (lost & (up | down)) | (flat & up & down)
         return absorbed
 
+    def loses_when_wide(self, outputs: Array) -> bool:
+        if not (outputs.any() and self.runner.supports(FP64)):
+            return bool(outputs.any())
+        step = ORDINARY * self._scale
+        # NaN, where float64 is refused, shows no change either.
+        return bool(
+            (outputs & (finite(self._change(step, wide=True) - self._change(0, wide=True)) == 0)).any()
+        )
+
     def _lost_in_this_dtype(self) -> Array:
         """Those that a step moves in float64 only."""
         lost, eps = np.zeros(self.y.size, bool), precision_of(self._x.dtype).eps
@@ -111,11 +131,8 @@ class _Moves:
     def _large_steps(self) -> Iterator[tuple[float, bool]]:
         """Each with whether it needs float64: a float16 kernel may add its mask in float32."""
         largest = precision_of(self._x.dtype).largest
-        steps = [2.0**power for power in POWERS] + [
-            share * max(largest, FP32.largest) for share in NEAR_LARGEST
-        ]
-        steps += [share * largest for share in NEAR_LARGEST] * (largest < FP32.largest)
-        for step in sorted(steps):
+        ends = {share * end for share in NEAR_LARGEST for end in (largest, max(largest, FP32.largest))}
+        for step in sorted({*(2.0**power for power in POWERS), *ends}):
             if not (wide := step > largest * NEAR_LARGEST[-1]) or self.runner.supports(FP64):
                 yield step, wide
 

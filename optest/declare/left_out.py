@@ -156,8 +156,8 @@ def _joined(first: Result, other: Result) -> Result:
     result = replace(
         first,
         errors={**other.errors, **first.errors},
-        resolution=max(filter(None, (first.resolution, other.resolution)), default=None),
         kinks=first.kinks + other.kinks,
         unverified=first.unverified + other.unverified,
     )
-    return extended(result, inputs=other.inputs, weaknesses=other.weaknesses, allowances=other.allowances)
+    lists = ("inputs", "weaknesses", "allowances", "refusals", "tallies")
+    return extended(result.no_finer_than(other), **{name: getattr(other, name) for name in lists})

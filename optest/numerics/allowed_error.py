@@ -32,23 +32,16 @@ def allowed_error(
 
 
 def least_resolutions(at: Linearization, k: int) -> tuple[float, float]:
-    """What is allowed however exact the differences are: relative to a typical element, and to their rms."""
-    gradient, share = at.gradient[at.function.inputs[k]], at.tolerance.precision.formula_error
-    cotangent = np.abs(subsample(at.cotangent))
-    weight, output = (
-        cotangent.max(initial=0),
-        (cotangent * np.abs(finite(subsample(at.point.y)))).max(initial=0),
-    )
-
-    def relative_to(size: float) -> float:
-        terms = formula_terms(at, k, size, weight, output)
-        if at.tolerance.allowances.used:  # or else backward is exact, and that would take calls to find
-            terms |= rounding_terms(at, k, size, weight)
-        return share + float(at.tolerance.allowances.total(terms)) / size
-
-    least = 2 * share + at.tolerance.relative
-    uniform, element = (relative_to(size) if size else 0 for size in (typical(gradient), rms(gradient)))
-    return max(least, uniform), max(least, ONE_ELEMENT * share, element)
+    """What passes however exact the differences are: in all elements, and in one of the rms size."""
+    size, share = rms(at.gradient[at.function.inputs[k]]), at.tolerance.precision.formula_error
+    cotangent, y = np.abs(subsample(at.cotangent)), np.abs(finite(subsample(at.point.y)))
+    weight = cotangent.max(initial=0)
+    terms = formula_terms(at, k, size, weight, (cotangent * y).max(initial=0)) if size else {}
+    if size and at.tolerance.allowances.used:  # or else backward is exact, and that would take calls to find
+        terms |= rounding_terms(at, k, size, weight)
+    allowed = float(at.tolerance.allowances.total(terms)) / (size or 1)
+    least = share + max(allowed, share + at.tolerance.relative)
+    return least, max(least, ONE_ELEMENT * share)
 
 
 def formula_terms(at: Linearization, k: int, size: Any, weight: Any, output: Any, usual: Any = None) -> Terms:

@@ -70,7 +70,8 @@ class TestVerdicts(TorchCase):
         self.fails(custom(torch.sin, lambda d, out, x: d * x.cos()), tensor(9, dtype="complex128"))
 
     def test_none_means_zero(self):
-        self.assertEqual(self.passes(lambda x, y: x * 2, (tensor(5), tensor(5))).inputs, ("x", "y"))
+        with self.assertWarnsRegex(WeakCheckWarning, "do not change with y"):
+            self.assertEqual(gradcheck(lambda x, y: x * 2, (tensor(5), tensor(5))).inputs, ("x", "y"))
         self.fails(custom(torch.sin, lambda d, out, x: None), tensor(5))
         self.fails(lambda x: x.detach().sin(), tensor(5))
 
@@ -151,7 +152,7 @@ class TestArguments(TorchCase):
 
         def fn(pair, index, dim, *, options):
             joined = torch.cat(pair, dim).index_select(dim, index) * options.gain
-            return {"top": joined.max(dim), "note": options.mode, "none": None}
+            return {"top": joined.cumsum(dim).abs().max(dim), "note": options.mode, "none": None}
 
         args = Pair(tensor(2, 3), tensor(2, 3, seed=1)), torch.tensor([0, 3, 1]), 0
         result = self.passes(fn, args, {"options": Options(tensor(3, seed=2), "a")})

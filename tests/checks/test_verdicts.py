@@ -15,6 +15,8 @@ TRIALS = [(f"{trial.name}_{trial.dtype}", trial) for trial in trials(SPECIMENS)]
 WEAK = {"half_inside_plain_float32"}
 # The gradient is zero, so a wrong factor would pass.
 WEAK |= {name for name, _ in TRIALS if name.startswith("at_a_minimum")}
+# The gradient has all but vanished in 1 - p, and a doubled one passes too.
+WEAK |= {name for name, _ in TRIALS if name.startswith("sure_entropy")}
 
 
 class TestVerdicts(unittest.TestCase):
