@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+import linecache
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from itertools import pairwise
 from math import ceil, log10
 from types import FrameType
@@ -19,12 +22,14 @@ from optest.core.dtypes import Array, doubled
 from optest.core.fatal import tolerated
 from optest.numerics.sizes import norm, subsample
 
-# A larger relative error than this is not put down to a stopping rule. The advice leaves this much room.
-MOST_ERROR, ROOM = 0.05, 4
-# An iterate converges if so many steps in a row shrink, the last to this share of itself and of the largest.
+# A larger relative error than this is not put down to a stopping rule.
+MOST_ERROR = 0.5
+# The tolerance that the advice names leaves this much room, and is at most the second figure.
+ROOM, LOOSEST = 4, 0.1
+# An iterate converges if its last steps, up to so many, shrink to this share of itself and of the largest.
 SHRINKING, SETTLED = 3, 0.05
-# It has stopped early only if its last step is at least this share of the error.
-OF_ERROR = 1e-4
+# It has stopped early only if the way that it has still to go is at least this share of the error.
+OF_ERROR = 1e-3
 # Watching ends after this many lines, and keeps this many values of a variable.
 MOST_LINES, MOST_KEPT = 200_000, 64
 # Their loops are not the kernel's.
@@ -41,22 +46,25 @@ def solver_advice(evidence: WrongFormula) -> str | None:
             point.vjp(evidence.at.cotangent)
 
     watch.run(both_passes)
-    steps = (step for values in watch.values.values() if (step := _last_step(values)))
-    if not (watch.has_compiled_loop or any(step >= OF_ERROR * evidence.error for step in steps)):
+    if watch.has_compiled_loop and (jax := sys.modules.get("jax")):
+        with jax.disable_jit():  # which makes it a Python loop, and a long scan slow
+            watch.run(both_passes)
+    if not any(_way_left(values) >= OF_ERROR * evidence.error for values in watch.values.values()):
         return None
     enough = 10.0 ** ceil(log10(ROOM * evidence.error))
+    instead = f"; if it must stay, pass max_relative_error={enough:.0e}" * (enough <= LOOSEST)
     return (
-        "The kernel is an iterative solver, and only as right as its stopping rule. Tighten that first; "
-        f"if it must stay, pass max_relative_error={enough:.0e}."
+        "The kernel is an iterative solver, and only as right as its stopping rule. "
+        f"Tighten that first{instead}."
     )
 
 
 class _Watch:
-    """Notes a frame's floating variables whenever its code jumps back, as a loop does."""
+    """Notes a frame's floating variables after each round of a loop or of a recursion."""
 
     def __init__(self) -> None:
         self.values: dict[tuple[FrameType, int, str], list[Array]] = defaultdict(list)
-        self.has_compiled_loop = False  # JAX's, which runs until a condition holds
+        self.has_compiled_loop = False  # JAX's while_loop
         self._lines = 0
 
     def run(self, function: Callable[[], None]) -> None:
@@ -68,44 +76,90 @@ class _Watch:
             sys.settrace(before)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
-        if _package(frame) in LIBRARIES or self._lines > MOST_LINES:
+        if (
+            _package(frame) in LIBRARIES and frame.f_code.co_name != "while_loop"
+        ) or self._lines > MOST_LINES:
             return None
-        last = -1
+        self.has_compiled_loop |= frame.f_code.co_name == "while_loop"
+        outermost, last, line, loop = frame, -1, 0, 0
+        while outermost.f_back and outermost.f_back.f_code is frame.f_code:
+            outermost = outermost.f_back
+        if outermost is not frame:
+            self._note(frame, outermost, 0)
 
         def on_line(frame: FrameType, event: str, _: Any) -> Any:
-            nonlocal last
+            nonlocal last, line, loop
             self._lines += 1
-            if event == "line" and frame.f_lasti < last:
-                with tolerated():
-                    self._note(frame)
-            last = frame.f_lasti
+            if jumped := event == "line" and (frame.f_lasti < last or frame.f_lineno == line):
+                loop = 0 if _walks_over_data(frame.f_code.co_filename, frame.f_lineno) else frame.f_lineno
+            # The last round does not jump back.
+            if loop and (jumped or event == "return"):
+                self._note(frame, frame, loop)
+            last, line = frame.f_lasti, frame.f_lineno
             return on_line if self._lines <= MOST_LINES else None
 
-        self.has_compiled_loop |= "while_loop" in frame.f_code.co_names
         return on_line
 
-    def _note(self, frame: FrameType) -> None:
-        for name, value in frame.f_locals.items():
-            adapter = None if isinstance(value, float | int | np.ndarray) else adapter_of_tensor(value)
-            array = adapter.to_numpy(value) if adapter else value
-            if isinstance(array, float | np.generic | np.ndarray) and dtypes.is_floating(
-                np.asarray(array).dtype
-            ):
-                kept = self.values[frame, frame.f_lineno, name]
-                kept.append(doubled(subsample(np.ravel(array))).view(np.float64))
-                del kept[1:-MOST_KEPT]
+    def _note(self, frame: FrameType, owner: FrameType, loop: int) -> None:
+        with tolerated():
+            for name, array in _floating(frame.f_locals.items()):
+                kept, new = (
+                    self.values[owner, loop, name],
+                    doubled(subsample(np.ravel(array))).view(np.float64),
+                )
+                if not (kept and np.array_equal(kept[-1], new)):
+                    kept.append(new.copy())
+                    del kept[1:-MOST_KEPT]
 
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _last_step(values: list[Array]) -> float:
-    """Relative to the iterate, if that converges, and otherwise 0."""
-    if len(values) <= SHRINKING or len({value.size for value in values}) > 1:
+def _floating(variables: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Array]]:
+    """Also those in a tuple, as the state of a ``while_loop`` is."""
+    for name, value in variables:
+        if isinstance(value, tuple):
+            yield from ((f"{name}[{index}]", array) for index, array in _floating(enumerate(value)))
+            continue
+        adapter = None if isinstance(value, float | int | np.ndarray) else adapter_of_tensor(value)
+        with tolerated():  # a tracer has no values
+            array = adapter.to_numpy(value) if adapter else value
+            if isinstance(array, float | np.generic | np.ndarray) and dtypes.is_floating(
+                np.result_type(array)
+            ):
+                yield name, np.asarray(array)
+
+
+@lru_cache(maxsize=256)
+def _walks_over_data(filename: str, line: int) -> bool:
+    """Whether the loop uses its items and takes them all, as a running mean does, which settles too."""
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(filename))))
+    except SyntaxError:
+        return False
+    loop = next((node for node in nodes if isinstance(node, ast.For) and node.lineno == line), None)
+    if loop is None:
+        return False
+    items = {node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+    body = [node for statement in loop.body for node in ast.walk(statement)]
+    stops = any(isinstance(node, ast.Break | ast.Return) for node in body)
+    return not stops and any(isinstance(node, ast.Name) and node.id in items for node in body)
+
+
+def _way_left(values: list[Array]) -> float:
+    """The last step and those that would follow it, relative to the iterate if that converges, or else 0."""
+    if len(values) < SHRINKING or len({value.size for value in values}) > 1:
         return 0.0
     steps = [norm(after - before) for before, after in pairwise(values)]
     size, last = norm(values[-1]), steps[-SHRINKING:]
     # Conjugate gradients may take a longer step now and then, so each is held against the largest.
     shrinks = all(0 < step < max(steps) for step in last[1:]) and last[-1] < last[0]
-    return last[-1] / size if shrinks and last[-1] < SETTLED * min(size, max(steps)) else 0.0
+    # Newton's method may be done after steps that shrink less than that, but at a rising rate.
+    settled = last[-1] < SETTLED * max(steps) or (
+        len(steps) <= SHRINKING and last[-1] < SETTLED**0.5 * last[0]
+    )
+    if not (shrinks and settled and last[-1] < SETTLED * size):
+        return 0.0
+    rate = float((last[-1] / last[0]) ** (1 / (len(last) - 1)))
+    return last[-1] / size / max(1 - rate, np.finfo(float).eps.item())
