@@ -9,7 +9,7 @@ import numpy as np
 from optest.checks.evaluation import Evaluation, Point
 from optest.checks.evidence import Mismatch, WrongSpecialValue
 from optest.checks.judgement import WrongValues
-from optest.core.dtypes import Array
+from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays
 from optest.core.result import Failure
 from optest.diagnosis import repaired
@@ -19,6 +19,9 @@ from optest.diagnosis.low_precision import TwoPrecisions, explain_low_precision,
 from optest.diagnosis.regions import guides_for
 from optest.diagnosis.values import GRADIENT, Residual, Tensor, described
 from optest.numerics.streams import COTANGENT, Stream
+
+# What stands in for a zero or an infinity: inside nearly every domain, and exact in every dtype.
+ORDINARY = 0.375
 
 
 def explain_judged(failure: Failure, evidence: WrongValues) -> Failure:
@@ -61,7 +64,7 @@ def explain_judged(failure: Failure, evidence: WrongValues) -> Failure:
         return bool(error and left * (REDUCTION if is_local else 1) <= error)
 
     cause = attempt(repaired.truncation, evidence, tensor) or (tensor.cause(lasts) if is_local else None)
-    cause = cause or attempt(_special_input, tensor.errors, subject)
+    cause = cause or attempt(_special_input, tensor.errors, subject, name)
     cause = (
         cause
         or attempt(repaired.factor, evidence, tensor, lasts)
@@ -126,14 +129,19 @@ def _two_precisions(
     )
 
 
-def _special_input(errors: Errors, run: Evaluation) -> Cause | None:
-    """NaN at exactly the zeros or the infinities of an input."""
+def _special_input(errors: Errors, run: Evaluation, tensor: str) -> Cause | None:
+    """NaN at exactly the zeros or the infinities of an input, and not at another constant in their place."""
     undefined = np.isnan(errors.actual) & ~np.isnan(errors.expected)
     if not errors.right.any() or not np.array_equal(undefined, errors.wrong):
         return None
     direction = "backward" if run.is_gradient else "forward"
     for name, values in guides_for(errors.wrong.shape, run.point.inputs).items():
-        for what, mask in (("0", values == 0), ("infinite", np.isinf(values))):
-            if np.array_equal(mask, undefined):
+        for what, is_special in (("0", np.logical_not), ("infinite", np.isinf)):
+            if not np.array_equal(is_special(values), undefined):
+                continue
+            given = run.point.inputs[name]
+            ordinary = np.where(is_special(doubled(given)), ORDINARY, given).astype(given.dtype)
+            found = run.at(replace(run.point, inputs=run.point.inputs | {name: ordinary}))
+            if found and not np.isnan(found[tensor])[undefined].any():
                 return Cause(f"{direction} gives NaN wherever {name} is {what}, and is right elsewhere")
     return None

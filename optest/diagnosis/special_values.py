@@ -10,7 +10,7 @@ from optest.core import dtypes
 from optest.core.dtypes import Array, doubled
 from optest.diagnosis.cause import Cause
 from optest.diagnosis.experiment import Experiment
-from optest.diagnosis.repair import Trial, passes
+from optest.diagnosis.repair import Trial, check, passes
 from optest.diagnosis.survey import Survey
 from optest.numerics.sizes import finite, typical
 
@@ -46,7 +46,11 @@ def at_zero(survey: Survey) -> Cause | None:
     for name, array in _floating(experiment):
         # All by the same amount, so that a fault at ties stays.
         nudge = NUDGE * _distance(experiment) * (typical(np.abs(array).reshape(-1)) or 1)
-        if not array.all() and _is_due_to(experiment, name, array == 0, nudge):
+        if array.all() or not _is_due_to(experiment, name, array == 0, nudge):
+            continue
+        # Zero may be just the end of a wrong range.
+        below = experiment.arguments.with_input(name, np.where(array == 0, -nudge, array))
+        if not ((array.real < 0).any() and check(experiment, Trial(inputs=below.inputs)).failure):
             return _zero_cause(survey, name)
     return None
 

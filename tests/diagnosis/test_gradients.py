@@ -329,6 +329,11 @@ class TestSpecialValues(Diagnosed):
         backward = lambda g, y, at: g * np.cos(at) * (np.nan if np.array_equal(at, x) else 1)
         self.explains(None, np.sin, backward, X=x)
 
+    def test_zero_at_the_end_of_a_wrong_range(self):
+        x = np.where(np.eye(6), 0, np.random.choice([-1, 1], (6, 6)) * self.uniform(0.7, 2, 6, 6))
+        backward = lambda g, y, x: g * np.cos(x) * np.where((x > -0.5) & (x <= 0), 2, 1)
+        self.assertNotIn("exact zeros", self.gradient_failure(np.sin, backward, X=x).cause or "")
+
     def test_zero_in_a_product(self):
         backward = lambda g, y, x: np.nan_to_num((g * y)[:, None] / x)
         failure = self.explains("only at exact zeros", lambda x: x.prod(1), backward, X=self.with_zeros())

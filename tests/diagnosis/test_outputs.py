@@ -76,6 +76,12 @@ class TestPatterns(Diagnosed):
         self.has_cause(failure, "NaN wherever X is 0")
         self.assertEqual(failure.extent, "6 of 36 elements (NaN), all where X is 0")
 
+    def test_nan_in_a_constant_row_is_not_put_down_to_its_zeros(self):
+        x = np.random.normal(size=SQUARE)
+        x[2] = 0
+        scaled = lambda eps: lambda x: (x - x.mean(1)[:, None]) / (x.std(1)[:, None] + eps)
+        self.assertNotIn("is 0", self.output_failure(scaled(0), scaled(1e-30), X=x).cause or "")
+
 
 class TestNarrowDtypes(Diagnosed):
     dtype = "float16"
