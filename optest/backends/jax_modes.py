@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
 
 import jax
 import jax.experimental
 import numpy as np
+from jax._src import dtypes as jax_dtypes
 
 from optest.backends.adapter import Notes
 from optest.core.dtypes import COMPLEX128, FLOAT64, Array, doubled, is_floating
@@ -19,15 +19,28 @@ from optest.numerics.sizes import finite
 
 __unittest = True
 
-_EXPLICIT = "jax_explicit_x64_dtypes"
+_EXPLICIT, _CONVERT = "jax_explicit_x64_dtypes", "canonicalize_value"
 # In eps of the dtype, and at least this share: outputs that are further apart may have other random numbers.
 _ROUNDINGS, _APART = 4, 100 * FP32.eps
 # With the user's random numbers, they come this many times nearer.
 _NEARER = 4
 
-x64: Callable[[], AbstractContextManager[object]] = partial(
-    jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64, True
-)
+_enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
+
+
+@contextmanager
+def x64() -> Iterator[None]:
+    """JAX remembers what a NumPy array was converted to by its identity, whichever mode that was in.
+
+    So in this mode it is shown views: otherwise calls in the other mode get the wrong dtype, and crash.
+    """
+    convert = getattr(jax_dtypes, _CONVERT, None)
+    with ExitStack() as stack:
+        if convert and not jax.config.jax_enable_x64:
+            stack.callback(setattr, jax_dtypes, _CONVERT, convert)
+            setattr(jax_dtypes, _CONVERT, lambda x: convert(x.view() if type(x) is np.ndarray else x))
+        stack.enter_context(_enable_x64(True))
+        yield
 
 
 def in_mode(run: Callable[[], Arrays], inputs: Arrays, notes: Notes, forward: Forward, own: Arrays) -> Arrays:

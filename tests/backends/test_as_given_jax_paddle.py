@@ -76,6 +76,17 @@ class TestJax(Case):
         self.assertEqual(compare(noisy, noisy, args).status, "passed")
         self.assertEqual(jax.config.jax_explicit_x64_dtypes, before)
 
+    @parameterized.expand([("float32",), ("float64",)])
+    def test_a_numpy_constant_serves_both_modes(self, first):
+        weights, rows, x = uniform(5, seed=1), np.array([2, 0]), array(4, 5)
+        fn = jax.jit(lambda x: (x * weights)[rows])
+        for dtype in (first, "float32"):
+            result = gradcheck(fn, array(4, 5, dtype=dtype))
+            self.assertEqual((result.status, result.dtypes[-1], result.refusals), ("passed", "float64", ()))
+        for out in (fn(x), fn(x[:3]), x * weights, jnp.sin(weights)):
+            self.assertEqual(out.dtype, "float32")
+        self.assertEqual(jnp.negative(rows).dtype, "int32")
+
     def test_weak_type(self):
         seen = []
         fn = lambda x, s: seen.append(jax.typeof(s).weak_type) or x * s
