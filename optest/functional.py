@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -11,7 +12,9 @@ import numpy as np
 from optest.backends.adapter import Adapter, tidied
 from optest.backends.arguments import Arguments, Bound
 from optest.backends.framework_call import FrameworkCall, adapter_of
+from optest.backends.modules import owner_of
 from optest.backends.numpy_call import bind_numpy
+from optest.backends.state import contents_restored
 from optest.core.dtypes import FLOAT8S, FLOAT64, DType, is_floating
 from optest.core.errors import Names, name_list, unknown
 from optest.core.kernel import Kernel, Sample, refusal
@@ -75,6 +78,7 @@ def gradcheck(
     adapter, origin = _adapter(arguments, backward), origin_of_call("gradcheck")
     if not (adapter or backward):
         raise TypeError(f"there is no PyTorch, JAX or Paddle tensor among the arguments; {_NEEDS_BACKWARD}")
+    arguments = arguments.with_constants(positional=adapter is not None)
     check: CheckName = "gradient" if order == 1 else "double gradient"
 
     def planner(wanted: Sequence[str] | None) -> tuple[Plan, Bound]:
@@ -98,7 +102,7 @@ def gradcheck(
         kernel = replace(_declared(bound.kernel, contiguous, in_place, precision), dtypes=supported)
         return Plan(check, _sample(name, bound, seed), (kernel,), options, origin), bound
 
-    with seeded(seed), tidied():
+    with seeded(seed), tidied(), _restored(arguments, adapter):
         plan, bound = with_left_out(planner, wanted, needs_gradient=True)
         if not bound.checked:
             raise ValueError(_NOTHING_FLOATING)
@@ -163,7 +167,7 @@ def compare(
         if is_named:
             raise TypeError(f"a gradient was asked for; {_NEEDS_BACKWARD}")
         wanted = ()
-    origin = origin_of_call("compare")
+    arguments, origin = arguments.with_constants(positional=adapter is not None), origin_of_call("compare")
 
     def planner(wanted: Sequence[str] | None) -> tuple[Plan, Bound]:
         with seeded(seed):
@@ -193,7 +197,7 @@ def compare(
         sample = _sample(name, bound, seed, dtype)
         return Plan("reference", sample, (ours,), filled, origin, theirs, weaknesses=weaknesses), bound
 
-    with seeded(seed), tidied():
+    with seeded(seed), tidied(), _restored(arguments, adapter, reference):
         plan, bound = with_left_out(planner, wanted, needs_gradient=is_named)
         if is_named and not bound.checked:
             raise ValueError(_NOTHING_FLOATING)
@@ -219,6 +223,15 @@ def _adapter(arguments: Arguments, backward: Callable[..., Any] | None) -> Adapt
     if adapter and backward:
         raise TypeError(f"backward= is for NumPy arrays; these take their gradient from {adapter.name}")
     return adapter
+
+
+def _restored(
+    arguments: Arguments, adapter: Adapter | None, reference: Any = None
+) -> AbstractContextManager[None]:
+    if not adapter:
+        return nullcontext()
+    owners = owner_of(arguments.fn), owner_of(reference), *arguments.leaves.values()
+    return contents_restored([owner for owner in owners if isinstance(owner, adapter.module_types)], adapter)
 
 
 def _wants_gradients(modes: object) -> bool:

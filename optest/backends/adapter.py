@@ -7,7 +7,7 @@ import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
@@ -92,6 +92,10 @@ class Adapter(ABC):
 
         for name in likes.keys() & tensors.keys() if self.mutable else ():
             carry_over(likes[name], tensors[name], copied)
+
+    def values_restored(self, tensor: Any) -> AbstractContextManager[object]:
+        """Undo any work in place on a tensor that is a module's plain attribute."""
+        return nullcontext()
 
     def from_host(self, value: Any) -> Any:
         """The tensor that an array or a number becomes. Only if this ``differentiates_host_values``."""

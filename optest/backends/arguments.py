@@ -11,6 +11,7 @@ import numpy as np
 
 from optest.backends import state, trees
 from optest.backends.adapter import adapter_for
+from optest.backends.constants import Constants
 from optest.backends.detect import home_of, signature_of
 from optest.core.dtypes import KNOWN, is_floating, native
 from optest.core.kernel import Arrays, Kernel
@@ -39,6 +40,7 @@ class Arguments:
     """Paths start at the parameters' names: ``x``, ``weights[0]``, ``batch['image']``."""
 
     def __init__(self, fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.constants = Constants({})
         self.fn = fn
         self.positional = list(zip(_parameter_names(fn, args, kwargs), args, strict=True))
         self.keywords = dict(kwargs)
@@ -46,6 +48,15 @@ class Arguments:
         self.leaves = dict(leaf for path, root in roots for leaf in trees.leaves(root, path))
         self.generators = [value for value in self.leaves.values() if state.is_generator(value)]
         self.out = "result" if any(path == "out" for path, _ in roots) else "out"
+
+    def with_constants(self, *, positional: bool) -> Arguments:
+        """With copies of the NumPy arrays among the keywords, and among the ``positional`` ones too."""
+        roots = [*(self.positional if positional else ()), *self.keywords.items()]
+        constants = Constants(dict(leaf for path, root in roots for leaf in trees.leaves(root, path)))
+        args, kwargs = self.filler({path: path for path in constants.copies})(constants.copies)
+        made = Arguments(self.fn, args, kwargs)
+        made.constants = constants
+        return made
 
     def filler(
         self, names: Mapping[str, str]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from inspect import ismemberdescriptor
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,23 @@ def carry_over(like: Any, made: Any, copied: Callable[[Any], Any]) -> None:
     for name, value in getattr(like, "__dict__", {}).items():
         if name not in vars(made):
             vars(made)[name] = trees.mapped(value, copied)
+    for name in slots_of(like) if type(made) is type(like) else ():
+        if hasattr(like, name) and not hasattr(made, name):
+            setattr(made, name, trees.mapped(getattr(like, name), copied))
+
+
+def slots_of(value: Any) -> list[str]:
+    declared = (vars(kind) for kind in type(value).__mro__ if "__slots__" in vars(kind))
+    return [name for members in declared for name, member in members.items() if ismemberdescriptor(member)]
+
+
+def in_class_of(like: Array, array: Array) -> Array:
+    """A view of ``array`` with the subclass and the attributes of ``like``."""
+    made = array.view(type(like))
+    made.__array_finalize__(like)
+    getattr(made, "__dict__", {}).clear()
+    carry_over(like, made, lambda value: value.copy() if isinstance(value, np.ndarray) else value)
+    return made
 
 
 def in_classes(kernel: Kernel, likes: Mapping[str, Any]) -> Kernel:
@@ -59,11 +77,7 @@ def _like(likes: Mapping[str, Any], arrays: Arrays) -> dict[str, Any]:
     def one(like: Any, array: Array) -> Any:
         if not isinstance(like, np.ndarray):
             return array[()] if isinstance(like, np.generic) else array.item()
-        made = array.view(type(like))
-        made.__array_finalize__(like)
-        getattr(made, "__dict__", {}).clear()
-        carry_over(like, made, lambda value: value.copy() if isinstance(value, np.ndarray) else value)
-        return made
+        return in_class_of(like, array)
 
     return {name: one(likes[name], array) if name in likes else array for name, array in arrays.items()}
 

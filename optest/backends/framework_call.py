@@ -89,7 +89,12 @@ class FrameworkCall:
                 found.add_module(prefix, module)
         self.inputs = {name: np.array(adapter.to_numpy(t), order="C") for name, t in found.tensors.items()}
         self.layouts = layouts_of(found.tensors)
-        self.required = [name for name, tensor in found.tensors.items() if adapter.requires_grad(tensor)]
+        # A module may hold what it has computed from its parameters, as under weight normalisation.
+        self.required = [
+            name
+            for name, tensor in found.tensors.items()
+            if adapter.requires_grad(tensor) and (name in self.in_arguments or tensor.is_leaf)
+        ]
 
     def bound(self) -> Bound:
         """With a reference, the default inputs are optional."""
@@ -161,6 +166,7 @@ class FrameworkCall:
             filled = self.fill(tensors)
             args, kwargs = trees.mapped(filled, functools.partial(state.reseeded, draw)) if draw else filled
             leaves = dict(trees.leaves(rebuild(tensors)(*args, **kwargs), arguments.out))
+            arguments.constants.check_guards("the function")
             if self.is_compared:  # Python's numbers are results too
                 numbers = {n: np.array(v) for n, v in leaves.items() if type(v) in (bool, int, float)}
                 leaves |= {name: adapter.from_numpy(number, "cpu") for name, number in numbers.items()}

@@ -73,6 +73,7 @@ def numpy_kernel(
         with state.preserved((), arguments.generators):
             args, kwargs = trees.mapped(fill(named), partial(state.reseeded, draw)) if draw else fill(named)
             returned = fn(*args, **kwargs)
+        arguments.constants.check_guards("forward")
         leaves, kinds = dict(trees.leaves(returned, arguments.out)), np.ndarray | np.generic | float | complex
         outputs = {path: value for path, value in leaves.items() if isinstance(value, kinds)}
         for path in leaves.keys() - outputs.keys() if fn is not arguments.fn else ():
@@ -91,6 +92,7 @@ def numpy_kernel(
     def run_backward(douts: Arrays, outs: Arrays, named: Arrays) -> dict[str, Array | None]:
         with state.preserved((), arguments.generators):
             returned = backward(nest[0](douts), nest[0](outs), *fill(named)[0], **attrs)
+        arguments.constants.check_guards("backward")
         gradients = _gradients(returned, arguments, slots)
         for path, number in given.items():
             if not _is_array(number) and gradients.get(path) is not None:  # no dtype is due for a number

@@ -181,9 +181,13 @@ def _stand_in(space: paddle_static.Workspace, like: Any, values: Any, wants_grad
 
 def _handed(leaf: Any) -> Any:
     """If possible, the same memory as a tensor that is no leaf: autograd forbids in-place work on a leaf."""
-    if isinstance(leaf, _Parameter) or not leaf.is_contiguous() or leaf.offset:
+    if isinstance(leaf, _Parameter):
         return leaf
-    return leaf.view(leaf.shape) if leaf.ndim and 0 not in leaf.shape else leaf.clone()
+    if not leaf.ndim or 0 in leaf.shape:
+        return leaf.clone()
+    if leaf.offset or not leaf.is_contiguous():  # ``view`` would lose the layout
+        return leaf.transpose(list(range(leaf.ndim)))
+    return leaf.view(leaf.shape)
 
 
 def _leaf(tensor: Any) -> Any:

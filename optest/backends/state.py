@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import random
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
+
+from optest.backends.adapter import Adapter
 
 # Where both torch.nn.Module and paddle.nn.Layer keep their tensors.
 _TABLES = ("_parameters", "_buffers")
@@ -66,6 +69,38 @@ def preserved(modules: Sequence[Any], generators: Sequence[Any]) -> Iterator[Non
             else:
                 stack.callback(generator.set_state, generator.get_state())
         yield
+
+
+@contextmanager
+def contents_restored(modules: Sequence[Any], adapter: Adapter) -> Iterator[None]:
+    """Round a check: put back what the modules' other attributes hold, which may be a cache or a counter."""
+    pending = [value for module in modules for _, part in _parts(module) for value in _own_attributes(part)]
+    seen = set()
+    with ExitStack() as stack:
+        while pending:
+            if id(value := pending.pop()) in seen:
+                continue
+            seen.add(id(value))
+            if type(value) in (dict, OrderedDict, defaultdict):
+                stack.callback(_refill, value, dict(value))
+                pending += value.values()
+            elif type(value) in (list, deque, set):
+                stack.callback(_refill_collection, value, list(value))
+                pending += value
+            elif type(value) is tuple:
+                pending += value
+            elif adapter.is_tensor(value):
+                stack.enter_context(adapter.values_restored(value))
+        yield
+
+
+def _own_attributes(part: Any) -> list[Any]:
+    return [value for name, value in vars(part).items() if name not in _TABLES]
+
+
+def _refill_collection(collection: Any, items: list[Any]) -> None:
+    collection.clear()
+    (collection.update if isinstance(collection, set) else collection.extend)(items)
 
 
 def _tables(part: Any) -> list[Any]:

@@ -17,6 +17,7 @@ from optest.backends.torch_arithmetic import Narrow, Wide
 from optest.backends.torch_memory import AS_BITS, mirrored, shared
 from optest.backends.torch_subclasses import PLAIN, in_class_of, is_opaque, stripped, unseen
 from optest.core.dtypes import KNOWN, Array, DType
+from optest.core.fatal import tolerated
 from optest.core.kernel import Arithmetic, Arrays, Forward
 from optest.core.memory import MemoryLayout
 
@@ -47,6 +48,8 @@ class Torch(Adapter):
         return isinstance(value, torch.Tensor)
 
     def dtype_of(self, tensor: Any) -> DType | None:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError("a lazy module has no parameters yet; call it once before the check")
         with unseen():
             is_dense = tensor.layout == torch.strided and not tensor.is_nested and not is_opaque(tensor)
             return _DTYPES.get(tensor.dtype) if is_dense else None
@@ -91,6 +94,19 @@ class Torch(Adapter):
             mirrors = stack.pop_all()
         with mirrors:
             yield tensors
+
+    @contextmanager
+    def values_restored(self, tensor: Any) -> Iterator[None]:
+        if type(tensor) is not torch.Tensor or tensor.is_inference() or tensor.requires_grad:
+            yield
+            return
+        version, values = tensor._version, tensor.clone()
+        try:
+            yield
+        finally:
+            with tolerated():  # an expanded one is put back through the tensor that it views
+                if tensor._version != version:
+                    tensor.detach().copy_(values)
 
     def to_numpy(self, tensor: Any) -> Array:
         tensor = _plain(stripped(tensor))

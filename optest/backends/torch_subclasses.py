@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from optest.backends.attributes import slots_of
 from optest.core.fatal import tolerated
 
 __unittest = True
@@ -71,7 +72,6 @@ def _is_wrapper(tensor: Any) -> bool:
 
 def _inner_names(wrapper: Any) -> list[str]:
     """The attributes that may hold its values."""
-    slots = [name for kind in type(wrapper).__mro__ for name in vars(kind).get("__slots__", ())]
-    held = {name: getattr(wrapper, name, None) for name in (*vars(wrapper), *slots)}
+    held = {name: getattr(wrapper, name, None) for name in (*vars(wrapper), *slots_of(wrapper))}
     tensors = {name: value for name, value in held.items() if isinstance(value, torch.Tensor)}
     return [name for name, t in tensors.items() if (t.shape, t.dtype) == (wrapper.shape, wrapper.dtype)]

@@ -150,11 +150,12 @@ class Contract:
         if failure := self._difference(first, second, _CHANGED, allowances):
             return failure
         for name, array in first.items():
-            if dtypes.is_floating(array.dtype) and (lost := np.isnan(array)).any():
-                for index in map(tuple, np.argwhere(lost & ~np.isnan(second[name]))[:1].tolist()):
-                    values = second[name][index].item(), array[index].item()
-                    summary = f"{self._result(name)} {_CHANGED}"
-                    return Failure("contract", summary, name, index, *values, source="first call")
+            has_nan = dtypes.is_floating(array.dtype) and np.isnan(array).any()
+            if has_nan and (lost := np.isnan(array) & ~np.isnan(second[name])).any():
+                index = tuple(np.argwhere(lost)[0].tolist())
+                values = second[name][index].item(), array[index].item()
+                summary = f"{self._result(name)} {_CHANGED}"
+                return Failure("contract", summary, name, index, *values, source="first call")
         return None
 
     def _explain(self, first: Arrays, again: Arrays) -> NoReturn:

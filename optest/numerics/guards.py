@@ -88,9 +88,9 @@ def breach(array: Array) -> tuple[str, str] | None:
 def _tile(values: Array, poison: Poison, parity: int) -> Array:
     if is_floating(values.dtype):
         return _floating_tile(values.dtype, poison, parity)
-    # Integers may be indices, so they get values that the array has, or zero.
+    # Integers may be indices, so they get values that the array has. A constant one gets zero or one.
     low, high = (values.min(), values.max()) if values.size else (0, 0)
-    value = low if poison == "nan" else high if high != low else values.dtype.kind == "b" and not low
+    value = low if poison == "nan" else high if high != low else not low
     return np.full(TILE, value, values.dtype).view(f"u{values.itemsize}")
 
 

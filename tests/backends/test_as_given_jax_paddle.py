@@ -81,7 +81,9 @@ class TestJax(Case):
         weights, rows, x = uniform(5, seed=1), np.array([2, 0]), array(4, 5)
         fn = jax.jit(lambda x: (x * weights)[rows])
         for dtype in (first, "float32"):
-            result = gradcheck(fn, array(4, 5, dtype=dtype))
+            with jax.enable_x64(True):
+                given = x.astype(dtype)
+            result = gradcheck(fn, given)
             self.assertEqual((result.status, result.dtypes[-1], result.refusals), ("passed", "float64", ()))
         for out in (fn(x), fn(x[:3]), x * weights, jnp.sin(weights)):
             self.assertEqual(out.dtype, "float32")
@@ -135,6 +137,7 @@ class TestPaddle(Case):
         self.assertEqual(gradcheck(fn, x).status, "passed")
         self.assertEqual(seen[0], (x.strides, x.offset))
         self.assertEqual(compare(fn, paddle.sin, x).status, "passed")
+        self.assertEqual(gradcheck(lambda a: a.tanh_(), x).status, "passed")
         with self.fails():
             gradcheck(lambda a: 2 * a - a.detach() if (a.strides, a.offset) == seen[0] else a * 1, x)
 
@@ -160,6 +163,12 @@ class TestPaddle(Case):
         layer.weight.factor = 1.01
         with self.fails("gradient of weight"):
             gradcheck(layer, x)
+
+    def test_a_weight_that_is_computed_from_parameters(self):
+        result = gradcheck(paddle.nn.utils.weight_norm(paddle.nn.Linear(5, 3)), tensor(4, 5, dtype="float32"))
+        self.assertEqual(
+            (result.status, set(result.inputs[1:])), ("passed", {"bias", "weight_v", "weight_g"})
+        )
 
     @parameterized.expand([(full, used) for full in (True, False) for used in (True, False)])
     def test_to_static(self, full_graph, was_called):

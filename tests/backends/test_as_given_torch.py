@@ -217,6 +217,40 @@ class TestClasses(TorchCase):
         self.all_fail("gradient of", fn, x, lambda a: a * a)
         self.assertEqual(x.log.item(), 0)
 
+    def test_slots(self):
+        class Scaled(torch.Tensor):
+            __slots__ = ("scale", "unset")
+
+        x = tensor(4, 5).detach().as_subclass(Scaled)
+        x.scale = 2.0
+        self.assertEqual(gradcheck(lambda a: a * a.scale, x).status, "passed")
+
+    def test_what_a_modules_attributes_hold_is_put_back(self):
+        class Logging(torch.nn.Linear):
+            def forward(self, x):
+                self.steps += 1
+                self.log["inputs"].append(x)
+                self.log[x.dtype] = self.kinds.add(x.dtype)
+                return super().forward(x)
+
+        layer = Logging(5, 3)
+        layer.steps, layer.log, layer.kinds = torch.zeros(()), {"inputs": []}, set()
+        gradcheck(layer, torch.randn(4, 5))
+        compare(torch.nn.Linear(5, 3), layer, torch.randn(4, 5))
+        self.assertEqual((layer.steps.item(), layer.log, layer.kinds), (0, {"inputs": []}, set()))
+
+    def test_a_numpy_argument_is_a_copy(self):
+        counts = np.zeros(3)
+        gradcheck(lambda x, n: (n.fill(1), x.sin())[1], (tensor(4, 5), counts))
+        self.assertFalse(counts.any())
+
+    def test_a_lazy_module_is_refused_and_left_intact(self):
+        layer, x = torch.nn.LazyLinear(3), torch.randn(4, 5)
+        with self.assertRaisesRegex(ValueError, "call it once"):
+            gradcheck(layer, x)
+        layer(x)
+        self.assertEqual(gradcheck(layer, x).status, "passed")
+
     def test_tensors_that_are_refused_as_given_warn(self):
         with self.weak("refused the tensors as given .*leaf Variable"):
             gradcheck(lambda w: w.mul_(2), torch.nn.Parameter(tensor(4)))

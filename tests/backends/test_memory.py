@@ -171,6 +171,44 @@ class TestGuards(Doors):
         self.assertEqual(result.status, "passed")
 
 
+class TestConstants(Case):
+    @parameterized.expand([("forward",), ("backward",)])
+    def test_a_keyword_has_guards(self, direction):
+        memory = np.ones(10)
+
+        def product(now, x, w):
+            if now == direction:
+                beyond(w["scale"], 1)[...] = 0
+            return x * w["scale"]
+
+        fn, backward = lambda x, *, w: product("forward", x, w), lambda d, o, x, w: product("backward", d, w)
+        call = uniform(4, 5), {"w": {"scale": memory[:5]}}
+        with self.fails(f"{direction} writes out of bounds, past the end of its argument w"):
+            gradcheck(fn, *call, backward=backward)
+        with self.fails(f"{direction} writes out of bounds"):
+            compare(fn, lambda x, w: x * w["scale"], *call, backward=backward)
+        self.assertTrue(memory.all())
+
+    def test_a_workspace_is_a_copy_in_its_layout(self):
+        scratch = np.zeros((5, 4)).T
+
+        def fn(x, *, work, same):
+            assert work is same and work.strides == scratch.strides
+            return np.multiply(x, x, out=work).copy()
+
+        result = gradcheck(fn, uniform(4, 5), {"work": scratch, "same": scratch}, backward=square_grad)
+        self.assertEqual((result.status, scratch.any()), ("passed", False))
+
+    def test_integers_that_are_all_zero(self):
+        def clearing(counts):
+            beyond(counts, 1)[...] = 0
+            return counts + 1
+
+        for kernel, verb in ((clearing, "writes"), (lambda n: n + 1 + beyond(n, 1), "reads")):
+            with self.fails(f"{verb} out of bounds"):
+                compare(kernel, lambda n: n + 1, np.zeros(6, "int32"), contiguous=True)
+
+
 class TestAsGiven(Doors):
     @parameterized.expand(DOORS)
     def test_a_refused_layout_warns(self, door):

@@ -1,0 +1,37 @@
+"""The NumPy arrays among a call's arguments that are no inputs of the check, such as those in ``kwargs``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from optest.backends.attributes import in_class_of
+from optest.core.dtypes import KNOWN, Array
+from optest.core.errors import ContractError
+from optest.core.memory import MemoryLayout, is_misaligned
+from optest.numerics.guards import breach, guarded
+
+__unittest = True
+
+
+class Constants:
+    """One copy of each, between guards. All calls share it, as it may be their workspace."""
+
+    def __init__(self, leaves: Mapping[str, Any]) -> None:
+        self.copies: dict[str, Array] = {}  # by path
+        self._guarded: dict[str, Array] = {}
+        made: dict[int, Array] = {}
+        for path, value in leaves.items():
+            if isinstance(value, np.ndarray) and value.dtype in KNOWN and not is_misaligned(value):
+                if id(value) not in made:
+                    self._guarded[path] = copy = guarded(np.asarray(value), MemoryLayout.of(value), "nan")
+                    copy.flags.writeable = value.flags.writeable
+                    made[id(value)] = copy if type(value) is np.ndarray else in_class_of(value, copy)
+                self.copies[path] = made[id(value)]
+
+    def check_guards(self, writer: str) -> None:
+        for path, array in self._guarded.items():
+            if found := breach(array):
+                raise ContractError(f"{writer} writes out of bounds, {found[0]} its argument {path}")
