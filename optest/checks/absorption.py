@@ -94,7 +94,9 @@ class _Moves:
 
     def absorbed(self) -> Array:
         """Those that stay as they are at steps that should move them, and do move at far larger ones."""
-        lost, flat = self._lost_in_this_dtype(), self._still(BEYOND_DEAD_ZONES * max(self._scale, 1))
+        lost, flat = self._lost_in_this_dtype(), self._still(ORDINARY * self._scale)
+        if flat.any():
+            flat &= self._still(BEYOND_DEAD_ZONES * max(self._scale, 1))
         up, down = np.zeros((2, self.y.size), bool)
         for step, wide in self._large_steps():
             if not ((lost & ~(up | down)) | (flat & ~(up & down))).any():
@@ -143,6 +145,8 @@ class _Moves:
     def _change(self, step: float, *, wide: bool = False) -> Array:
         """NaN where forward raises."""
         inputs, moved = self.runner.sample.inputs, np.asarray(doubled(self._x) + step * self._direction)
+        if self._x.min() > 0:  # it may be all of the domain, outside which a solver might never end
+            moved = np.abs(moved)
         is_held = abs(step) < precision_of(self._x.dtype).largest / 2
         inputs = inputs | {self.name: moved.astype(self._x.dtype) if is_held else moved}
         outs = self.runner.attempt(self.runner.widened(inputs, FP64) if wide else inputs)

@@ -12,6 +12,7 @@ from functools import partial, reduce
 from optest.checks.absorption import absorbed_outputs
 from optest.checks.adjustment import Adjustment, Wrap
 from optest.checks.cached_forward import cached_forward
+from optest.checks.masked_rows import unmasked_rows
 from optest.checks.symmetry import symmetric_inputs
 from optest.core.allowances import Allowances
 from optest.core.fatal import is_fatal, tolerated
@@ -55,7 +56,7 @@ def adjusted(
             raise
         is_sound = False
     result = result if is_sound else check(wrap)
-    for test in (symmetric_inputs, absorbed_outputs)[: 1 + may_mask]:
+    for test in (symmetric_inputs, *[absorbed_outputs, unmasked_rows] * may_mask):
         # Only a failure in some element's value can come from these.
         failure = result.failure
         is_in_values = failure and (failure.kind != "contract" or failure.index is not None)

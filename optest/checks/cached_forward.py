@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from optest.checks.adjustment import Adjustment
 from optest.checks.flat import Flat, floating_outputs
 from optest.core.dtypes import Array
@@ -31,8 +33,9 @@ def cached_forward(runner: Runner, checked: Sequence[str]) -> Adjustment | None:
 
     first = finite(flat.origin.vjp(cotangent))
     scaled = x * SHRINK * (1 + stream.positive(x.size) / 2)
-    # A cached mask needs other signs to show, and a cached logarithm the same ones.
-    others = [after_forward_at(point) for point in (scaled, stream.signed(x.size) * (abs(x) + SHRINK))]
+    # A cached mask needs other signs to show. An input of one sign keeps it, or a solver might never end.
+    shuffled = np.concatenate([np.roll(scaled[part], 1) for part in flat.x.parts])
+    others = [after_forward_at(point) for point in (scaled, np.copysign(scaled, shuffled))]
     again = after_forward_at(x)
     changes = [norm(other - first) for other in others if other is not None]
     if again is None or not max(changes, default=0) > CLEAR * norm(again - first):

@@ -94,6 +94,9 @@ class Values:
     def _among(self, runs: Iterator[Run], result: Result) -> Result:
         """The widest run decides, unless it is not the shipped kernel at a higher precision."""
         widest = next(runs)
+        is_lost = np.isfinite(self.narrow.flat.origin.y).any() and not np.isfinite(widest.flat.origin.y).any()
+        if is_lost and self.tolerance.allowances.use("other function"):
+            return extended(self._among(runs, result), weaknesses=[NOT_WIDENED])
         try:
             return self._against(widest, result)
         except Failed as failed:
@@ -117,12 +120,13 @@ class Values:
             return granted("other numbers", OTHER_NUMBERS, self._afresh()._against(alike, result))
         if faults.is_stored_coarsely(narrow.origin.y, wide.origin.y, narrow) and offers("other function"):
             return granted("other function", NOT_WIDENED, self._afresh()._among(runs, result))
-        if faults.is_other_function(narrow, wide) and gradient.any() and offers("other function"):
-            # Either run may be the wrong one, so only a plain pass counts.
+        is_noise = faults.differs_by_noise(narrow, wide)
+        if (is_noise or faults.is_far_off(narrow, wide)) and gradient.any() and offers("other function"):
+            # Unless they differ by noise, either run may be the wrong one, so only a plain pass counts.
             for run in runs if all_finite(narrow.origin.y[np.isfinite(wide.origin.y)]) else ():
                 with suppress(Failed):
                     other = self._afresh()._against(run, result)
-                    if accounted(other).weaknesses == result.weaknesses:
+                    if is_noise or accounted(other).weaknesses == result.weaknesses:
                         return granted("other function", NOT_WIDENED, other)
             return None
         is_coarse = faults.is_stored_coarsely(gradient, widest.gradient_for(self.narrow.cotangent), narrow)

@@ -19,6 +19,8 @@ from optest.numerics.streams import Stream
 # A product such as ``a @ a.T`` is symmetric to this many roundings of its largest element, and in float64,
 # where the matrix may have been inverted or made in float32, to the second share.
 ROUNDINGS, LEAST_SHARE = 4, 2.0**-20
+# A gradient has been through solves, and is symmetric only to this share.
+GRADIENT_SHARE = 2.0**-12
 # A triangle is moved by one of these shares of the largest element, or by a few roundings.
 STEPS = (2.0**-8, 2.0**-16, 2.0**-28, 2.0**-40)
 
@@ -67,30 +69,28 @@ def _meant(runner: Runner, names: Sequence[str]) -> Iterator[str]:
     for name in names:
         x = doubled(inputs[name])
         upper = np.triu(stream.signed(x.size).reshape(x.shape), 1) * (np.abs(finite(x)).max() or 1)
-        if (gradients[name].any() and _is_symmetric(gradients[name])) or _reads_a_triangle(flat, name, upper):
+        gradient = gradients[name]
+        if (gradient.any() and _is_symmetric(gradient, GRADIENT_SHARE)) or _refuses(flat, name, upper):
             yield name
 
 
-def _reads_a_triangle(flat: Flat, name: str, upper: Array) -> bool:
-    """Whether forward ignores one triangle, or refuses a matrix whose triangles differ."""
+def _refuses(flat: Flat, name: str, upper: Array) -> bool:
+    """Whether forward raises for a matrix whose triangles differ."""
     x, lower = flat.inputs[name], upper.swapaxes(-1, -2)
 
-    def moved_by(step: Array) -> Arrays | None:
-        return flat.runner.attempt(flat.inputs | {name: (doubled(x) + step).astype(x.dtype)})
+    def takes(step: Array) -> bool:
+        return flat.runner.attempt(flat.inputs | {name: (doubled(x) + step).astype(x.dtype)}) is not None
 
     sizes = (max(step, ROUNDINGS * precision_of(x.dtype).eps) for step in STEPS)
     # Too long a step may cost the matrix its positive eigenvalues, which is no refusal of asymmetry.
-    if not (size := next((s for s in sizes if moved_by(s * (upper + lower)) is not None), None)):
-        return False
-    moved = [moved_by(size * triangle) for triangle in (upper, lower)]
-    ignored = [out is not None and np.array_equal(flat.y.pack(out), flat.origin.y) for out in moved]
-    return sum(ignored) == 1 or all(out is None for out in moved)
+    size = next((size for size in sizes if takes(size * (upper + lower))), 0)
+    return size > 0 and not (takes(size * upper) or takes(size * lower))
 
 
-def _is_symmetric(array: Array) -> bool:
+def _is_symmetric(array: Array, least_share: float = LEAST_SHARE) -> bool:
     if array.ndim < 2 or not 1 < array.shape[-1] == array.shape[-2] or not array.size:
         return False
-    values, share = finite(doubled(array)), max(ROUNDINGS * precision_of(array.dtype).eps, LEAST_SHARE)
+    values, share = finite(doubled(array)), max(ROUNDINGS * precision_of(array.dtype).eps, least_share)
     return bool(np.abs(values - _hermitian(values)).max() <= share * np.abs(values).max())
 
 

@@ -16,25 +16,29 @@ from optest.numerics.sizes import finite, norm
 OTHER_FUNCTION = 0.25
 # In eps: no rounding sets two forwards this far apart, or two backwards the second.
 FORWARD_APART, BACKWARD_APART = 16, 4
-# Noise changes this share of the outputs, and at most the second share of it is a shift or a factor.
-MOST_OUTPUTS, SYSTEMATIC = 0.9, 0.5
+# Noise changes this share of the outputs, and the second share of it is neither a shift nor a factor.
+MOST_OUTPUTS, UNSYSTEMATIC = 0.9, 0.6
 # So many distinct values do not all fit into 16 bits by chance, and do not look like noise by chance.
 ENOUGH = 8
 # The shipped backward is free of a fault if it is this many times nearer to the differences.
 NEARER = 4
 
 
-def is_other_function(narrow: Flat, wide: Flat) -> bool:
-    """It is far off, or differs as by the noise of a generator with a seed of its own."""
+def is_far_off(narrow: Flat, wide: Flat) -> bool:
     ours, theirs = finite(narrow.origin.y), finite(wide.origin.y)
+    return not norm(ours - theirs) <= OTHER_FUNCTION * min(norm(ours), norm(theirs))
+
+
+def differs_by_noise(narrow: Flat, wide: Flat) -> bool:
+    """As by a generator with a seed of its own: nearly everywhere, and not by a factor and a shift."""
+    ours, theirs, eps = finite(narrow.origin.y), finite(wide.origin.y), narrow.working_precision.eps
     gap, size = ours - theirs, min(norm(ours), norm(theirs))
-    if not (length := norm(gap)) <= OTHER_FUNCTION * size:
-        return True
-    if gap.size < ENOUGH or length <= max(RANDOM, FORWARD_APART * narrow.working_precision.eps) * size:
+    if gap.size < ENOUGH or not max(RANDOM, FORWARD_APART * eps) * size < norm(gap) < np.inf or not size:
         return False
-    is_everywhere = np.mean(np.abs(gap) > narrow.working_precision.eps * np.abs(theirs)) > MOST_OUTPUTS
-    patterns = np.full(gap.size, gap.size**-0.5), theirs / norm(theirs)
-    return bool(is_everywhere and all(abs(np.dot(gap, p)) < SYSTEMATIC * length for p in patterns))
+    patterns = np.column_stack([np.ones(gap.size), theirs / norm(theirs)])
+    left = gap - patterns @ np.linalg.lstsq(patterns, gap, rcond=None)[0]
+    is_everywhere = np.mean(np.abs(gap) > eps * np.abs(theirs)) > MOST_OUTPUTS
+    return bool(is_everywhere and norm(left) > UNSYSTEMATIC * norm(gap))
 
 
 def is_stored_coarsely(ours: Array, theirs: Array, narrow: Flat) -> bool:

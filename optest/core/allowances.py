@@ -52,6 +52,7 @@ Allowance: TypeAlias = Literal[
     "cached forward",
     "symmetric directions",
     "absorbed outputs",
+    "unmasked rows",
     "other numbers",
     "other backward",
     # In either comparison.

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 
 # How the frameworks and drivers say that memory has run out, or that a device can no longer be trusted.
 _FATAL = re.compile(
-    r"out ?of ?memory|can't allocate memory|bad_alloc|RESOURCE_?EXHAUSTED|_ALLOC_FAILED|^AcceleratorError"
-    r"|\b(CUDA|HIP|XPU|MPS|NPU|NCCL)[ _]error|Triton Error \[|\bcudaError"
-    r"|_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)|device-side assert|illegal memory access|DEVICE_LOST",
+    r"out ?of ?memory|(can'?t|cannot|failed to|unable to) allocate|bad_alloc|RESOURCE_?EXHAUSTED"
+    r"|\b(CUDA|HIP|XPU|MPS|NPU|NCCL)( driver| runtime)?[ _]error|Triton Error \[|\bcudaError"
+    r"|_STATUS_(ALLOC_FAILED|EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR|NOT_INITIALIZED)"
+    r"|device-side assert|illegal memory access|DEVICE_LOST|^AcceleratorError",
     re.IGNORECASE,
 )
 # These come in the words of a device error, but only refuse one call.

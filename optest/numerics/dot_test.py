@@ -7,7 +7,7 @@ That is inverse-variance weighting: kinked outputs drop out, and an output of 1e
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -96,12 +96,22 @@ class Differences:
 
     def weighted_test(self, factors: Array, gain: float) -> DotTest:
         """With the cotangent ``factors / error``, scaled so that its usual size is ``gain``."""
-        function, usual = self.at.function, typical(self.error) or 1.0
+        usual = typical(self.error) or 1.0
+        test = self._weighted(factors, gain, usual)
+        # Where most outputs are huge, as a mask's fills are, no weight lifts the others above their errors.
+        if test.error_ratio <= 1 and (drowned := (self.error < usual / WIDE_RANGE) & (self.error > 0)).any():
+            finer = replace(self, error=np.where(drowned, self.error, np.inf)).weighted_test(factors, gain)
+            return finer if finer.error_ratio > 1 else test
+        return test
+
+    def _weighted(self, factors: Array, gain: float, usual: float) -> DotTest:
+        function = self.at.function
         is_half = function.backward_precision.width == "half"
         for spread in (NARROW_RANGE,) if is_half else (WIDE_RANGE, NARROW_RANGE):
             cotangent = np.maximum(self.error, usual / spread)
-            np.divide(factors, cotangent, out=cotangent)
-            cotangent *= usual * (gain if spread == WIDE_RANGE else 1.0)
+            np.divide(usual, cotangent, out=cotangent)  # first, as the inverse of a tiny error overflows
+            cotangent *= factors
+            cotangent *= gain if spread == WIDE_RANGE else 1.0
             cotangent = function.representable(cotangent)
             if all_finite(gradient := self.at.point.vjp(cotangent)):
                 return self.compare(cotangent, gradient)

@@ -16,7 +16,7 @@ from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array
 from optest.core.precision import Precision
 from optest.numerics.function import Function, Point
-from optest.numerics.sizes import HIGH_DECILE, all_finite, fills, finite, norm, subsample, typical
+from optest.numerics.sizes import HIGH_DECILE, LEAST_FILL, all_finite, fills, finite, norm, subsample, typical
 from optest.numerics.streams import Stream
 
 T = TypeVar("T")
@@ -31,8 +31,6 @@ LARGE = 2**16
 LARGE_VALUES = 1 / 4
 # Values whose spread is below this share of their size lie round an offset (empirical).
 OFFSET = 1 / 8
-# A mask's fill is at least this large, and says nothing of the scale of the other values.
-LEAST_FILL = 2.0**10
 # The steps for a smaller scale would underflow.
 LEAST_SCALE = 2.0**-1000
 # A jitter takes an element at most this share of the way to 0, where many functions have a kink or a pole.

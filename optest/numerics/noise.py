@@ -11,7 +11,7 @@ import numpy as np
 from optest.core.dtypes import Array
 from optest.core.precision import DOUBLE_NOISE, FP64, SINGLE_NOISE
 from optest.numerics.function import Function, Point
-from optest.numerics.sizes import BLOCK, LOW_QUARTILE, finite, typical
+from optest.numerics.sizes import BLOCK, LOW_QUARTILE, finite, typical, typical_but_fills
 from optest.numerics.step_sweep import AGREEMENT, Noise, Sweep
 
 # A kernel makes at least this many roundings of its own precision.
@@ -73,7 +73,7 @@ def uniform_noise(level: float, function: Function, point: Point) -> Noise:
 
 
 def _in_one_output(y: Array, sweep: Sweep, eps: float, max_noise: float, reach: float) -> Noise:
-    usual = typical(y)
+    usual = typical_but_fills(y)
     magnitudes, residuals = np.empty((2, len(sweep.steps) - 1, y.size))
     for block in (slice(start, start + BLOCK) for start in range(0, y.size, BLOCK)):
         magnitudes[:, block] = np.maximum(np.maximum(y[block], usual), _range_above(sweep.of(block), reach))

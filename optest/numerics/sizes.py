@@ -19,6 +19,8 @@ LOW_DECILE, LOW_QUARTILE, HIGH_QUARTILE, HIGH_DECILE = 0.1, 0.25, 0.75, 0.9
 # A fill is one value, to the first share, that the top quantile has. It is this many times the high decile of
 # the other values, and of 1.
 SAME_FILL, FILL_QUANTILE, FILL_OVER_REST = 1 / 16, 0.98, 16
+# A mask's fill is at least this large.
+LEAST_FILL = 2.0**10
 
 
 def subsample(values: Array) -> Array:
@@ -49,6 +51,12 @@ def fills(size: Array) -> Array:
         found |= np.abs(size - level) <= SAME_FILL * level
         rest = others
     return found
+
+
+def typical_but_fills(size: Array) -> float:
+    """``typical``, of the finite sizes that are no mask's fill."""
+    usual = typical(size)
+    return typical(size[~fills(size)]) if usual > LEAST_FILL else usual
 
 
 def finite(values: Array) -> Array:

@@ -277,6 +277,14 @@ CASES = [
     ),
     ("absorbed outputs", kernel(gaussians((6, 8)), *softmax_with(row_mask(-1e30)))),
     (
+        "unmasked rows",
+        kernel(
+            lambda rng: [rng.normal(size=(6, 8)), row_mask(-1e30)],
+            lambda x, mask: probabilities(x + mask)[:, 0].sum(),
+            lambda g, y, x, mask: (g * (p := probabilities(x + mask))[:, :1] * (first - p),) * 2,
+        ),
+    ),
+    (
         "other numbers",
         kernel(gaussians(50), lambda x: x * noisy_gain(x), lambda g, y, x: g * noisy_gain(x), "float32"),
     ),

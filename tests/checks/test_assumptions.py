@@ -1,8 +1,12 @@
 """Right kernels that break what a check assumes are not blamed, and wrong ones of their kind still fail."""
 
+from functools import partial
+from unittest import mock
+
 import numpy as np
 from parameterized import parameterized
 
+import optest.run
 from optest import compare, gradcheck
 from optest.core.dtypes import as_dtype
 from tests.support.cases import FLOATS, Case, Verdicts, gaussian
@@ -23,6 +27,14 @@ class TestCachedForward(Verdicts, Case):
         self.gives("passed", layer.forward, x, backward=layer.backward)
         self.gives("failed", layer.forward, x, backward=times(layer.backward, 1.1), saying="constant factor")
 
+    def test_no_probe_changes_the_sign_of_a_positive_input(self):
+        """An iteration for a root might then never end."""
+        least = []
+        forward = lambda x: least.append(x.min()) or np.sqrt(x)
+        with mock.patch.object(optest.run, "diagnose", lambda result: result):
+            self.gives("failed", forward, 1 + np.abs(gaussian(6, 7)), backward=lambda g, y, x: g / y)
+        self.assertGreater(min(least), 0)
+
     def test_as_a_registered_op(self):
         layer = LAYERS["output"]()
         self.use(layer.forward, layer.backward)
@@ -39,6 +51,19 @@ class TestSymmetricInputs(Verdicts):
         )
         wrong = lambda *args: 1.01 * eigenvalues_grad(*args)
         self.gives("failed", np.linalg.eigvalsh, a, backward=wrong)
+
+    def test_a_gradient_in_the_triangle_that_forward_ignores(self):
+        self.gives("failed", np.tril, positive_definite(4), backward=lambda g, y, a: np.tril(g).T)
+
+    def test_a_function_that_refuses_asymmetry(self):
+        def forward(a):
+            if not np.allclose(a, a.T, rtol=0, atol=1e-14):
+                raise ValueError("not symmetric")
+            return np.linalg.eigvalsh(a)
+
+        folded = lambda *args: np.triu(eigenvalues_grad(*args)) + np.triu(eigenvalues_grad(*args), 1)
+        self.gives("weak", forward, positive_definite(4), backward=folded)
+        self.gives("failed", forward, positive_definite(4), backward=times(folded, 1.5))
 
     def test_a_missing_transpose_is_not_excused(self):
         a, w = positive_definite(4), gaussian(4, 4)
@@ -98,6 +123,23 @@ class TestMaskedRows(Verdicts):
             self.gives("passed weak", attention, *more, args, check=check, inputs_to_check=checked)
             self.gives("failed", wrong, *more, args, check=check, inputs_to_check=checked)
 
+    def test_a_loss_that_sums_such_a_row_with_the_others(self):
+        args, w = (gaussian(6, 8), row_mask(-1e30)), gaussian(6, 8, seed=1)
+        loss = lambda x, mask: (w * probabilities(x + mask)).sum()
+
+        def backward(g, y, x, mask):
+            p = probabilities(x + mask)
+            return g * p * (w - row_sum(w * p)), None
+
+        check = partial(self.gives, inputs_to_check="x")
+        check("weak", loss, args, backward=backward, saying="1 of 6 rows of mask are wholly masked")
+        check("failed", loss, args, backward=times(backward, 1.01))
+        lost = lambda g, y, x, mask: (
+            backward(g, y, x, mask)[0] * (row_sum(mask == 0) / row_sum(mask == 0)),
+            None,
+        )
+        check("failed", loss, args, backward=lost)
+
     @needs("torch")
     def test_a_fused_attention_whose_paths_differ_on_such_a_row(self):
         import torch
@@ -127,6 +169,11 @@ class TestOwnDtypes(Verdicts):
         self.gives("passed", forward, x, backward=backward, dtypes=["float32"])
         self.gives("failed", forward, x, backward=times(backward, 1.01))
         self.gives("failed", forward, x, backward=times(backward, 1.01), dtypes=["float32"])
+
+    def test_a_forward_that_is_nan_in_float64(self):
+        forward, x = lambda x: np.sin(x) * (1 if x.itemsize == 4 else np.nan), gaussian(8, 9, dtype="float32")
+        self.gives("weak", forward, x, backward=lambda g, y, x: g * np.cos(x), saying="dtypes=")
+        self.gives("failed", forward, x, backward=lambda g, y, x: 1.01 * g * np.cos(x))
 
     def test_a_backward_that_is_garbage_in_float64(self):
         backward = lambda g, y, x: g * np.cos(x.view(np.float32)[:, :9])
@@ -163,6 +210,8 @@ class TestRandomNumbers(Verdicts):
         sample = lambda x: x * (1 + 0.1 * jax.random.normal(jax.random.key(0), x.shape, x.dtype))
         x = jax.numpy.asarray(gaussian(8, 9, dtype="float32"))
         self.gives("weak", sample, x)
+        gumbel = lambda x: jax.nn.softmax(x + jax.random.gumbel(jax.random.key(0), x.shape, x.dtype))
+        self.gives("weak", gumbel, x.astype("bfloat16"))
         self.gives("failed", lambda x: sample(1.1 * x - 0.1 * jax.lax.stop_gradient(x)), x)
 
 
@@ -199,6 +248,12 @@ class TestMagnitudes(Verdicts):
         x = size * gaussian(7)
         self.gives("passed", np.exp, np.exp, x, check=compare, backward=lambda g, y, x: g * y)
         self.gives("failed", np.exp, np.exp, x, check=compare, backward=lambda g, y, x: 0 * g)
+
+    @parameterized.expand([(dtype, fill) for dtype in ("float64", "float32") for fill in (-1e9, -3e38)])
+    def test_a_fault_among_the_few_outputs_that_are_no_fill(self, dtype, fill):
+        x, backward = with_fill(fill).astype(dtype), lambda g, y, x: g / 3
+        self.gives("passed", lambda x: x / 3, x, backward=backward)
+        self.gives("failed", lambda x: x / 3, x, backward=times(backward, 1.0001, x.reshape(-1) > fill / 2))
 
     def test_a_fault_beside_elements_that_have_no_slope(self):
         self.gives("failed", np.sin, with_fill(-1e30), backward=lambda g, y, x: 2 * g * np.cos(x))

@@ -176,6 +176,8 @@ class TestErrorsOfWiderRuns(Verdicts):
     @parameterized.expand(
         [
             (MemoryError(),),
+            (OSError("Cannot allocate memory"),),
+            (RuntimeError("cuDNN error: CUDNN_STATUS_MAPPING_ERROR"),),
             (RuntimeError("CUDA error: an illegal memory access was encountered"),),
             (RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate"),),
         ]
