@@ -122,11 +122,12 @@ class Values:
             return granted("other function", NOT_WIDENED, self._afresh()._among(runs, result))
         is_noise = faults.differs_by_noise(narrow, wide)
         if (is_noise or faults.is_far_off(narrow, wide)) and gradient.any() and offers("other function"):
-            # Unless they differ by noise, either run may be the wrong one, so only a plain pass counts.
+            # Either run may be the wrong one, so only a plain pass counts, unless noise is all that failed.
+            is_excused = is_noise and failure.kind != "formula"
             for run in runs if all_finite(narrow.origin.y[np.isfinite(wide.origin.y)]) else ():
                 with suppress(Failed):
                     other = self._afresh()._against(run, result)
-                    if is_noise or accounted(other).weaknesses == result.weaknesses:
+                    if is_excused or accounted(other).weaknesses == result.weaknesses:
                         return granted("other function", NOT_WIDENED, other)
             return None
         is_coarse = faults.is_stored_coarsely(gradient, widest.gradient_for(self.narrow.cotangent), narrow)

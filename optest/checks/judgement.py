@@ -215,7 +215,7 @@ class Judgement:
         if subject.is_gradient and not any(np.isfinite(subject.outs[n]).any() for n in subject.point.douts):
             verified, gap = 0, NO_FINITE_OUTPUT
         elif size and not verified:
-            gap = f"no element of {what} is finite on both sides, so nothing was compared"
+            gap = f"no element of {what} is finite on both sides, so nothing was compared for it"
         elif self.basis == "given" and subject.is_gradient and verified < np.count_nonzero(finite_ours):
             count = f"{size - verified:,} of {size:,} elements"
             gap = f"{count} of {self.source} for {name} are not finite, and were not compared"

@@ -70,21 +70,26 @@ def _meant(runner: Runner, names: Sequence[str]) -> Iterator[str]:
         x = doubled(inputs[name])
         upper = np.triu(stream.signed(x.size).reshape(x.shape), 1) * (np.abs(finite(x)).max() or 1)
         gradient = gradients[name]
-        if (gradient.any() and _is_symmetric(gradient, GRADIENT_SHARE)) or _refuses(flat, name, upper):
+        is_alike = gradient.any() and _is_symmetric(gradient, GRADIENT_SHARE)
+        if is_alike or _reads_a_triangle(flat, name, upper, gradient):
             yield name
 
 
-def _refuses(flat: Flat, name: str, upper: Array) -> bool:
-    """Whether forward raises for a matrix whose triangles differ."""
+def _reads_a_triangle(flat: Flat, name: str, upper: Array, gradient: Array) -> bool:
+    """Whether forward refuses triangles that differ, or ignores one though both have a gradient."""
     x, lower = flat.inputs[name], upper.swapaxes(-1, -2)
 
-    def takes(step: Array) -> bool:
-        return flat.runner.attempt(flat.inputs | {name: (doubled(x) + step).astype(x.dtype)}) is not None
+    def moved_by(step: Array) -> Arrays | None:
+        return flat.runner.attempt(flat.inputs | {name: (doubled(x) + step).astype(x.dtype)})
 
     sizes = (max(step, ROUNDINGS * precision_of(x.dtype).eps) for step in STEPS)
     # Too long a step may cost the matrix its positive eigenvalues, which is no refusal of asymmetry.
-    size = next((size for size in sizes if takes(size * (upper + lower))), 0)
-    return size > 0 and not (takes(size * upper) or takes(size * lower))
+    if not (size := next((s for s in sizes if moved_by(s * (upper + lower)) is not None), None)):
+        return False
+    moved = [moved_by(size * triangle) for triangle in (upper, lower)]
+    ignored = [out is not None and np.array_equal(flat.y.pack(out), flat.origin.y) for out in moved]
+    is_in_both = all(gradient[triangle != 0].any() for triangle in (upper, lower))
+    return all(out is None for out in moved) or (sum(ignored) == 1 and is_in_both)
 
 
 def _is_symmetric(array: Array, least_share: float = LEAST_SHARE) -> bool:

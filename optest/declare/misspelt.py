@@ -19,7 +19,7 @@ def attributes_of(test: unittest.TestCase) -> dict[str, Any]:
     """Those that the user has set. No property is run."""
     theirs = (cls for cls in type(test).__mro__ if cls.__module__.partition(".")[0] not in _NOT_THEIRS)
     found = {name: value for owner in reversed([test, *theirs]) for name, value in vars(owner).items()}
-    return {name: value for name, value in found.items() if not name.startswith("_")}
+    return {name: value for name, value in found.items() if not name.startswith("__")}
 
 
 _NOT_THEIRS = ("builtins", "unittest", "optest")
@@ -28,7 +28,7 @@ _NOT_THEIRS = ("builtins", "unittest", "optest")
 def misspelt(attributes: Mapping[str, Any], call: Call, *, reads_outputs: bool) -> Iterator[str]:
     """A weakness for each attribute that is named like a declaration, and holds what that would."""
     for name, value in attributes.items():
-        if name not in ("attrs", "outputs", "inputs", "dtype", "reference"):
+        if name not in ("attrs", "outputs", "inputs", "dtype", "reference", "python_api"):
             meant = _meant(name, value, attributes, call)
             if meant and (reads_outputs or meant != "outputs"):
                 yield f"the test sets {name}, which no check reads; did you mean {meant}?"
@@ -40,11 +40,11 @@ def _meant(name: str, value: Any, attributes: Mapping[str, Any], call: Call) -> 
         for meant, keys in (("attrs", call.attrs.keys()), ("outputs", slots)):
             declared = attributes.get(meant)
             lost = (value.keys() & keys) - set(declared if isinstance(declared, Mapping) else ())
-            if lost and _is_near(name, meant, LOOSE_SPELLING):
+            if lost and (meant[:-1] in name.lower() or _is_near(name, meant, LOOSE_SPELLING)):
                 return meant
     elif callable(value) and not isinstance(value, type):
-        if attributes.get("reference") is None and _is_near(name, "reference", NEAR_SPELLING):
-            return "reference"
+        unset = (meant for meant in ("reference", "python_api") if attributes.get(meant) is None)
+        return next((meant for meant in unset if _is_near(name, meant, NEAR_SPELLING)), None)
     elif attributes.get("dtype") is None and _is_near(name, "dtype", NEAR_SPELLING):
         with suppress(ValueError):
             dtype, used = as_dtype(value), [array.dtype for array in call.sample.inputs.values()]

@@ -118,6 +118,8 @@ class TestMisspeltDeclarations(Case):
         [
             ("attr", {"gain": 2.0}, "attrs"),
             ("attributes", {"gain": 2.0}, "attrs"),
+            ("op_attrs", {"gain": 2.0}, "attrs"),
+            ("_attrs", {"gain": 2.0}, "attrs"),
             ("Attrs", {"gain": 2.0}, "attrs"),
             ("output", {"Out": X}, "outputs"),
             ("ouputs", {"Out": X}, "outputs"),

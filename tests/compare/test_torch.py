@@ -114,7 +114,7 @@ class TestFunctions(Torch):
 
     def test_undefined_output_that_has_no_derivative(self):
         pair = lambda x: (torch.igamma(-x.abs(), torch.ones(7)), x.sin())
-        with self.weak(r"63 of 63 elements of out\[0\] are NaN"):
+        with self.weak(r"no element of out\[0\] is finite"):
             self.assertEqual(compare(pair, pair, tensor(9, 7, grad=False)).inputs, ("x",))
 
     def test_missing_gradient_that_is_required(self):
