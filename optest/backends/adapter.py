@@ -153,6 +153,10 @@ class Adapter(ABC):
         """``function`` computing so, and an adapter whose backward passes do. Only if this ``recasts``."""
         raise NotImplementedError
 
+    def autocast_dtype(self, run: Callable[[], object]) -> DType | None:
+        """The dtype that automatic mixed precision computes in during ``run``, if it can be seen."""
+        return None
+
     def attempt(
         self, run: Callable[[], Arrays], inputs: Arrays, notes: Notes, forward: Forward, own: Arrays
     ) -> Arrays:

@@ -117,6 +117,7 @@ class Bridge:
             second_order=second_order,
             recast=recast if self.adapter.recasts else None,
             reseeded=self._reseeded,
+            autocast=lambda inputs: self.adapter.autocast_dtype(partial(self.forward, inputs)),
             weaknesses=lambda: self.notes.weaknesses,
             layouts=self.layouts,
             **traits,

@@ -13,7 +13,7 @@ import torch
 from optest.backends import torch_compile
 from optest.backends.adapter import Adapter, Loan, Named, Notes, Tensors
 from optest.backends.devices import parse_device
-from optest.backends.torch_arithmetic import Narrow, Wide
+from optest.backends.torch_arithmetic import AutocastWatch, Narrow, Wide
 from optest.backends.torch_memory import AS_BITS, mirrored, shared
 from optest.backends.torch_subclasses import PLAIN, in_class_of, is_opaque, stripped, unseen
 from optest.core.dtypes import KNOWN, Array, DType
@@ -120,6 +120,11 @@ class Torch(Adapter):
         self, run: Callable[[], Arrays], inputs: Arrays, notes: Notes, forward: Forward, own: Arrays
     ) -> Arrays:
         return torch_compile.compiling(run, notes)
+
+    def autocast_dtype(self, run: Callable[[], object]) -> DType | None:
+        with AutocastWatch() as watch:
+            run()
+        return _DTYPES.get(watch.dtype)
 
     def tidy(self) -> None:
         torch_compile.tidy()

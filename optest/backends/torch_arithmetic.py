@@ -24,6 +24,21 @@ _RANDOM_OF = {"normal", "normal_", "uniform_", "bernoulli", "bernoulli_", "expon
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "rdiv", "truediv", "rtruediv", "radd", "rmul"}
 
 
+class AutocastWatch(TorchFunctionMode):  # type: ignore[misc]
+    """Changes nothing, and notes the dtype of a result that autocast has narrowed."""
+
+    dtype: Any = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and torch.amp.is_autocast_available(device := result.device.type):
+            is_narrowed = torch.is_autocast_enabled(device) and result.dtype == torch.get_autocast_dtype(
+                device
+            )
+            self.dtype = result.dtype if is_narrowed else self.dtype
+        return result
+
+
 class Wide(TorchFunctionMode):  # type: ignore[misc]
     """All in float64, for a test in ``dtype``. A cast to something coarser than that is meant, and rounds."""
 

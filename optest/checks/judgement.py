@@ -18,8 +18,9 @@ from optest.checks.kernel_errors import KernelErrors
 from optest.checks.randomness import OTHER_NUMBERS, draw_differently
 from optest.core import dtypes
 from optest.core.allowances import Allowances
-from optest.core.kernel import Arrays
-from optest.core.precision import FP32, TF32, Precision, float8_only, narrowest
+from optest.core.fatal import tolerated
+from optest.core.kernel import Arrays, copies
+from optest.core.precision import FP32, TF32, Precision, float8_only, narrowest, precision_of
 from optest.core.result import WEAK_RESOLUTION, Evidence, Failed, Result, Tally, TensorError, extended
 from optest.numerics.judge import Finding, Judge, Term, apply, settle
 from optest.numerics.sizes import rms
@@ -169,13 +170,16 @@ class Judgement:
         return self._kernel_errors.are_the_references(failing)
 
     def _coarser(self, failed: Settled) -> tuple[Settled, str | None] | None:
-        """Unless told, a float32 kernel may be using TF32, and one on float8 may be computing in it.
+        """Unless told, a float32 kernel may use autocast or TF32, and one on float8 may compute in it.
 
         Gives the tensors judged so, and a weakness if that is only a guess.
         """
         subject, kernel = self.subject, self.subject.runner.kernel
         if kernel.precision or not self.allowances.offers("coarser arithmetic"):
             return None
+        if self.precision is FP32 and (narrowed := self._autocast()):
+            settled = self.settle(narrowed, list(failed.findings))
+            return None if settled.findings else (settled, only_as_accurate(narrowed))
         precision, is_sure = None, False
         if self.precision is FP32 and (self.basis != "own" or kernel.has_tensor_cores):
             precision = TF32
@@ -188,6 +192,15 @@ class Judgement:
         if not (precision and (coarse := self.explained_by(precision, failed))):
             return None
         return coarse, None if is_sure else only_as_accurate(precision)
+
+    def _autocast(self) -> Precision | None:
+        runner, inputs = self.subject.runner, self.subject.point.inputs
+        with tolerated():
+            dtype = runner.kernel.autocast and runner.call(
+                "forward", "", runner.kernel.autocast, copies(inputs)
+            )
+            return precision_of(dtype) if dtype is not None else None
+        return None
 
     @property
     def _kernel_errors(self) -> KernelErrors:

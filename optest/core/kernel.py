@@ -68,6 +68,8 @@ class Kernel:
     recast: Callable[[Arithmetic | None, DType], Kernel] | None = None
     # Forward with other random numbers from its generators: another draw for each positive number.
     reseeded: Callable[[int], Forward] | None = None
+    # Calls forward, and gives the dtype that its framework's autocast computed in, if it did.
+    autocast: Callable[[Arrays], DType | None] | None = None
     # How the calls so far were not those that the user would make. It is asked at the end of a check.
     weaknesses: Callable[[], Sequence[str]] = tuple
     # Of the inputs that the user did not give as plain arrays. A ``Runner`` lays them out so for each call.

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 from parameterized import parameterized
 
-from optest import compare
+from optest import compare, gradcheck
 from tests.compare.helpers import WRONG_OUT, Compared, TorchCase, chopped, custom, normal, tensor, widened
 
 FLOAT8S = ["float8_e4m3fn", "float8_e5m2"]
@@ -123,8 +123,17 @@ class TestAutocast(Torch):
         self.rejects(WRONG_OUT, self.mixed(dtype, 1.03), reference, arguments, precision=dtype)
         self.rejects(WRONG_OUT, self.mixed(dtype), reference, arguments, precision="float32")
 
+    @parameterized.expand(["bfloat16", "float16"])
+    def test_it_is_seen_without_being_declared(self, dtype):
+        reference, arguments = lambda a, b: (a @ b).tanh(), (operands()[0], operands()[1].detach() / 10)
+        with self.weak(f'precision="{dtype}"'):
+            compare(self.mixed(dtype), reference, arguments)
+        with self.weak(f'precision="{dtype}"'):
+            gradcheck(self.mixed(dtype), arguments)
+        self.rejects(WRONG_OUT, self.mixed(dtype, 1.03), reference, arguments)
+
     def test_failure_names_the_precision(self):
-        kernel = torch.autocast("cpu", torch.bfloat16)(lambda a, b: (a @ b).float())
+        kernel = lambda a, b: (a.bfloat16() @ b.bfloat16()).float()
         self.rejects('precision="bfloat16"', kernel, product, operands())
         self.rejects(WRONG_OUT, kernel, product, operands(), precision="float16")
 
