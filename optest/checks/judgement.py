@@ -92,6 +92,11 @@ class Judgement:
                 apply(settled.judges, term, Allowances())
             errors = {n: errors[n]._replace(resolution=judge.resolution()) for n, judge in judges.items()}
         weaknesses = [weakness, *(self._weakness(n, judges[n], errors[n], settled.model) for n in judges)]
+        if self.basis == "own" and "crossed kink" in used and not result.kinks:
+            # What was taken for a jump was a sharp bend, and has excused the whole tensor.
+            blind = (n for n, judge in judges.items() if judge.size.any() and errors[n].resolution >= 1)
+            where = f"in {self.precision.name}, it changes too much within a rounding of the inputs"
+            weaknesses += [f"any error in {self.subject.words(name)} could pass: {where}" for name in blind]
         labelled = {self.subject.label(name): figures for name, figures in errors.items()}
         result = replace(result, errors={**result.errors, **labelled})
         tallies = [self._tally(name, judges[name], errors[name]) for name in judges]

@@ -98,6 +98,12 @@ class TestResolution(Verdicts):
         self.assertTrue(element / 10 < result.resolution < element, result)
         self.assertRegex(str(result), "in all elements alike, or .* in one")
 
+    def test_a_steep_gradient_that_is_taken_for_jumps(self):
+        x = (10 ** np.random.default_rng(0).uniform(-14, 3, 200)).astype(np.float32)
+        loss, backward = lambda x: np.log(x).sum(), lambda g, y, x: g / x
+        self.gives("passed", loss, x, backward=backward)
+        self.gives("weak failed", loss, x, backward=planted(backward, 0.01, only=x.dtype))
+
     def test_where_the_whole_gradient_lies_on_ties(self):
         x = np.repeat(gaussian(30, 1), 2, axis=1).astype(as_dtype("float16"))
         backward = lambda g, y, x: g[:, None] * (np.arange(2) == x.argmax(1)[:, None])
