@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from optest.checks.accounting import NO_FINITE_OUTPUT
 from optest.checks.domain import Domain
 from optest.checks.judgement import only_as_accurate
 from optest.checks.variations import VARIATIONS, varied
@@ -75,8 +76,10 @@ def check_edges(
             if found.failure:
                 return replace(result, weaknesses=(), failure=_named(found.failure, name))
             judged = [tally._replace(gap=None) for tally in found.tallies if tally.verified]
+            # At a hard value, a gradient that is zero and not NaN has shown something.
+            is_judged = judged or any(t.is_zero and t.gap != NO_FINITE_OUTPUT for t in found.tallies)
             result = extended(
-                result, compared=[name] * bool(judged), allowances=found.allowances, tallies=judged
+                result, compared=[name] * bool(is_judged), allowances=found.allowances, tallies=judged
             )
     unjudged = "no variation was judged: each leaves the op's domain, or has nothing to be compared with"
     if not result.compared:

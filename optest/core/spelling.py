@@ -14,12 +14,13 @@ SHORTEST_ABBREVIATION = 3
 
 
 def nearest(name: str, valid: Sequence[str]) -> str | None:
-    """The one of ``valid`` that ``name`` misspells, shortens or lengthens, if any."""
+    """The one of ``valid`` that ``name`` misspells, reorders, shortens or lengthens, if any."""
     from difflib import get_close_matches
 
     name = name.lower()
     folded = {other.lower(): other for other in reversed(valid) if not _numbers_differ(name, other)}
     near = get_close_matches(name, folded, n=1, cutoff=ONE_SLIP)
+    near = near or [other for other in folded if sorted(other.split("_")) == sorted(name.split("_"))]
     if not near and (len(valid) <= FEW_NAMES or re.search(r"\d", name)):
         near = [other for other in reversed(folded) if _abbreviates(*sorted((name, other), key=len))]
     return folded[near[0]] if near else None

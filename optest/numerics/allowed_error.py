@@ -12,6 +12,7 @@ import numpy as np
 
 from optest.core.allowances import Terms
 from optest.numerics.backward_noise import backward_precision
+from optest.numerics.forward_noise import is_measured
 from optest.numerics.linearization import Linearization, unsaturated_gradient
 from optest.numerics.sizes import HIGH_QUARTILE, LOW_DECILE, finite, rms, subsample, typical
 
@@ -37,7 +38,7 @@ def least_resolutions(at: Linearization, k: int) -> tuple[float, float]:
     cotangent, y = np.abs(subsample(at.cotangent)), np.abs(finite(subsample(at.point.y)))
     weight = cotangent.max(initial=0)
     terms = formula_terms(at, k, size, weight, (cotangent * y).max(initial=0)) if size else {}
-    if size and at.tolerance.allowances.used:  # or else backward is exact, and that would take calls to find
+    if size and is_measured(at, k):
         terms |= rounding_terms(at, k, size, weight)
     allowed = float(at.tolerance.allowances.total(terms)) / (size or 1)
     least = share + max(allowed, share + at.tolerance.relative)

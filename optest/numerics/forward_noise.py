@@ -28,7 +28,12 @@ ROUGH = 2.0**-16
 
 
 def forward_noise(at: Linearization, k: int) -> Noise:
-    return at.cached(("noise", k, at.max_noise, at.min_noise), partial(_measure, at, k))
+    return at.cached(_key(at, k), partial(_measure, at, k))
+
+
+def is_measured(at: Linearization, k: int) -> bool:
+    """It is not where the joint tests have found forward and backward to be exact."""
+    return _key(at, k) in at.cache
 
 
 def smallest_step(at: Linearization, k: int) -> float:
@@ -56,6 +61,10 @@ def only_input(at: Linearization, k: int, direction: Array) -> Array:
     kept = np.zeros_like(direction)
     kept[at.function.inputs[k]] = direction[at.function.inputs[k]]
     return kept
+
+
+def _key(at: Linearization, k: int) -> tuple[str, int, float, float]:
+    return "noise", k, at.max_noise, at.min_noise
 
 
 def _measure(at: Linearization, k: int) -> Noise:

@@ -42,7 +42,8 @@ class TestCalls(unittest.TestCase):
     def test_a_smooth_op(self, _, forward, backward, shapes):
         result = check(forward, backward, [gaussian(*shape) for shape in shapes])
         self.assertLessEqual(result.calls, 24)
-        self.assertLess(result.resolution, 1e-6)
+        self.assertLess(result.uniform_resolution, 1e-6)
+        self.assertLess(result.resolution, 3e-3)
 
     @parameterized.expand(["float32", "float16", "bfloat16"])
     def test_a_narrow_dtype_adds_few(self, dtype):

@@ -1,6 +1,7 @@
 """The rules of the built-in ops, against the kernels and the numeric gradient."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 from hypothesis import given
@@ -171,7 +172,9 @@ class TestShapes(RuleTest):
     @parameterized.expand(["gelu", "silu", "softmax", "log_softmax", "reduce_mean", "reduce_sum", "cumsum"])
     def test_0d(self, op):
         self.declare(op, np.array(0.75, np.float32))
-        self.check_rule()
+        # The softmax of one element is a constant.
+        with self.assertWarnsRegex(WeakCheckWarning, "do not change") if "softmax" in op else nullcontext():
+            self.check_rule()
 
     @parameterized.expand([*DECOMPOSED, "reduce_sum", "cumsum", "gather"])
     def test_empty(self, op):

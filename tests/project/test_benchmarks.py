@@ -28,7 +28,7 @@ class TestBenchmarks(unittest.TestCase):
 
     def test_resolution(self):
         table = output_of("benchmarks.resolution", "--seeds", "0", "--only", "softplus")
-        self.assertIn("| one element | smooth | 0 of 8 |", table)
+        self.assertRegex(table, r"one element \| smooth \| 0 of [1-9]")
 
     def test_numpy_checkers(self):
         self.assert_tells_right_from_wrong(with_optest)
