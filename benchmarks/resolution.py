@@ -54,7 +54,7 @@ def main():
             for kind, passes in (fault for seed in arguments.seeds for fault in faults(trial, seed)):
                 made[kind] += 1
                 passed[kind] += passes
-    print("| Fault in | Kernels | Passed with no warning |\n|---|---|---|")
+    print("| Fault in | Inputs | Passed with no warning |\n|---|---|---|")
     for kind in sorted(made):
         print(f"| {' | '.join(kind)} | {passed[kind]} of {made[kind]:,} |")
 
