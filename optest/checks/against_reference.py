@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from optest.checks.contract import Contract, forward_contract
+from optest.checks.contract import ALL_CALLS, Contract, forward_contract
 from optest.checks.evaluation import Evaluation, Point
 from optest.checks.flat import Flat
 from optest.checks.gradient import backward_run, gradient_values
@@ -29,8 +29,6 @@ from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import OutOfCalls, Runner
 from optest.numerics.streams import Stream
 
-# Forward and backward, and each of them again for the contract.
-ALL_CALLS = 4
 # The only cotangent is larger than the usual ones, so that a backward that clips it shows.
 COTANGENT_SCALE = 4
 

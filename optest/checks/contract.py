@@ -30,6 +30,8 @@ from optest.numerics.layouts import other_layout, same_bits, within
 from optest.numerics.sizes import rms, typical
 from optest.numerics.streams import Stream
 
+# Forward and backward, and each of them again for the contract.
+ALL_CALLS = 4
 # A sum in another order moves by up to this many roundings of its terms (empirical).
 REORDERING = 64
 # Jittered calls that measure how far rounding can move a result, and their distance in eps.
@@ -98,22 +100,35 @@ class Contract:
                 refused = "strided arrays" if is_plain else "another memory layout"
                 text = f"{self.direction} refused {refused} ({describe(error)}); {advice}"
                 result = result if kernel.autograd else extended(result, weaknesses=[text])
-        # One such call that agrees has shown all three things.
-        if other is not None and not self._depends(first, other, Allowances()):
+        if other is not None and not self._depends(first, other, Allowances()) and not self._reduces(first):
             return result
         other, allowances = other and copies(other), Allowances()
         again = self._guarded_call(self._own("large"), "a second time")
         if self._depends(first, again, allowances):
-            self._explain(first, copies(again))
+            self._explain(first, copies(again), "large")
         jitters = stream.of("contract") if all(same_bits(first[n], again[n]) for n in first) else None
         text = f"changed when the same values came {elsewhere}"
         if other is not None and (failure := self._difference(first, other, text, allowances, jitters)):
+            # An infinity and a large number can do the same harm, as to a scale, and so seem to agree.
+            with suppress(OutOfCalls):
+                again = self._guarded_call(self._own("zero"), "a second time")
+                if self._depends(first, again, Allowances()):
+                    self._explain(first, copies(again), "zero")
             own, others = (
                 ("contiguous arrays", "strided ones") if is_plain else ("the arrays as given", "others")
             )
             cause = f"{self.direction} agrees on {own} twice, and differs only on {others}"
             raise Failed(replace(failure, cause=cause, notes=(_HONOUR_STRIDES,)))
         return extended(result, allowances=allowances.used)
+
+    def _reduces(self, outs: Arrays) -> bool:
+        """Whether forward may be a maximum, which skips a NaN just past the end. That is worth a call between
+        large guards in the user's layout: a kernel that copies strided arrays has not met them yet.
+        """
+        if self.direction != "forward" or self.runner.max_calls <= ALL_CALLS:
+            return False
+        largest = max((array.size for array in self.arguments[0].values()), default=0)
+        return any(0 < 2 * out.size <= largest + 1 for out in outs.values()) and largest > 1
 
     def _layouts(self, group: str) -> Layouts:
         return {} if group else self.runner.kernel.layouts
@@ -158,7 +173,7 @@ class Contract:
                 return Failure("contract", summary, name, index, *values, source="first call")
         return None
 
-    def _explain(self, first: Arrays, again: Arrays) -> NoReturn:
+    def _explain(self, first: Arrays, again: Arrays, poison: Poison) -> NoReturn:
         """Two calls in one layout differ: the kernel reads some argument's guards, or is unsteady."""
         changed = self._depends(first, again, Allowances())
         assert changed
@@ -172,7 +187,7 @@ class Contract:
             for i, (group, arrays) in enumerate(self._grouped() if is_steady else ()):
                 for name in arrays:
                     # The others' NaN could hide this one's, so they are the ones that stay as in ``again``.
-                    handed = self._own("large")
+                    handed = self._own(poison)
                     handed[i][name] = guarded(arrays[name], self._layouts(group).get(name), "nan")
                     if self._depends(self._guarded_call(handed, "a second time"), again, Allowances()):
                         read.append((group, name))

@@ -11,8 +11,8 @@ import numpy as np
 from optest.core.dtypes import Array, DType, is_floating
 from optest.core.memory import Block, Layouts, MemoryLayout, block_of
 
-# What the guards and the gaps hold. A result that differs between the two has read them.
-Poison: TypeAlias = Literal["nan", "large"]
+# What the guards and the gaps hold. A result that differs between two of these has read them.
+Poison: TypeAlias = Literal["nan", "large", "zero"]
 
 # In elements. Guards are whole tiles, which keeps any allocator's alignment, and as long as their array up to
 # the second number: more than a kernel's last block overruns.
@@ -44,7 +44,7 @@ def guarded(values: Array, layout: MemoryLayout | None, poison: Poison, *, is_tr
     reach = layout.size if layout.first or layout.may_overlap else min(layout.size, LONGEST_GUARD)
     block = _Guarded.of(layout, values.dtype, TILE * (1 + reach // TILE), TILE)
     assert isinstance(block, _Guarded)
-    block.is_trial, block.tile = is_trial, _tile(values, poison, (block.lowest + layout.span) % 2)
+    block.is_trial, block.tile = is_trial, _tile(values, poison, block.lowest + layout.span)
     for rows in block.exposed():
         block.tiles()[rows] = block.tile
     return block.holding(values)
@@ -85,25 +85,31 @@ def breach(array: Array) -> tuple[str, str] | None:
     return "into the gaps of", f"{count} between those of a strided array"
 
 
-def _tile(values: Array, poison: Poison, parity: int) -> Array:
+def _tile(values: Array, poison: Poison, end: int) -> Array:
+    """``end`` is the place just past the array's last element."""
     if is_floating(values.dtype):
-        return _floating_tile(values.dtype, poison, parity)
+        tile = _floating_tile(values.dtype, poison)
+        return np.roll(tile, end * (tile.size // TILE))
     # Integers may be indices, so they get values that the array has. A constant one gets zero or one.
     low, high = (values.min(), values.max()) if values.size else (0, 0)
-    value = low if poison == "nan" else high if high != low else not low
+    value = low if poison != "large" else high if high != low else not low
     return np.full(TILE, value, values.dtype).view(f"u{values.itemsize}")
 
 
 @cache
-def _floating_tile(dtype: DType, poison: Poison, parity: int) -> Array:
-    """Large values alternate in sign, and the one just past the end is positive."""
+def _floating_tile(dtype: DType, poison: Poison) -> Array:
+    """What follows the array's end. Large values alternate in sign, and start with a positive one."""
     info = ml_dtypes.finfo(dtype)
     real, parts = info.dtype, dtype.itemsize // info.dtype.itemsize
     bits = f"u{real.itemsize}"
+    if poison == "zero":
+        return np.zeros(TILE * parts, bits)
     if poison == "large":
-        signs = np.repeat(1 - 2 * ((np.arange(TILE) + parity) % 2), parts)
+        signs = np.repeat(1 - 2 * (np.arange(TILE) % 2), parts)
         return np.asarray(signs * min(LARGE, float(info.max) / 4)).astype(real).view(bits)
     # A signalling NaN: adding to it makes it a quiet one, so an accumulation out of bounds shows too.
     signalling = np.full(TILE * parts, np.inf).astype(real).view(bits)
     signalling |= 1
+    # A maximum or minimum may skip NaN, so a last block that is not masked meets both infinities too.
+    signalling[parts : 3 * parts] = np.repeat([np.inf, -np.inf], parts).astype(real).view(bits)
     return signalling

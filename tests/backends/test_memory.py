@@ -1,5 +1,7 @@
 """Layouts and guards, for NumPy kernels through all three doors."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 from hypothesis import given
@@ -30,6 +32,14 @@ def beyond(array, count):
     return as_strided(flat[-1:] if count > 0 else flat[:1], (2,), (step,))[1:]
 
 
+def largest(sign, x, extra):
+    """As a wrapper of C would: it copies a strided array, and its comparisons skip NaN on every CPU."""
+    if not x.flags.c_contiguous:
+        x = np.append(x, np.zeros(extra))[: x.size]
+    read = sign * as_strided(x, (x.size + extra,), (x.itemsize,))
+    return read[~np.isnan(read)].max()
+
+
 def square(x):
     return x * x
 
@@ -56,11 +66,11 @@ def steps_of(array):
 
 
 class Doors(Case):
-    def check(self, door, forward, backward, x, **traits):
+    def check(self, door, forward, backward, x, reference=square, **traits):
         if door == "gradcheck":
             return gradcheck(forward, x, backward=backward, **traits)
         if door == "compare":
-            return compare(forward, square, x, backward=backward, **traits)
+            return compare(forward, reference, x, backward=backward, **traits)
         self.use(forward, backward, **traits)
         self.inputs = {"X": x}
         return self.check_grad("X", "Out")
@@ -150,7 +160,6 @@ class TestGuards(Doors):
         [
             ("times_zero", lambda x: x * x + 0 * beyond(x, 1)),
             ("before", lambda x: x * x + 0 * beyond(x, -1)),
-            ("maximum_that_skips_nan", lambda x: np.fmax(x * x, beyond(x, 1))),
         ]
     )
     def test_read(self, _, kernel):
@@ -158,6 +167,31 @@ class TestGuards(Doors):
         for door in DOORS:
             with self.subTest(door), self.fails("forward reads out of bounds of [xX]"):
                 self.check(door, forward, square_grad, uniform(4, 5))
+
+    @parameterized.expand([(door, sign) for door in DOORS for sign in (1, -1)])
+    def test_an_unmasked_block_that_skips_nan(self, door, sign):
+        def forward(x, extra):
+            return x * x * (largest(sign, x, 0) / largest(sign, x, extra))
+
+        result = self.check(door, partial(forward, extra=0), square_grad, uniform(4, 5))
+        self.assertEqual(result.status, "passed")
+        with self.fails("forward reads out of bounds of [xX]"):
+            self.check(door, partial(forward, extra=12), square_grad, uniform(4, 5))
+
+    @parameterized.expand(DOORS)
+    def test_a_maximum_that_reads_one_too_many(self, door):
+        def check(extra):
+            forward, backward = lambda x: largest(1, x, extra), lambda d, o, x: d * (x == o)
+            return self.check(door, forward, backward, uniform(4, 5), reference=np.max)
+
+        self.assertEqual(check(0).status, "passed")
+        with self.fails("forward reads out of bounds of [xX]"):
+            check(1)
+
+    def test_a_tight_budget_goes_to_the_values(self):
+        x = uniform(4, 5).astype("float32")
+        result = compare(np.sum, np.sum, x, backward=lambda d, o, x: d + 0 * x, max_calls=4)
+        self.assertEqual(result.status, "passed")
 
     def test_read_names_the_argument(self):
         forward = lambda x, w: x * w + 0 * beyond(w, 1)
