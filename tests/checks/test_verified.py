@@ -27,12 +27,14 @@ class TestCounts(Verdicts):
         self.assertEqual(result.verified, {"x@GRAD": 20, "w@GRAD": 5})
 
     def test_outputs_and_gradients_of_a_comparison(self):
-        result = self.gives("passed", np.sin, np.sin, X, check=compare, backward=sin_grad)
+        result = self.gives("passed", lambda x: np.sin(x), np.sin, X, check=compare, backward=sin_grad)
         self.assertEqual(result.verified, {"out": 20, "x@GRAD": 20})
 
     def test_not_those_whose_output_is_nan(self):
         x = np.r_[-1.0, -2.0, uniform(8)]
-        result = self.gives("weak", np.log, x, backward=lambda g, y, x: g / x, saying="2 of 10 elements")
+        result = self.gives(
+            "weak", lambda x: np.log(x), x, backward=lambda g, y, x: g / x, saying="2 of 10 elements"
+        )
         self.assertEqual(result.verified, {"x@GRAD": 8})
 
 
