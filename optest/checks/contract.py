@@ -100,26 +100,30 @@ class Contract:
                 refused = "strided arrays" if is_plain else "another memory layout"
                 text = f"{self.direction} refused {refused} ({describe(error)}); {advice}"
                 result = result if kernel.autograd else extended(result, weaknesses=[text])
-        if other is not None and not self._depends(first, other, Allowances()) and not self._reduces(first):
+        # One such call that agrees rules out state, stride faults and reads out of bounds at once.
+        if other is not None and not self._reduces(first) and not self._depends(first, other, Allowances()):
             return result
         other, allowances = other and copies(other), Allowances()
-        again = self._guarded_call(self._own("large"), "a second time")
-        if self._depends(first, again, allowances):
-            self._explain(first, copies(again), "large")
+        again = self._repeat(first, "large", allowances)
         jitters = stream.of("contract") if all(same_bits(first[n], again[n]) for n in first) else None
         text = f"changed when the same values came {elsewhere}"
         if other is not None and (failure := self._difference(first, other, text, allowances, jitters)):
             # An infinity and a large number can do the same harm, as to a scale, and so seem to agree.
             with suppress(OutOfCalls):
-                again = self._guarded_call(self._own("zero"), "a second time")
-                if self._depends(first, again, Allowances()):
-                    self._explain(first, copies(again), "zero")
+                self._repeat(first, "zero", Allowances())
             own, others = (
                 ("contiguous arrays", "strided ones") if is_plain else ("the arrays as given", "others")
             )
             cause = f"{self.direction} agrees on {own} twice, and differs only on {others}"
             raise Failed(replace(failure, cause=cause, notes=(_HONOUR_STRIDES,)))
         return extended(result, allowances=allowances.used)
+
+    def _repeat(self, first: Arrays, poison: Poison, allowances: Allowances) -> Arrays:
+        """The first call again, between guards of ``poison``. It fails if the two disagree."""
+        again = self._guarded_call(self._own(poison), "a second time")
+        if changed := self._depends(first, again, allowances):
+            self._explain(changed, first, copies(again), poison)
+        return again
 
     def _reduces(self, outs: Arrays) -> bool:
         """Whether forward may be a maximum, which skips a NaN just past the end. That is worth a call between
@@ -173,17 +177,12 @@ class Contract:
                 return Failure("contract", summary, name, index, *values, source="first call")
         return None
 
-    def _explain(self, first: Arrays, again: Arrays, poison: Poison) -> NoReturn:
+    def _explain(self, changed: Failure, first: Arrays, again: Arrays, poison: Poison) -> NoReturn:
         """Two calls in one layout differ: the kernel reads some argument's guards, or is unsteady."""
-        changed = self._depends(first, again, Allowances())
-        assert changed
-
-        def differs(handed: Sequence[Arrays]) -> bool:
-            return bool(self._depends(first, self._guarded_call(handed, "a second time"), Allowances()))
-
         read, is_steady = [], False
         with suppress(OutOfCalls):
-            is_steady = not differs(self._own("nan"))
+            repeated = self._guarded_call(self._own("nan"), "a second time")
+            is_steady = not self._depends(first, repeated, Allowances())
             for i, (group, arrays) in enumerate(self._grouped() if is_steady else ()):
                 for name in arrays:
                     # The others' NaN could hide this one's, so they are the ones that stay as in ``again``.
