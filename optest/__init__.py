@@ -5,9 +5,22 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from optest.case import OpTest
-    from optest.compat.bfloat16 import convert_float_to_uint16, convert_uint16_to_float
+    from optest.compat.bfloat16 import (
+        convert_float_to_uint16,
+        convert_uint16_to_float,
+        copy_bits_from_float_to_uint16,
+    )
     from optest.compat.checker2017 import GradientChecker, create_op, get_numeric_gradient
-    from optest.compat.helpers import skip_check_grad_ci
+    from optest.compat.helpers import (
+        OpTestTool,
+        _set_use_system_allocator,
+        check_out_dtype,
+        paddle_static_guard,
+        randomize_probability,
+        skip_check_grad_ci,
+        skip_check_inplace_ci,
+    )
+    from optest.compat.places import get_device_place, get_places, is_custom_device
     from optest.composite import prim
     from optest.core.errors import CheckError, WeakCheckWarning
     from optest.core.op import Op
@@ -34,9 +47,22 @@ __all__ = [
     "register_op",
     "skip_check_grad_ci",
 ]
+# Paddle's test files import these beside OpTest.
+__all__ += [
+    "OpTestTool",
+    "_set_use_system_allocator",
+    "check_out_dtype",
+    "copy_bits_from_float_to_uint16",
+    "get_device_place",
+    "get_places",
+    "is_custom_device",
+    "paddle_static_guard",
+    "randomize_probability",
+    "skip_check_inplace_ci",
+]
 
 _HOMES = (
-    *("case", "compat.bfloat16", "compat.checker2017", "compat.helpers"),
+    *("case", "compat.bfloat16", "compat.checker2017", "compat.helpers", "compat.places"),
     *("composite", "core.errors", "core.op", "core.result", "declare.registry", "functional"),
 )
 

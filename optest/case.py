@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from numpy.typing import ArrayLike, DTypeLike
 
 from optest.compat import paddle_methods as paddle
+from optest.compat import places
 from optest.compat.adapting import adapted
 from optest.compat.flags import read_flags
 from optest.core.errors import Names
@@ -56,9 +57,11 @@ class OpTest(SeededCase):
     python_out_sig: Sequence[str] | None
     python_api_framework: Framework | None
     use_custom_device: bool
-    # Paddle's tests read these two without setting them.
+    # Paddle's tests read these without setting them.
     dtype: DTypeLike | None = _Preset("dtype", None)  # type: ignore[assignment]
     check_prim: bool = _Preset("check_prim", False)  # type: ignore[assignment]
+    check_prim_pir: bool = _Preset("check_prim_pir", False)  # type: ignore[assignment]
+    check_pir_onednn: bool = _Preset("check_pir_onednn", False)  # type: ignore[assignment]
 
     @without_own_frames
     def check_output(
@@ -206,7 +209,8 @@ class OpTest(SeededCase):
     is_bfloat16_op = paddle.is_bfloat16_op
     is_float16_op = paddle.is_float16_op
     np_dtype_to_base_dtype = np_dtype_to_fluid_dtype = staticmethod(paddle.np_dtype_to_base_dtype)
-    _get_places = paddle._get_places
+    calc_output = paddle.calc_output
+    _get_places = places._get_places
     _get_gradient = paddle._get_gradient
     _assert_is_close = paddle._assert_is_close
 
@@ -219,9 +223,10 @@ def _declaration(
     test: OpTest, check: str, modes: Sequence[object], flags: Mapping[str, object]
 ) -> Declaration:
     """Only a test that uses something of Paddle's goes through ``compat``."""
-    declared = Declaration.of(test)
     has_api = hasattr(test, "python_api") or hasattr(test, "public_python_api")
-    has_hints = isinstance(declared.attrs, Mapping) and declared.attrs.keys() - declared.op.parameters.attrs
-    if modes or flags or has_api or has_hints:
-        return adapted(declared, test, read_flags(_METHODS[check], modes, flags))
-    return declared
+    has_places = getattr(test._get_places, "__func__", None) is not _METHODS["_get_places"]
+    if not (modes or flags or has_api or has_places):
+        declared = Declaration.of(test)
+        if not (isinstance(declared.attrs, Mapping) and declared.attrs.keys() - declared.op.parameters.attrs):
+            return declared
+    return adapted(test, read_flags(_METHODS[check], modes, flags))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
+from typing import TypeVar
 
 from optest.backends.adapter import tidied
 from optest.checks.adjustment import Wrap
@@ -16,16 +17,21 @@ from optest.checks.gradient import check_gradient
 from optest.checks.gradient_values import Reference
 from optest.checks.output import check_output
 from optest.checks.second_order import check_second_order
-from optest.core.dtypes import FLOAT64
+from optest.core.allowances import Allowances
+from optest.core.dtypes import FLOAT64, is_floating, lacked_dtype, with_precision
 from optest.core.kernel import Kernel, Sample, refusal
 from optest.core.op import OWN_KERNEL, RULE
 from optest.core.options import CompareOptions, GradOptions, OutputOptions
 from optest.core.plan import Plan
-from optest.core.result import Result
+from optest.core.result import Result, extended
+from optest.core.runner import raised_by
+from optest.declare.implementations import nothing_ran
 from optest.diagnosis import diagnose
 from optest.report.signals import conclude
 
 __unittest = True
+
+T = TypeVar("T")
 
 
 def run(plan: Plan) -> Result:
@@ -40,8 +46,31 @@ def run(plan: Plan) -> Result:
 def _checked(plan: Plan) -> tuple[Plan, list[Result]]:
     if isinstance(plan.options, CompareOptions):
         return plan, [_adjusted(plan, plan.kernels[0], None)]
-    plan = _for_outputs(plan) if plan.check == "output" else _for_gradients(plan)
-    return plan, list(_pairs(plan) if plan.check == "comparison" else _each_kernel(plan))
+    if plan.own and not _can_judge(plan.own, plan.sample):
+        plan = replace(plan, own=None)
+
+    def check(plan: Plan) -> tuple[Plan, list[Result]]:
+        plan = _for_outputs(plan) if plan.check == "output" else _for_gradients(plan)
+        return plan, list(_pairs(plan) if plan.check == "comparison" else _each_kernel(plan))
+
+    return with_able_kernels(plan, check)[1]
+
+
+def with_able_kernels(plan: Plan, use: Callable[[Plan], T]) -> tuple[Plan, T]:
+    """``use`` the plan, less the kernels that turn out to lack the test's dtype. One must be left."""
+    try:
+        return plan, use(plan)
+    except Exception as error:
+        name, direction = raised_by(error)
+        able = tuple(k for k in plan.kernels if not (k.name == name and k.may_lack_dtype))
+        dtype = lacked_dtype(error, plan.sample.inputs.values())
+        if len(able) == len(plan.kernels) or dtype is None:
+            raise
+        not_run = (*plan.not_run, (str(name), f"its {direction} has no {dtype} kernel"))
+        if not able:
+            raise ValueError(nothing_ran(plan.sample.op, not_run)) from error
+    # From the start, since the others may have counted on being compared with it.
+    return with_able_kernels(replace(plan, kernels=able, not_run=not_run), use)
 
 
 def verdict(plan: Plan, results: Sequence[Result]) -> Result:
@@ -56,8 +85,7 @@ def _for_outputs(plan: Plan) -> Plan:
     """The op's own kernel is a reference for the others. Its forward rule is its own last resort."""
     assert isinstance(plan.options, OutputOptions)
     has_truth = bool(plan.options.expected or plan.reference)
-    assert plan.own
-    kernels = tuple(kernel for kernel in plan.kernels if not kernel.borrows_forward) or (plan.own,)
+    kernels = tuple(k for k in plan.kernels if not k.borrows_forward) or tuple(filter(None, [plan.own]))
     plan, names = replace(plan, kernels=kernels), [kernel.name for kernel in kernels]
     if has_truth and names == [RULE]:
         return replace(plan, own=None)
@@ -86,13 +114,24 @@ def _for_gradients(plan: Plan) -> Plan:
 
 def _each_kernel(plan: Plan) -> Iterator[Result]:
     own = plan.own
-    if own and not _takes(own, plan.sample):  # then outputs are compared with the first kernel's
-        own = plan.kernels[0] if plan.check == "output" else None
+    if not own and plan.check == "output":  # then outputs are compared with the first kernel's
+        own = plan.kernels[0]
     for kernel in plan.kernels:
         is_own = own is not None and kernel.name == own.name
-        yield (result := _adjusted(plan, kernel, None if is_own else own))
+        yield (result := _corrected(plan, kernel, None if is_own else own))
         if own and is_own and result.failure:  # what is wrong is no measure of the others
             own = replace(own, backward=None) if plan.check == "gradient" else None
+
+
+def _corrected(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
+    result = _adjusted(plan, kernel, standard)
+    correction = kernel.corrected() if result.failure and kernel.corrected else None
+    if not (correction and Allowances().offers(correction.allowance)):
+        return result
+    again = _adjusted(plan, replace(correction.kernel, precision=kernel.precision), standard)
+    if again.failure:
+        return result
+    return extended(again, weaknesses=[correction.weakness], allowances=[correction.allowance])
 
 
 def _adjusted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
@@ -154,8 +193,13 @@ def _pairs(plan: Plan) -> Iterator[Result]:
         yield replace(_blank(plan, name), inputs=plan.options.checked, weaknesses=(alone,))
 
 
-def _takes(kernel: Kernel, sample: Sample) -> bool:
-    return not refusal(kernel.dtypes, sample) or FLOAT64 in (kernel.dtypes or ())
+def _can_judge(kernel: Kernel, sample: Sample) -> bool:
+    """Whether it takes the test's inputs, as they are or in double precision."""
+    if not refusal(kernel.dtypes, sample):
+        return True
+    kinds = {a.dtype for a in sample.without_exact(sample.inputs).values() if is_floating(a.dtype)}
+    wide = {with_precision(dtype, FLOAT64) for dtype in (sample.dtype, *kinds)}
+    return is_floating(sample.dtype) and wide <= set(kernel.dtypes or ())
 
 
 def _blank(plan: Plan, implementation: str, not_run: str | None = None) -> Result:

@@ -14,7 +14,7 @@ from optest.backends.bridge import Bridge
 from optest.backends.devices import cuda_device_count, device_of, parse_device
 from optest.core.call import Call
 from optest.core.kernel import Kernel
-from optest.core.op import OWN_KERNEL, Implementation
+from optest.core.op import OWN_KERNEL, Framework, Implementation
 from optest.ops import BUILTINS
 
 __unittest = True
@@ -57,5 +57,9 @@ def unavailable(impl: Implementation) -> str | None:
         return f"there is no {device} device" if kind == "cuda" and index >= cuda_device_count() else None
     if find_spec(impl.framework) is None:
         return f"{impl.framework} is not installed"
-    present = adapter_for(impl.framework).has_device(device)
-    return None if present else f"{impl.framework} has no {device} device"
+    return lacks_device(impl.framework, device)
+
+
+def lacks_device(framework: Framework, device: str) -> str | None:
+    present = device == "cpu" if framework == "numpy" else adapter_for(framework).has_device(device)
+    return None if present else f"{framework} has no {device} device"

@@ -50,7 +50,7 @@ def adjusted(
     except Exception as error:
         if (
             is_fatal(error)
-            or raised_by(error) != "backward"
+            or raised_by(error).direction != "backward"
             or not finds(lambda runner: cached_forward(runner, checked))
         ):
             raise

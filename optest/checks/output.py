@@ -15,6 +15,7 @@ from optest.checks.given_values import despite_their_rounding, input_cast, mixed
 from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import widest_run
 from optest.checks.running import run_check
+from optest.checks.tied_indices import tied_indices
 from optest.core import dtypes
 from optest.core.allowances import Allowances
 from optest.core.dtypes import Array, DType, doubled
@@ -134,6 +135,12 @@ class Outputs:
         self, expected: Arrays, wide: Evaluation | None, basis: Basis, source: str, result: Result
     ) -> Result:
         subject, options, allowances = self.run.only(list(expected)), self.options, Allowances()
+        for name in () if options.is_stable else expected:
+            if (ties := tied_indices(self.run, name, expected[name])) and allowances.use("tied indices"):
+                expected, result = (
+                    expected | {name: subject.values[name]},
+                    extended(result, weaknesses=[ties.note]),
+                )
         judgement = Judgement(
             subject,
             {name: doubled(values) for name, values in expected.items()},
@@ -158,12 +165,14 @@ class Outputs:
         return extended(result, allowances=allowances.used)
 
     def _slack(self, subject: Evaluation, expected: Arrays, basis: Basis) -> Iterator[Term]:
-        options, originals = self.options, subject.runner.sample.originals
+        options, sample = self.options, subject.runner.sample
+        # An op whose inputs are all exact, such as cast, has its data in them.
+        sources = sample.originals | ({} if sample.without_exact(sample.inputs) else sample.inputs)
         has_tolerance = options.atol is not None or options.rtol is not None
         for name, values in expected.items():
             is_floating, truth = dtypes.is_floating(subject.values[name].dtype), doubled(values)
             # The test's values are only as good as the dtypes that it computed them from and in.
-            theirs = narrowest({name: values}, originals) if basis == "given" else narrowest()
+            theirs = narrowest({name: values}, sources) if basis == "given" else narrowest()
             precision = max(theirs, subject.precision) if has_tolerance else theirs
             share = precision.output_error * is_floating
             relative = precision.eps * dtypes.is_floating(values.dtype)

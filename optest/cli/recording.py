@@ -143,7 +143,7 @@ def _declared(test: unittest.TestCase, status: Status, reason: str = "") -> Chec
     op, dtype = None, "unknown"
     with suppress(Exception):  # declared wrongly, or not yet in full
         op = getattr(test, "op_type", None)
-        dtype = adapted(Declaration.of(test), test, {}).call.sample.dtype.name
+        dtype = adapted(test, {}).call.sample.dtype.name
     return None if op is None else Check(str(getattr(op, "name", op)), dtype, OUTSIDE_CHECKS, status, reason)
 
 

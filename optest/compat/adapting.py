@@ -1,35 +1,47 @@
-"""A declaration with Paddle's flags, execution hints and ``python_api`` applied."""
+"""A declaration with Paddle's flags, execution hints, places and ``python_api`` applied."""
 
 from __future__ import annotations
 
 import unittest
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from optest.compat.api_op import api_op
 from optest.compat.flags import without_hints
-from optest.compat.python_api import python_api_kernel
-from optest.core.call import Call
-from optest.core.kernel import Kernel
+from optest.compat.places import chosen_devices, overrides_places
+from optest.compat.python_api import PythonApi, framework_for
+from optest.core.dtypes import BFLOAT16
+from optest.declare.bits import decoder
 from optest.declare.declaration import Declaration, function_of
+from optest.declare.implementations import Api
+from optest.declare.registry import list_ops
 
 __unittest = True
 
 
-def adapted(declared: Declaration, test: unittest.TestCase, flags: Mapping[str, Any]) -> Declaration:
-    api = function_of(test, "python_api") or function_of(test, "public_python_api")
-
-    def api_kernel(call: Call) -> Kernel:
-        given = [name for name, value in (declared.attrs or {}).items() if value is not None]
-        outputs, framework = (getattr(test, n, None) for n in ("python_out_sig", "python_api_framework"))
-        return python_api_kernel(call, api, outputs, framework, given)
-
-    eager = all(flags.get(name) is None or flags[name] for name in ("check_dygraph", "check_eager"))
+def adapted(test: unittest.TestCase, flags: Mapping[str, Any]) -> Declaration:
+    function = function_of(test, "python_api") or function_of(test, "public_python_api")
+    name, stated = getattr(test, "op_type", None), getattr(test, "python_api_framework", None)
+    op = None
+    if function and isinstance(name, str) and name not in list_ops():
+        op = api_op(test, name, function, framework_for(function, stated))
+    declared = Declaration.of(test, op)
+    attrs, api = without_hints(declared.op, declared.attrs), None
+    if function:
+        given = frozenset(n for n, v in attrs.items() if v is not None) if isinstance(attrs, dict) else ()
+        declared_api = PythonApi(function, stated, getattr(test, "python_out_sig", None), given)
+        eager = all(flags.get(flag) is None or flags[flag] for flag in ("check_dygraph", "check_eager"))
+        is_off = not eager or bool(getattr(test, "use_custom_device", False))
+        api = Api(declared_api.kernel, declared_api.unavailable, is_off)
+        if declared_api.is_paddles:  # it has no uint16, and reads that as bfloat16
+            declared = replace(declared, decode=decoder(declared.op, BFLOAT16))
     with_rule = flags.get("check_prim") or flags.get("check_prim_pir")
     selection = replace(
         declared.selection,
         rule="only" if flags.get("only_check_prim") else "on" if with_rule else "off",
-        python_api=api_kernel if api and eager and not getattr(test, "use_custom_device", False) else None,
+        python_api=api,
+        devices=partial(chosen_devices, test) if overrides_places(test) else None,
     )
-    attrs = without_hints(declared.op, declared.attrs)
     return replace(declared, attrs=attrs, selection=selection, atol=flags.get("atol"))

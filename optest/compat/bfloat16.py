@@ -15,6 +15,11 @@ def convert_float_to_uint16(float_list: Any, data_format: str = "NCHW") -> Array
     return np.asarray(bits >> np.uint32(16)).astype(np.uint16)
 
 
+def copy_bits_from_float_to_uint16(f: float) -> int:
+    """The same for one number."""
+    return int(convert_float_to_uint16(f))
+
+
 def convert_uint16_to_float(in_list: Any) -> Array:
     """bfloat16 bits as float32 values."""
     array = np.asarray(in_list)

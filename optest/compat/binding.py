@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,15 @@ import numpy as np
 
 from optest.backends.adapter import adapter_for
 from optest.compat import spellings
+from optest.compat.paddle_ops import Order
 from optest.core.call import Call
 from optest.core.op import Framework
+from optest.ops._arguments import UNSET, coded_dtype
 
 _P = inspect.Parameter
 _POSITIONAL = (_P.POSITIONAL_ONLY, _P.POSITIONAL_OR_KEYWORD)
+# Parameters of Paddle's functions that no op's attr is meant for.
+_NOT_THE_OPS = ("name", "out", "output")
 
 
 class MismatchError(ValueError):
@@ -33,29 +37,59 @@ class Input:
 class Binding:
     """The arguments for one call of the function."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    parameters: Sequence[inspect.Parameter]
+    values: dict[str, Any]  # by parameter, and those for ``**kwargs``
+    rest: Sequence[Any]  # for ``*args``
     unmapped: dict[str, Any]  # the attrs that no parameter takes
 
+    @property
+    def with_defaults(self) -> dict[str, Any]:
+        return {p.name: p.default for p in self.parameters if p.default is not _P.empty} | self.values
+
     def apply(self, function: Any, inputs: list[Any]) -> Any:
+        """Leading values go by position: compiled functions do not always take keywords."""
+
         def fill(value: Any) -> Any:
             return inputs[value.position] if isinstance(value, Input) else value
 
-        return function(*map(fill, self.args), **{name: fill(value) for name, value in self.kwargs.items()})
+        values, args = dict(self.values), []
+        for parameter in self.parameters:
+            leading = isinstance(values.get(parameter.name), Input) or parameter.default is _P.empty
+            if parameter.kind is _P.POSITIONAL_ONLY or (parameter.kind in _POSITIONAL and self.rest):
+                args.append(values.pop(parameter.name, parameter.default))
+            elif parameter.kind in _POSITIONAL and parameter.name in values and leading:
+                args.append(values.pop(parameter.name))
+            else:
+                break
+        return function(*map(fill, (*args, *self.rest)), **{n: fill(value) for n, value in values.items()})
 
 
 def bind(
-    call: Call, signature: inspect.Signature, framework: Framework, own: bool, given: Collection[str]
+    call: Call,
+    signature: inspect.Signature,
+    framework: Framework,
+    own: bool,
+    given: Collection[str],
+    order: Order | None,
 ) -> Binding:
     """``own`` says that the function is the framework's, and not a wrapper written for the op's attrs."""
-    return _Binder(call, signature, framework, own).bind(given)
+    return _Binder(call, signature, framework, own, given, order).bind()
 
 
 class _Binder:
     """Each step moves some inputs and attrs to parameters that are still free."""
 
-    def __init__(self, call: Call, signature: inspect.Signature, framework: Framework, own: bool) -> None:
-        self.call, self.framework, self.own = call, framework, own
+    def __init__(
+        self,
+        call: Call,
+        signature: inspect.Signature,
+        framework: Framework,
+        own: bool,
+        given: Collection[str],
+        order: Order | None,
+    ) -> None:
+        self.call, self.framework, self.own, self.given = call, framework, own, set(given)
+        self.order = (*order.inputs, *order.attrs) if order else ()
         self.parameters = list(signature.parameters.values())
         self.free = {p.name: p for p in self.parameters if p.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)}
         self.slots = {slot.name: Input(i) for i, slot in enumerate(call.op.inputs)}
@@ -63,26 +97,62 @@ class _Binder:
             s.name for s, names in zip(call.op.inputs, call.layout, strict=True) if names is not None
         ]
         self.shape: tuple[int, ...] = next((a.shape for a in call.sample.inputs.values()), ())
-        self.attrs = dict(call.attrs)
+        # Paddle's defaults are for its ops, and often mean nothing to its functions.
+        self.attrs = {n: v for n, v in call.attrs.items() if call.op.has_kernel or n in self.given}
         self.values: dict[str, Any] = {}
 
-    def bind(self, given: Collection[str]) -> Binding:
-        given = {*given, *self._fold_mirrors()}
+    def bind(self) -> Binding:
+        if self.order and not self.call.op.has_kernel:
+            self._place_as_paddle_does()
+        else:
+            self.given.update(self._fold_mirrors())
         for name in [name for name in self.attrs if name in self.free and not self.own]:
             if name not in spellings.AXIS or not self._everywhere(name):
-                self._set(name, self.attrs.pop(name))
+                self._place_attr(name, self.free[name], as_it_is=True)
         rest = self._place_inputs()
         self._place_derived()
         for name in list(self.attrs):
             if name in self.attrs and (parameter := self._find(spellings.attr_synonyms(name))):
                 self._place_attr(name, parameter)
+        self._place_by_position(self.order)
         if not self.own:
-            self._place_in_order(given)
-        extra = {}
+            self._place_in_order()
         if not self.own and any(p.kind is _P.VAR_KEYWORD for p in self.parameters):
-            extra = {name: self.attrs.pop(name) for name in list(self.attrs) if name in given}
-        args, kwargs = self._arguments(rest)
-        return Binding(args, kwargs | extra, self.attrs)
+            self.values |= {name: self.attrs.pop(name) for name in list(self.attrs) if name in self.given}
+        for name, parameter in self.free.items():
+            if parameter.default is _P.empty and name not in self.values:
+                raise MismatchError(f"needs the argument {name!r}, which is no input or attr of the op")
+        return Binding(self.parameters, self.values, rest, self.attrs)
+
+    def _place_as_paddle_does(self) -> None:
+        """For one of Paddle's ops whose attrs we know nothing of. A name goes before a position."""
+        self._place_derived()
+        for name in self.order:
+            if (name in self.present or name in self.attrs) and (found := self._find([spellings.key(name)])):
+                self._place(name, found)
+        self._place_by_position(self.order)
+
+    def _place_by_position(self, order: Sequence[str]) -> None:
+        positional = (p for p in self.parameters if p.kind in _POSITIONAL)
+        for name, parameter in zip(order, positional, strict=False):
+            if parameter.name not in self.free or parameter.name in _NOT_THE_OPS:
+                continue
+            if parameter.name == "dtype" and spellings.key(name) not in spellings.DTYPE:
+                continue
+            if (
+                name in self.attrs
+                or (name in self.slots and name in self.present)
+                or (parameter.default is _P.empty and name in self.slots)
+            ):
+                self._place(name, parameter)
+            elif parameter.default is _P.empty and name not in self.given and name in self.call.attrs:
+                self._set(parameter.name, self.call.attrs[name])
+
+    def _place(self, name: str, parameter: inspect.Parameter) -> None:
+        if name in self.slots:
+            self._set(parameter.name, self.slots.pop(name))
+        else:
+            self._place_attr(name, parameter, as_it_is=not self.own)
 
     def _find(self, keys: Iterable[str]) -> inspect.Parameter | None:
         by_key = {spellings.key(name): parameter for name, parameter in self.free.items()}
@@ -117,21 +187,24 @@ class _Binder:
     def _place_inputs(self) -> list[Input]:
         """By name, and then in order. Gives those that are left for ``*args``."""
         unplaced = []
-        first = next(iter(self.slots))
-        for slot, marker in self.slots.items():
+        first = next((slot.name for slot in self.call.op.inputs), None)
+        for slot in list(self.slots):
             keys = spellings.input_synonyms(slot)
             # The first input is the data, whatever else its name may mean.
             parameter = self._find(keys[:1] if slot == first else keys)
             if parameter and (slot in self.present or parameter.default is _P.empty):
-                self._set(parameter.name, marker)
+                self._place(slot, parameter)
             elif slot in self.present:
                 unplaced.append(slot)
+        self._place_by_position([name if name in unplaced else "" for name in self.order])
         rest = []
-        for slot in unplaced:
+        for slot in (slot for slot in unplaced if slot in self.slots):
+            if self.order and slot not in self.order and not self.call.op.has_kernel:
+                continue  # Paddle's kernel does not take it
             if parameter := next((p for p in self.free.values() if p.kind in _POSITIONAL), None):
-                self._set(parameter.name, self.slots[slot])
+                self._place(slot, parameter)
             elif any(p.kind is _P.VAR_POSITIONAL for p in self.parameters):
-                rest.append(self.slots[slot])
+                rest.append(self.slots.pop(slot))
             else:
                 raise MismatchError(f"has no parameter for the input {slot!r}")
         return rest
@@ -168,7 +241,7 @@ class _Binder:
     def _everywhere(self, axis: str) -> bool:
         """True if the op works over all axes, and the function has no flag of its own for that."""
         attrs = self.call.attrs
-        flags = [flag for flag in ("reduce_all", "flatten") if flag in attrs]
+        flags = [flag for flag in ("reduce_all", "flatten") if flag in attrs and flag in self.attrs]
         if not flags or any(flag in self.free or flag in self.values for flag in flags):
             return False
         return any(attrs[flag] for flag in flags) or np.size(self.attrs[axis]) == 0 or not self.shape
@@ -186,16 +259,21 @@ class _Binder:
         for name in (axis, "reduce_all", "flatten"):
             self.attrs.pop(name, None)
 
-    def _place_attr(self, name: str, parameter: inspect.Parameter) -> None:
+    def _place_attr(self, name: str, parameter: inspect.Parameter, as_it_is: bool = False) -> None:
         value, key = self.attrs.pop(name), spellings.key(name)
-        if key in spellings.AXIS and isinstance(value, list | tuple | np.ndarray):
+        if not (self.own or name in self.given or parameter.default is _P.empty):
+            del self.free[parameter.name]  # a wrapper keeps its own default
+            return
+        if as_it_is and (name in self.given or key not in spellings.DTYPE):
+            pass
+        elif key in spellings.AXIS and isinstance(value, list | tuple | np.ndarray):
             value = tuple(int(axis) for axis in np.ravel(value))
             if not value and self.own and self.call.op.name == "squeeze2":
                 return  # all axes, which is what leaving the argument out means
             if len(value) == 1 and self.own and spellings.key(parameter.name) in ("axis", "dim"):
                 value = value[0]
-        elif key in ("outdtype", "dtype"):
-            dtype = spellings.dtype_of_code(value)
+        elif key in spellings.DTYPE:
+            dtype = None if isinstance(value, int) and value == UNSET else coded_dtype(value, name)
             if dtype is None and parameter.default is not _P.empty:
                 return
             numpy = dtype is None or self.framework == "numpy"
@@ -227,26 +305,10 @@ class _Binder:
             raise MismatchError(f"takes one integer for {parameter.name!r}, and cannot work over all axes")
         return value
 
-    def _place_in_order(self, given: Collection[str]) -> None:
+    def _place_in_order(self) -> None:
         """A wrapper's required parameters take the test's other attrs in order, if their numbers agree."""
         required = [name for name, p in self.free.items() if p.default is _P.empty]
-        left = [name for name in self.attrs if name in given]
+        left = [name for name in self.attrs if name in self.given]
         if len(required) == len(left):
             for parameter, name in zip(required, left, strict=True):
                 self._set(parameter, self.attrs.pop(name))
-
-    def _arguments(self, rest: list[Input]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Leading values go by position: compiled functions do not always take keywords."""
-        for name, parameter in self.free.items():
-            if parameter.default is _P.empty:
-                raise MismatchError(f"needs the argument {name!r}, which is no input or attr of the op")
-        values, args = dict(self.values), []
-        for parameter in self.parameters:
-            leading = isinstance(values.get(parameter.name), Input) or parameter.default is _P.empty or rest
-            if parameter.kind is _P.POSITIONAL_ONLY:
-                args.append(values.pop(parameter.name, parameter.default))
-            elif parameter.kind in _POSITIONAL and parameter.name in values and leading:
-                args.append(values.pop(parameter.name))
-            else:
-                break
-        return (*args, *rest), values

@@ -8,6 +8,7 @@ from typing import Any
 
 from optest.core.errors import NEAR_SPELLING, unknown
 from optest.core.op import Function, Op
+from optest.ops import BUILTINS
 
 # Modes of Paddle's executor. NumPy kernels have one mode, so these are accepted and do nothing.
 INERT_FLAGS = (
@@ -38,6 +39,16 @@ HINTS = (
 )
 # Attrs that fuse another op in when they are on. Only off are they hints.
 OFF_HINTS = ("fuse_relu_before_depthwise_conv", "fuse_with_relu", "fuse_relu", "use_quantizer")
+# Attrs that Paddle's own tests give to ops that lack them, where Paddle ignores them.
+IGNORED_ATTRS = {
+    "ftrl": ("learning_rate",),
+    "gather": ("overwrite",),
+    "instance_norm": ("data_format", "momentum"),
+    "kron": ("axis",),
+    "matmul_v2": ("axis",),
+    "put_along_axis": ("broadcast", "include_self"),
+    "reduce_as": ("dim",),
+}
 
 # The flags that follow the parameters we name, in Paddle's order.
 _PRIM = ("check_dygraph", "check_prim", "check_prim_pir")
@@ -80,8 +91,10 @@ def without_hints(op: Op, attrs: Any) -> Any:
     def is_hint(name: str, value: Any) -> bool:
         if name in op.parameters.attrs or (name == "is_test" and op.parameters.any_attr):
             return False
-        return name in HINTS or (name in OFF_HINTS and not value)
+        return name in HINTS or name in ignored or (name in OFF_HINTS and not value)
 
+    # An op that a user has registered under such a name is not Paddle's.
+    ignored = IGNORED_ATTRS.get(op.name, ()) if BUILTINS.get(op.name) is op or not op.has_kernel else ()
     kept = {name: value for name, value in attrs.items() if not is_hint(name, value)}
     for name in () if op.parameters.any_attr else kept:
         if name not in op.parameters.attrs and name not in op.ignored_attrs:
@@ -94,5 +107,7 @@ def _unknown_attr(op: Op, name: str) -> str:
 
     if name in OFF_HINTS:
         return f"op {op.name!r} fuses no other op in, so the attr {name!r} can only be off"
-    hints = get_close_matches(str(name), (*HINTS, *OFF_HINTS), cutoff=NEAR_SPELLING)
+    hints = get_close_matches(
+        str(name), (*HINTS, *OFF_HINTS, *IGNORED_ATTRS.get(op.name, ())), cutoff=NEAR_SPELLING
+    )
     return unknown("attr", name, [*op.parameters.attrs, *op.ignored_attrs, *hints], f"of op {op.name!r}")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+import unittest
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
-from optest.core.dtypes import Array
+from optest.core.dtypes import BFLOAT16, Array, as_dtype
 
 C = TypeVar("C")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def skip_check_grad_ci(reason: str | None = None) -> Callable[[C], C]:
@@ -62,6 +64,52 @@ def paddle_static_guard() -> Iterator[None]:
         yield
     finally:
         paddle.disable_static()
+
+
+def check_out_dtype(
+    api_fn: Callable[..., Any],
+    in_specs: Sequence[Sequence[Any]],
+    expect_dtypes: Iterable[str],
+    target_index: int = 0,
+    **configs: Any,
+) -> None:
+    """In a static graph, ``api_fn`` must give each of ``expect_dtypes`` for an input of that dtype.
+
+    A spec is ``(shape, dtype)`` or ``(shape,)``. The second means that dtype at ``target_index``, and
+    otherwise float32.
+    """
+    import paddle
+
+    if any(len(spec) not in (1, 2) for spec in in_specs):
+        raise ValueError(f"each of in_specs must be (shape,) or (shape, dtype), unlike in {in_specs!r}")
+    for due in expect_dtypes:
+        filled = [(*spec, due if i == target_index else "float32")[:2] for i, spec in enumerate(in_specs)]
+        with paddle_static_guard(), paddle.static.program_guard(paddle.static.Program()):
+            inputs = [paddle.static.data(f"input_{i}", *spec) for i, spec in enumerate(filled)]
+            found = as_dtype(api_fn(*inputs, **configs).dtype)
+        if found != (BFLOAT16 if due == "uint16" else as_dtype(due)):
+            raise ValueError(f"{getattr(api_fn, '__name__', api_fn)} gives {found} for {due} inputs")
+
+
+class OpTestTool:
+    """Decorators that skip a test or a class."""
+
+    @staticmethod
+    def skip_if(condition: object, reason: str) -> Callable[[F], F]:
+        return unittest.skipIf(condition, reason)
+
+    @staticmethod
+    def skip_if_not_cpu() -> Callable[[F], F]:
+        import paddle
+
+        return unittest.skipIf(paddle.get_device() != "cpu", "Paddle's device is not the CPU")
+
+    @staticmethod
+    def skip_if_not_cpu_bf16() -> Callable[[F], F]:
+        import paddle
+
+        is_able = paddle.get_device() == "cpu" and paddle.base.core.supports_bfloat16()
+        return unittest.skipUnless(is_able, "Paddle's device is not a CPU with bfloat16")
 
 
 def _require_reason(decorator: str, reason: object) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from unittest import TestCase
 
 import numpy as np
 
-from optest.backends import device_of, unavailable
+from optest.backends import device_of
 from optest.compat.adapting import adapted
 from optest.compat.direct import mean_gradients, run_forward
 from optest.compat.flags import read_flags
@@ -20,9 +19,9 @@ from optest.core.op import Function
 from optest.core.options import OutputOptions, Ties, UserArrays
 from optest.core.result import Result
 from optest.declare.bits import declared_dtype
-from optest.declare.declaration import Declaration, op_of
+from optest.declare.declaration import Declaration
 from optest.report.signals import without_own_frames
-from optest.run import run, verdict
+from optest.run import run, verdict, with_able_kernels
 
 __unittest = True
 
@@ -91,15 +90,7 @@ def check_output_customized(
     read_flags(check_output_customized, modes, flags)
     if not callable(checker):
         raise TypeError(f"checker must be a function of the list of outputs, not {checker!r}")
-    declared = _kernels_only(self)
-    device = None if custom_place is None else device_of(custom_place)
-    plan = declared.plan("output", OutputOptions(), device=device)
-    results, outputs = zip(*(run_forward(plan.sample, kernel) for kernel in plan.kernels), strict=True)
-    verdict(plan, results)
-    slots = [declared.op.aliases.get(slot, slot) for slot in declared.outputs or ()]
-    for outs in outputs:
-        listed = [name for slot in slots for name in declared.call.members(slot, outs)]
-        arrays = [_encoded(self, outs[name]) for name in listed or outs]
+    for arrays in _outputs(self, custom_place):
         checker(sorted(arrays, key=lambda array: len(array) if array.ndim else 0))
 
 
@@ -118,6 +109,12 @@ def check_inplace_output_with_place(
     return check_output_with_place(self, place, inplace_atol, no_check_set=no_check_set)
 
 
+@without_own_frames
+def calc_output(self: TestCase, place: object) -> list[Array]:
+    """The outputs that the test lists, from the first implementation on ``place``."""
+    return _outputs(self, place)[0]
+
+
 def np_dtype_to_base_dtype(input: Any) -> Any:
     return input
 
@@ -128,14 +125,6 @@ def is_bfloat16_op(self: TestCase) -> bool:
 
 def is_float16_op(self: TestCase) -> bool:
     return _declares(self, FLOAT16)
-
-
-def _get_places(self: TestCase) -> list[Any]:
-    """The CPU, and each device on which the op has an implementation that can run."""
-    others = op_of(self).implementations.values()
-    devices = dict.fromkeys(impl.device for impl in others if impl.device != "cpu" and not unavailable(impl))
-    paddle = sys.modules.get("paddle")
-    return [paddle.CPUPlace() if paddle else "cpu", *devices]
 
 
 @without_own_frames
@@ -156,7 +145,8 @@ def _get_gradient(
         input_to_check, output_names, no_grad_set, None, user_defined_grad_outputs
     )
     plan = declared.plan("gradient", options, device=device_of(place))
-    return [_encoded(self, gradient) for gradient in mean_gradients(plan.sample, plan.kernels[0], options)]
+    _, gradients = with_able_kernels(plan, lambda able: mean_gradients(able.sample, able.kernels[0], options))
+    return [_encoded(self, gradient) for gradient in gradients]
 
 
 @without_own_frames
@@ -186,6 +176,17 @@ def _assert_is_close(
             )
 
 
+def _outputs(test: TestCase, place: object) -> list[list[Array]]:
+    """For each implementation, the outputs that the test lists."""
+    declared = _kernels_only(test)
+    plan = declared.plan("output", OutputOptions(), device=None if place is None else device_of(place))
+    plan, runs = with_able_kernels(plan, lambda able: [run_forward(able.sample, k) for k in able.kernels])
+    verdict(plan, [result for result, _ in runs])
+    slots = [declared.op.aliases.get(slot, slot) for slot in declared.outputs or ()]
+    listed = (([n for slot in slots for n in declared.call.members(slot, outs)], outs) for _, outs in runs)
+    return [[_encoded(test, outs[name]) for name in names or outs] for names, outs in listed]
+
+
 def _values(gradient: Any) -> Array:
     """A gradient in double precision. It is never an integer, so uint16 means bfloat16 bits."""
     array = np.asarray(gradient)
@@ -195,12 +196,12 @@ def _values(gradient: Any) -> Array:
 def _declaration(
     test: TestCase, check: Function, modes: Sequence[object], flags: Mapping[str, object]
 ) -> Declaration:
-    return adapted(Declaration.of(test), test, read_flags(check, modes, flags))
+    return adapted(test, read_flags(check, modes, flags))
 
 
 def _kernels_only(test: TestCase) -> Declaration:
     """For a test that judges the results by itself."""
-    return replace(adapted(Declaration.of(test), test, {"check_eager": False}), reference=None)
+    return replace(adapted(test, {"check_eager": False}), reference=None)
 
 
 def _dtype_specs(test: TestCase) -> list[Any]:

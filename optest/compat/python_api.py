@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from optest.backends.adapter import Tensors, adapter_for
+from optest.backends.adapter import Named, Tensors, adapter_for
 from optest.backends.bridge import Bridge
 from optest.backends.detect import framework_of, is_native, signature_of
-from optest.backends.implementations import as_given
+from optest.backends.implementations import as_given, lacks_device
+from optest.compat.api_op import ApiOp
 from optest.compat.binding import Binding, MismatchError, bind
+from optest.compat.float32_attrs import without_attr_rounding
+from optest.compat.paddle_ops import Order, order_of
 from optest.compat.spellings import implied_by_name
 from optest.core.call import Call
 from optest.core.errors import name_list, unknown
 from optest.core.fatal import tolerated
 from optest.core.kernel import Kernel
-from optest.core.op import FRAMEWORKS, PYTHON_API, REQUIRED, Framework
+from optest.core.op import FRAMEWORKS, REQUIRED, Framework, Function
+from optest.ops import BUILTINS
 
 __unittest = True
 
@@ -28,33 +32,64 @@ __unittest = True
 _INPUTS_ONLY = inspect.Signature([inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)])
 
 
-def python_api_kernel(
-    call: Call,
-    api: Any,
-    out_sig: Sequence[str] | None,
-    framework: Framework | None,
-    given_attrs: Collection[str],
-) -> Kernel:
-    """``api`` called eagerly with the inputs and attrs of ``call``. It may give only some of the outputs."""
-    if not callable(api):
-        raise TypeError(f"python_api must be a function, not {api!r}")
-    framework = _framework(api, framework)
-    returns = _returns(call, out_sig)
-    binding = _binding(call, api, framework, given_attrs, returns if out_sig else returns[:1])
+@dataclass(frozen=True)
+class PythonApi:
+    """What a test declares of its function."""
 
-    def function(tensors: Tensors) -> Tensors:
-        return _named(call, returns, binding.apply(api, call.arguments(tensors)))
+    function: Function
+    stated_framework: Framework | None
+    out_sig: Sequence[str] | None
+    given_attrs: Collection[str]
 
-    if framework == "numpy":
-        return as_given(call, Kernel(PYTHON_API, function, None))
-    # An input with an output named after it, like Mean and MeanOut, is state that the function updates.
-    outputs = {slot.name for slot in call.op.outputs}
-    state = frozenset(name for name in call.sample.inputs if f"{name}Out" in outputs)
-    bridge = replace(Bridge.of_call(call, framework, function, "cpu"), private=state)
-    return bridge.kernel(PYTHON_API, in_place=call.op.in_place or _name(api).endswith("_"))
+    @property
+    def is_paddles(self) -> bool:
+        return (self.stated_framework or framework_of(self.function)) == "paddle"
+
+    def unavailable(self, device: str) -> str | None:
+        return None if device == "cpu" else lacks_device(self._framework, device)
+
+    def kernel(self, call: Call, name: str, device: str) -> Kernel:
+        """The function, called eagerly with the inputs and attrs of ``call``. It may omit some outputs."""
+        api, framework, order = self.function, self._framework, self._order(call)
+        returns = _returns(
+            call, self.out_sig or (order.outputs if order and not call.op.has_kernel else None)
+        )
+        compared = returns if self.out_sig else returns[:1]
+        binding = _binding(call, api, framework, self.given_attrs, order, compared)
+
+        def function_with(changes: dict[str, float]) -> Named:
+            bound = replace(binding, values=binding.values | changes)
+            return lambda tensors: _named(call, returns, bound.apply(api, call.arguments(tensors)))
+
+        def kernel_of(function: Named) -> Kernel:
+            if framework == "numpy":
+                return as_given(call, Kernel(name, function, None, may_lack_dtype=True))
+            # An input with an output named after it, like Mean and MeanOut, is state that the function updates.
+            outputs = {slot.name for slot in call.op.outputs}
+            state = frozenset(name for name in call.sample.inputs if f"{name}Out" in outputs)
+            bridge = replace(Bridge.of_call(call, framework, function, device), private=state)
+            in_place = call.op.in_place or _name(api).endswith("_")
+            return bridge.kernel(name, in_place=in_place, may_lack_dtype=True)
+
+        corrected = partial(
+            without_attr_rounding, call.sample, binding.with_defaults, function_with, kernel_of
+        )
+        return replace(kernel_of(function_with({})), corrected=corrected)
+
+    @cached_property
+    def _framework(self) -> Framework:
+        return framework_for(self.function, self.stated_framework)
+
+    def _order(self, call: Call) -> Order | None:
+        op = call.op
+        is_paddles = op.is_paddles if isinstance(op, ApiOp) else BUILTINS.get(op.name) is op
+        if self._framework != "paddle" or not is_paddles:
+            return None
+        present = [slot.name for slot, names in zip(op.inputs, call.layout, strict=True) if names]
+        return order_of(op.name, present, {n: v for n, v in call.attrs.items() if n in self.given_attrs})
 
 
-def _framework(api: Any, declared: Framework | None) -> Framework:
+def framework_for(api: Any, declared: Framework | None) -> Framework:
     if declared is not None and declared not in FRAMEWORKS:
         raise ValueError(unknown("python_api_framework", declared, FRAMEWORKS))
     framework = declared or framework_of(api)
@@ -92,16 +127,21 @@ def _named(call: Call, returns: Sequence[str], returned: Any) -> Tensors:
 
 
 def _binding(
-    call: Call, api: Any, framework: Framework, given: Collection[str], outputs: Sequence[str]
+    call: Call,
+    api: Any,
+    framework: Framework,
+    given: Collection[str],
+    order: Order | None,
+    outputs: Sequence[str],
 ) -> Binding:
     """The call of the overload that takes most attrs, among those that lose none that matters."""
-    target = api.func if isinstance(api, functools.partial) else api
+    target = api.func if isinstance(api, partial) else api
     own = is_native(target)
     implied = implied_by_name(getattr(target, "__name__", ""))
     bindings, reasons = [], []
     for signature in _signatures(api, framework):
         try:
-            bindings.append(bind(call, signature, framework, own, given))
+            bindings.append(bind(call, signature, framework, own, given, order))
         except MismatchError as error:
             reasons.append(str(error))
     for binding in sorted(bindings, key=lambda binding: len(binding.unmapped)):
@@ -123,7 +163,7 @@ def _signatures(api: Any, framework: Framework) -> list[inspect.Signature]:
     if framework != "numpy" and all(
         p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()
     ):
-        target, preset = (api.func, api.keywords) if isinstance(api, functools.partial) else (api, {})
+        target, preset = (api.func, api.keywords) if isinstance(api, partial) else (api, {})
         overloads = adapter_for(framework).signatures(target) if is_native(target) else []
         if overloads := [_preset(s, preset) for s in overloads if preset.keys() <= s.parameters.keys()]:
             return overloads
@@ -141,6 +181,8 @@ def _preset(signature: inspect.Signature, keywords: dict[str, Any]) -> inspect.S
 def _matters(call: Call, attr: str, value: Any, outputs: Sequence[str]) -> bool:
     """Ask the op's own kernel whether the attr changes any of ``outputs``."""
     default = call.op.parameters.attrs.get(attr, REQUIRED)
+    if isinstance(call.op, ApiOp):  # there is no kernel to ask
+        return value is not None and not call.op.is_paddles
     if default is REQUIRED:
         return True
     if np.array_equal(np.array(value, dtype=object), np.array(default, dtype=object)):

@@ -6,12 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from optest.core.dtypes import DType, as_dtype
-
 # Names in one group mean the same. They are compared by ``key``, and the earlier is preferred.
 AXIS = ("axis", "dim", "axes", "dims", "perm", "dimension")
+DTYPE = ("outdtype", "dtype")
 _ATTR_GROUPS = (
     AXIS,
     ("keepdim", "keepdims"),
@@ -20,7 +17,7 @@ _ATTR_GROUPS = (
     ("factor", "exponent", "y", "x2", "power", "p"),
     ("min", "amin"),
     ("max", "amax"),
-    ("outdtype", "dtype"),
+    DTYPE,
     ("transx", "transposex"),
     ("transy", "transposey"),
     ("shape", "newshape", "size"),
@@ -43,9 +40,6 @@ _INPUT_GROUPS = (
     ("label", "labels", "target"),
     ("updates", "values", "value", "src"),
 )
-# Paddle's dtype codes.
-_DTYPE_CODES = {0: "bool", 1: "int16", 2: "int32", 3: "int64", 4: "float16", 5: "float32", 6: "float64"}
-_DTYPE_CODES |= {20: "uint8", 21: "int8", 22: "bfloat16", 23: "complex64", 24: "complex128"}
 
 
 def key(name: str) -> str:
@@ -64,14 +58,6 @@ def mirrored_attr(slot: str, attrs: Mapping[str, Any]) -> str | None:
     """The attr that an optional input such as ``ShapeTensor`` or ``K`` overrides."""
     stem = re.sub(r"tensor(list)?$", "", key(slot)).replace("expandshapes", "shape")
     return next((name for name in attrs if key(name) == stem), None)
-
-
-def dtype_of_code(code: Any) -> DType | None:
-    """An attr's dtype, given by Paddle's code or by name. The code -1 means unset."""
-    number = getattr(code, "value", code)  # Paddle's VarType is an enum of the codes
-    if isinstance(number, int | np.integer):
-        return None if number == -1 else as_dtype(_DTYPE_CODES.get(int(number), f"code {number}"))
-    return as_dtype(code)
 
 
 def implied_by_name(function: str) -> dict[str, Any]:

@@ -48,6 +48,8 @@ Allowance: TypeAlias = Literal[
     "given values",
     "input cast",
     "16-bit expected values",
+    "tied indices",
+    "float32 attr",
     # The kernel is not what a check takes it for.
     "cached forward",
     "symmetric directions",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
+from optest.core.allowances import Allowance
 from optest.core.dtypes import Array, DType, is_floating, with_precision
 from optest.core.fatal import describe
 from optest.core.memory import Layouts
@@ -70,6 +71,10 @@ class Kernel:
     reseeded: Callable[[int], Forward] | None = None
     # Calls forward, and gives the dtype that its framework's autocast computed in, if it did.
     autocast: Callable[[Arrays], DType | None] | None = None
+    # It has not said which dtypes it takes, so that an exception may be its way to say so.
+    may_lack_dtype: bool = False
+    # After a failure: the kernel less an error that is no fault of its formula, if it has one.
+    corrected: Callable[[], Correction | None] | None = None
     # How the calls so far were not those that the user would make. It is asked at the end of a check.
     weaknesses: Callable[[], Sequence[str]] = tuple
     # Of the inputs that the user did not give as plain arrays. A ``Runner`` lays them out so for each call.
@@ -90,6 +95,13 @@ class Kernel:
     def has_tensor_cores(self) -> bool:
         """Whether its float32 may be TF32: that of a framework may, on any device."""
         return self.autograd or self.device != "cpu"
+
+
+@dataclass(frozen=True)
+class Correction:
+    kernel: Kernel
+    allowance: Allowance
+    weakness: str
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,8 @@ class Implementation:
 class Op:
     """A registered operator. Calling it runs its forward kernel."""
 
+    has_kernel = True  # false for an op that only a test's python_api defines
+
     def __init__(
         self,
         name: str,

@@ -50,6 +50,7 @@ class OutputOptions:
     skipped: frozenset[str] = frozenset()
     equal_nan: bool = False
     expected: Arrays | None = None  # the test's values
+    is_stable: bool = False  # the order of tied indices is part of the result
 
     def __post_init__(self) -> None:
         require_number("atol", self.atol)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -45,6 +45,11 @@ class Refusal:
 
     text: str
     is_bug: bool  # no kernel refuses a dtype with such an error
+
+
+class Raiser(NamedTuple):
+    kernel: str | None = None
+    direction: Direction | None = None
 
 
 class Runner:
@@ -185,7 +190,7 @@ class Runner:
         except ContractError:
             raise
         except Exception as error:
-            self.last_error, vars(error)[_RAISED_BY] = describe(error), direction
+            self.last_error, vars(error)[_RAISED_BY] = describe(error), Raiser(self.kernel.name, direction)
             inputs = ", ".join(f"{name} {a.dtype}{list(a.shape)}" for name, a in arguments[-1].items())
             kernel = f"{direction} of {self.sample.op!r} ({self.kernel.name})"
             _annotate(error, f"raised by the {kernel}, called {occasion and occasion + ', '}with {inputs}")
@@ -194,9 +199,10 @@ class Runner:
             raise
 
 
-def raised_by(error: Exception) -> Direction | None:
-    """Which of a kernel's passes raised ``error``, if any did."""
-    return vars(error).get(_RAISED_BY)
+def raised_by(error: Exception) -> Raiser:
+    """Which pass of which kernel raised ``error``, if any did."""
+    found: Raiser = vars(error).get(_RAISED_BY, Raiser())
+    return found
 
 
 def _package(frame: FrameType) -> str:

@@ -143,7 +143,7 @@ def _by_slot(op: Op, given: Any, slots: Iterable[Slot], side: Side) -> dict[str,
 def _members(slot: Slot, value: Any, side: Side) -> list[tuple[str, Any]] | None:
     """The named arrays of a list-valued slot, or None for a single array."""
     is_sequence = isinstance(value, list | tuple)
-    if is_sequence and value and all(map(_is_pair, value)):
+    if is_named_list(value):
         names = [name for name, _ in value]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two arrays of the {side} slot {slot.name!r} are named {twice[0]!r}")
@@ -156,6 +156,10 @@ def _members(slot: Slot, value: Any, side: Side) -> list[tuple[str, Any]] | None
             f'[("x0", a), ("x1", b)], not {"a mix of forms" if is_sequence else "a bare array"}'
         )
     return [(f"{slot.name}[{i}]", member) for i, member in enumerate(value)]
+
+
+def is_named_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(map(_is_pair, value))
 
 
 def _is_pair(item: Any) -> bool:

@@ -50,8 +50,9 @@ class Declaration:
     attributes: Mapping[str, Any] = field(default_factory=dict)  # all that the test has, meant for us or not
 
     @classmethod
-    def of(cls, test: unittest.TestCase) -> Declaration:
-        op, dtype = op_of(test), declared_dtype(getattr(test, "dtype", None))
+    def of(cls, test: unittest.TestCase, op: Op | None = None) -> Declaration:
+        """``op`` stands in for a registered one."""
+        op, dtype = op or op_of(test), declared_dtype(getattr(test, "dtype", None))
         kind = getattr(test, "prim_op_type", None)
         if kind is not None and kind not in get_args(RuleKind):
             raise ValueError(unknown("prim_op_type", kind, get_args(RuleKind)))
@@ -60,7 +61,7 @@ class Declaration:
             raise ValueError(unknown("value of OPTEST_PLACE", place, ["reference"]))
         return cls(
             op,
-            _required(test, "inputs"),
+            _required(test, "inputs") if op.inputs else getattr(test, "inputs", {}),
             getattr(test, "attrs", None),
             seed_of(test),
             origin_of(test),
@@ -82,7 +83,8 @@ class Declaration:
     ) -> OutputOptions:
         skipped = frozenset(names.output_names(self.call, no_check_set or (), "no_check_set"))
         expected = arrays.expected_outputs(self.op, self.outputs, skipped, self.decode)
-        return OutputOptions(atol, rtol, skipped, switch("equal_nan", equal_nan), expected)
+        is_stable = self.call.attrs.get("stable") is True
+        return OutputOptions(atol, rtol, skipped, switch("equal_nan", equal_nan), expected, is_stable)
 
     def grad_options(
         self,
@@ -123,7 +125,9 @@ class Declaration:
     ) -> Plan:
         call = self.call
         chosen = None if implementations is None else tuple(name_list(implementations, "implementations"))
-        selection = replace(self.selection, names=chosen, device=device, precision=read_precision(precision))
+        selection = replace(self.selection, names=chosen, precision=read_precision(precision))
+        if device:
+            selection = replace(selection, devices=lambda: [device])
         if check == "double gradient" and selection.rule == "off":
             selection = replace(selection, rule="if any")
         reference = self.reference() if self.reference and check != "comparison" else None

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from optest.backends import device_of, implementation_kernel, unavailable
 from optest.backends.implementations import as_given
@@ -22,13 +22,22 @@ RuleUse: TypeAlias = Literal["off", "on", "only", "if any"]
 
 
 @dataclass(frozen=True)
+class Api:
+    """A test's ``python_api``, which can run on any device of its framework."""
+
+    kernel: Callable[[Call, str, str], Kernel]  # given its name and a device
+    unavailable: Callable[[str], str | None]  # why it cannot run on a device
+    is_off: bool = False  # then it runs only where nothing else can
+
+
+@dataclass(frozen=True)
 class Selection:
     names: tuple[str, ...] | None = None  # None: all that apply
-    device: str | None = None
-    stand_in: bool = False  # whether the op's own kernel may stand in on a device that has none
+    devices: Callable[[], Sequence[str]] | None = None  # None: wherever an implementation can run
+    stand_in: bool = False  # whether a kernel on the CPU may stand in on a device that has none
     rule: RuleUse = "off"
     rule_kind: RuleKind | None = None  # None for whichever the op has
-    python_api: Callable[[Call], Kernel] | None = None
+    python_api: Api | None = None
     precision: Precision | None = None  # the check's, which goes before an implementation's own
 
 
@@ -47,66 +56,86 @@ def own_kernel(call: Call) -> Kernel:
 
 def with_kernels(plan: Plan, call: Call, selection: Selection) -> Plan:
     """``plan`` with the selected kernels that can run, and the reasons why the others cannot."""
-    op, own = call.op, own_kernel(call)
-    known = [OWN_KERNEL, *op.implementations, *[PYTHON_API] * bool(selection.python_api), RULE]
+    op, api = call.op, selection.python_api
+    own = own_kernel(call) if op.has_kernel else None
+    known = [*[OWN_KERNEL] * bool(own), *op.implementations, *[PYTHON_API] * bool(api), RULE]
     for name in selection.names or ():
         if name not in known:
             raise ValueError(unknown("implementation", name, known, f"of op {op.name!r}"))
     if selection.names == ():
         raise ValueError("implementations is empty: name at least one, or leave it out")
-    only_rule = selection.rule == "only" or selection.names == (RULE,)
-    wants_rule = RULE in selection.names if selection.names else selection.rule != "off"
+    # With no NumPy kernel there is no rule either, and Paddle's tests mean Paddle's own by these flags.
+    use = selection.rule if own else "off"
+    only_rule = use == "only" or selection.names == (RULE,)
+    wants_rule = RULE in selection.names if selection.names else use != "off"
     rule = rule_kernel(call, selection.rule_kind) if wants_rule or only_rule else None
     weaknesses = []
     if rule is None and only_rule:
         raise ValueError(f"op {op.name!r} has no composite rule, so there is nothing to check alone")
-    if rule is None and wants_rule and selection.rule != "if any":
+    if rule is None and wants_rule and use != "if any":
         weaknesses.append("the op has no composite rule to check")
 
-    kernels, not_run = [], []
-    for name, device, supported, absent, make in _candidates(call, own, rule, selection):
-        wanted = name == RULE or (not only_rule and name in (selection.names or known))
-        # A rule belongs to no device: it is checked wherever it is asked for.
-        elsewhere = name != RULE and selection.device not in (None, device_of(device))
-        if not wanted or elsewhere:
-            continue
-        if reason := refusal(supported, call.sample) or absent():
-            not_run.append((name, reason))
-        else:
-            kernel = make()
-            kernels.append(replace(kernel, precision=selection.precision) if selection.precision else kernel)
-    if selection.device not in (None, "cpu") and all(kernel.name == RULE for kernel in kernels):
-        if not selection.stand_in:
-            raise ValueError(_nothing_ran(op.name, selection.device, not_run))
-        names = (RULE,) if only_rule else (OWN_KERNEL, *[RULE] * bool(rule))
-        kernels = list(with_kernels(plan, call, replace(selection, names=names, device=None)).kernels)
-        weaknesses.append(f"no kernel ran on {selection.device}: the NumPy kernel stood in for it")
-    if not kernels:
-        raise ValueError(_nothing_ran(op.name, selection.device, not_run))
-    noted, ready, reasons = (*plan.weaknesses, *weaknesses), tuple(kernels), tuple(not_run)
-    return replace(plan, kernels=ready, own=own, rule_alone=only_rule, not_run=reasons, weaknesses=noted)
+    wanted = [RULE] if only_rule else selection.names or known
+    devices = list(dict.fromkeys(selection.devices())) if selection.devices else None
+    chosen = [c for c in _candidates(call, own, rule, api, devices) if c.kind in wanted]
+    # A rule belongs to no device: it is checked wherever it is asked for.
+    here = [c for c in chosen if c.kind == RULE or devices is None or c.device in devices]
+    reasons = {c.name: refusal(c.dtypes, call.sample) or c.unavailable() for c in here}
+    if api and api.is_off and not selection.names:
+        served = {c.device for c in here if c.kind not in (PYTHON_API, RULE) and not reasons[c.name]}
+        here = [c for c in here if c.kind != PYTHON_API or not (c.device in served if devices else served)]
+    ready = [c for c in here if not reasons[c.name]]
+    not_run = tuple((c.name, reason) for c in here if (reason := reasons[c.name]))
+    for device in devices or ():
+        if device != "cpu" and all(c.device != device for c in ready):
+            if not selection.stand_in:
+                raise ValueError(nothing_ran(op.name, not_run, device))
+            stand_in = next(_candidates(call, own, None, api, None))
+            if reason := refusal(stand_in.dtypes, call.sample):
+                raise ValueError(nothing_ran(op.name, [(stand_in.name, reason)]))
+            if not only_rule and all(c.name != stand_in.name for c in ready):
+                ready.insert(0, stand_in)
+            which = "the NumPy kernel" if own else "python_api on the CPU"
+            weaknesses.append(f"no kernel ran on {device}: {which} stood in for it")
+    if not ready:
+        raise ValueError(nothing_ran(op.name, not_run))
+    made = (candidate.make() for candidate in ready)
+    kernels = tuple(replace(k, precision=selection.precision) if selection.precision else k for k in made)
+    noted = (*plan.weaknesses, *weaknesses)
+    return replace(plan, kernels=kernels, own=own, rule_alone=only_rule, not_run=not_run, weaknesses=noted)
 
 
-_Candidate = tuple[str, str, tuple[DType, ...] | None, Callable[[], str | None], Callable[[], Kernel]]
+class _Candidate(NamedTuple):
+    kind: str  # its name in ``implementations=``
+    name: str
+    device: str
+    dtypes: tuple[DType, ...] | None
+    make: Callable[[], Kernel]
+    unavailable: Callable[[], str | None] = lambda: None
 
 
-def _candidates(call: Call, own: Kernel, rule: Kernel | None, selection: Selection) -> Iterator[_Candidate]:
-    present = lambda: None
-    yield OWN_KERNEL, "cpu", own.dtypes, present, lambda: own
+def _candidates(
+    call: Call, own: Kernel | None, rule: Kernel | None, api: Api | None, devices: Sequence[str] | None
+) -> Iterator[_Candidate]:
+    if own:
+        yield _Candidate(OWN_KERNEL, OWN_KERNEL, "cpu", own.dtypes, lambda: own)
     if rule:
-        yield RULE, "cpu", rule.dtypes, present, lambda: rule
-    for impl in call.op.implementations.values():
+        yield _Candidate(RULE, RULE, "cpu", rule.dtypes, lambda: rule)
+    for name, impl in call.op.implementations.items():
         make = partial(implementation_kernel, call, impl)
-        yield impl.name, impl.device, impl.dtypes, partial(unavailable, impl), make
-    if selection.python_api:
-        yield PYTHON_API, "cpu", None, present, partial(selection.python_api, call)
+        yield _Candidate(name, name, device_of(impl.device), impl.dtypes, make, partial(unavailable, impl))
+    for device in (devices or ["cpu"]) if api else ():
+        assert api
+        name = PYTHON_API if device == "cpu" else f"{PYTHON_API}:{device}"
+        make = partial(api.kernel, call, name, device)
+        yield _Candidate(PYTHON_API, name, device, None, make, partial(api.unavailable, device))
 
 
-def _nothing_ran(op: str, device: str | None, not_run: list[tuple[str, str]]) -> str:
+def nothing_ran(op: str, not_run: Sequence[tuple[str, str]], device: str = "cpu") -> str:
     reasons = "; ".join(f"{name}: {reason}" for name, reason in not_run)
-    if device in (None, "cpu"):
+    if device == "cpu":
         return f"no kernel of op {op!r} can run this test ({reasons or 'none is on the CPU'})"
     return (
         f"op {op!r} has no implementation that can run on {device}{reasons and f' ({reasons})'}. "
-        "Attach one with Op.implementation, or set OPTEST_PLACE=reference to run the NumPy kernel instead"
+        "Attach one with Op.implementation, or set OPTEST_PLACE=reference to run on the CPU instead"
     )

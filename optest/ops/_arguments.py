@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,11 +51,12 @@ def channel_axis(layout: str, ndim: int) -> int:
 
 def coded_dtype(code: Any, attr: str) -> DType:
     """The dtype with this number in Paddle. A dtype or its name stands for itself."""
-    if isinstance(code, str | type | np.dtype):
+    # Paddle's dtypes convert to numbers too, but not all of them to these.
+    if not isinstance(code, Real | np.ndarray):
         return as_dtype(code)
-    listing = ", ".join(f"{number} ({name})" for number, name in DTYPE_CODES.items())
-    require(int(code) in DTYPE_CODES, f"{attr} is {code}, which is no dtype code. Valid: {listing}.")
-    return as_dtype(DTYPE_CODES[int(code)])
+    number, listing = np.asarray(code).item(), ", ".join(f"{n} ({name})" for n, name in DTYPE_CODES.items())
+    require(number in DTYPE_CODES, f"{attr} is {code}, which is no dtype code. Valid: {listing}.")
+    return as_dtype(DTYPE_CODES[number])
 
 
 def whole(values: Any, what: str) -> Array:
