@@ -15,7 +15,6 @@ from optest.compat.helpers import no_gradient_reason
 from optest.core.errors import text_of
 from optest.core.fatal import tolerated
 from optest.core.result import Status
-from optest.declare.declaration import Declaration
 from optest.report import journal
 from optest.report.html_heat_map import HeatMap, heat_map
 from optest.report.table import OUTSIDE_CHECKS, Check, Problem

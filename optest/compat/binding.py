@@ -31,6 +31,11 @@ class Input:
     """Stands for the tensor, or the list of tensors, in one of the op's slots."""
 
     position: int
+    unwraps: bool = False  # a list of one tensor is passed as that tensor
+
+    def among(self, inputs: list[Any]) -> Any:
+        value = inputs[self.position]
+        return value[0] if self.unwraps and isinstance(value, list) and len(value) == 1 else value
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Binding:
         """Leading values go by position: compiled functions do not always take keywords."""
 
         def fill(value: Any) -> Any:
-            return inputs[value.position] if isinstance(value, Input) else value
+            return value.among(inputs) if isinstance(value, Input) else value
 
         values, args = dict(self.values), []
         for parameter in self.parameters:
@@ -89,10 +94,13 @@ class _Binder:
         order: Order | None,
     ) -> None:
         self.call, self.framework, self.own, self.given = call, framework, own, set(given)
-        self.order = (*order.inputs, *order.attrs) if order else ()
+        self.order: tuple[str, ...] = (*order.inputs, *order.attrs) if order else ()
         self.parameters = list(signature.parameters.values())
         self.free = {p.name: p for p in self.parameters if p.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)}
-        self.slots = {slot.name: Input(i) for i, slot in enumerate(call.op.inputs)}
+        self.as_paddle_does = bool(order) and not call.op.has_kernel
+        self.slots = {
+            slot.name: Input(i, self.as_paddle_does and not own) for i, slot in enumerate(call.op.inputs)
+        }
         self.present = [
             s.name for s, names in zip(call.op.inputs, call.layout, strict=True) if names is not None
         ]
@@ -102,7 +110,7 @@ class _Binder:
         self.values: dict[str, Any] = {}
 
     def bind(self) -> Binding:
-        if self.order and not self.call.op.has_kernel:
+        if self.as_paddle_does:
             self._place_as_paddle_does()
         else:
             self.given.update(self._fold_mirrors())
@@ -171,8 +179,12 @@ class _Binder:
             attr = spellings.mirrored_attr(slot.name, self.attrs) if slot.optional else None
             if attr is None:
                 continue
-            if spellings.key(slot.name) != spellings.key(attr) and self._find([spellings.key(slot.name)]):
-                continue  # the function takes the tensor itself
+            keys = {spellings.key(slot.name), spellings.key(slot.name).removesuffix("list")}
+            if parameter := self._find(sorted(keys - {spellings.key(attr)}, reverse=True)):
+                if value is not None:  # the function takes the tensor itself
+                    self._place(slot.name, parameter)
+                    del self.attrs[attr]
+                continue
             if value is not None:
                 items = [
                     item for part in (value if slot.is_list else [value]) for item in np.ravel(part).tolist()
@@ -180,6 +192,7 @@ class _Binder:
                 listed = slot.is_list or len(items) != 1 or isinstance(self.attrs[attr], list | tuple)
                 self.attrs[attr] = items if listed else items[0]
                 self.present.remove(slot.name)
+                self.order = tuple(attr if name == slot.name else name for name in self.order)
                 folded.append(attr)
             del self.slots[slot.name]
         return folded
@@ -199,7 +212,7 @@ class _Binder:
         self._place_by_position([name if name in unplaced else "" for name in self.order])
         rest = []
         for slot in (slot for slot in unplaced if slot in self.slots):
-            if self.order and slot not in self.order and not self.call.op.has_kernel:
+            if self.as_paddle_does and slot not in self.order:
                 continue  # Paddle's kernel does not take it
             if parameter := next((p for p in self.free.values() if p.kind in _POSITIONAL), None):
                 self._place(slot, parameter)

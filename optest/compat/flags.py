@@ -48,6 +48,7 @@ IGNORED_ATTRS = {
     "matmul_v2": ("axis",),
     "put_along_axis": ("broadcast", "include_self"),
     "reduce_as": ("dim",),
+    "unpool3d": ("unpooling_type",),
 }
 
 # The flags that follow the parameters we name, in Paddle's order.

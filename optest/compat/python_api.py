@@ -18,9 +18,10 @@ from optest.compat.api_op import ApiOp
 from optest.compat.binding import Binding, MismatchError, bind
 from optest.compat.float32_attrs import without_attr_rounding
 from optest.compat.paddle_ops import Order, order_of
+from optest.compat.returns import Returns
 from optest.compat.spellings import implied_by_name
 from optest.core.call import Call
-from optest.core.errors import name_list, unknown
+from optest.core.errors import unknown
 from optest.core.fatal import tolerated
 from optest.core.kernel import Kernel
 from optest.core.op import FRAMEWORKS, REQUIRED, Framework, Function
@@ -51,24 +52,19 @@ class PythonApi:
     def kernel(self, call: Call, name: str, device: str) -> Kernel:
         """The function, called eagerly with the inputs and attrs of ``call``. It may omit some outputs."""
         api, framework, order = self.function, self._framework, self._order(call)
-        returns = _returns(
-            call, self.out_sig or (order.outputs if order and not call.op.has_kernel else None)
-        )
-        compared = returns if self.out_sig else returns[:1]
+        returns = Returns.of(call, self.out_sig, order)
+        compared = returns.names if self.out_sig else returns.names[:1]
         binding = _binding(call, api, framework, self.given_attrs, order, compared)
+        in_place = call.op.in_place or _name(api).endswith("_")
 
         def function_with(changes: dict[str, float]) -> Named:
             bound = replace(binding, values=binding.values | changes)
-            return lambda tensors: _named(call, returns, bound.apply(api, call.arguments(tensors)))
+            return lambda tensors: returns.named(bound.apply(api, call.arguments(tensors)), tensors)
 
         def kernel_of(function: Named) -> Kernel:
             if framework == "numpy":
                 return as_given(call, Kernel(name, function, None, may_lack_dtype=True))
-            # An input with an output named after it, like Mean and MeanOut, is state that the function updates.
-            outputs = {slot.name for slot in call.op.outputs}
-            state = frozenset(name for name in call.sample.inputs if f"{name}Out" in outputs)
-            bridge = replace(Bridge.of_call(call, framework, function, device), private=state)
-            in_place = call.op.in_place or _name(api).endswith("_")
+            bridge = replace(Bridge.of_call(call, framework, function, device), private=returns.state)
             return bridge.kernel(name, in_place=in_place, may_lack_dtype=True)
 
         corrected = partial(
@@ -99,31 +95,6 @@ def framework_for(api: Any, declared: Framework | None) -> Framework:
             f"set python_api_framework to one of {', '.join(map(repr, FRAMEWORKS))}"
         )
     return framework
-
-
-def _returns(call: Call, out_sig: Sequence[str] | None) -> list[str]:
-    """The outputs that the function returns, in its order: slots, or names inside a list slot."""
-    slots = [slot.name for slot in call.op.outputs]
-    if not out_sig:
-        return slots
-    valid = slots + [name for names in call.output_names.values() for name in names]
-    names = [
-        name if name in valid else call.op.aliases.get(name, name)
-        for name in name_list(out_sig, "python_out_sig")
-    ]
-    for name in names:
-        if name not in valid:
-            raise ValueError(unknown("output", name, valid, "in python_out_sig"))
-    return names
-
-
-def _named(call: Call, returns: Sequence[str], returned: Any) -> Tensors:
-    lists = {slot.name for slot in call.op.outputs if slot.is_list} | set(call.output_names)
-    lone = not isinstance(returned, tuple | list) or (len(returns) == 1 and returns[0] in lists)
-    # Values past the op's outputs, like the indices of torch.max, are dropped.
-    values = dict(zip(returns, (returned,) if lone else returned, strict=False))
-    by_slot = tuple(values.pop(slot.name, None) for slot in call.op.outputs)
-    return call.named_outputs(by_slot[0] if len(by_slot) == 1 else by_slot, partial=True) | values
 
 
 def _binding(

@@ -77,6 +77,8 @@ def bind(
 
 def as_array(value: Any, what: str) -> Array:
     """A native, C-ordered array that cannot be written to. The user's own array is never touched."""
+    if _is_sequence_tensor(value):
+        raise TypeError(f"{what} is a sequence tensor, (array, lod), which optest does not support")
     try:
         adapter = adapter_of_tensor(value)
         array = np.asarray(adapter.to_numpy(value) if adapter else value)
@@ -160,6 +162,11 @@ def _members(slot: Slot, value: Any, side: Side) -> list[tuple[str, Any]] | None
 
 def is_named_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(map(_is_pair, value))
+
+
+def _is_sequence_tensor(value: Any) -> bool:
+    array, lod = value if isinstance(value, tuple) and len(value) == 2 else (None, None)
+    return isinstance(array, np.ndarray) and isinstance(lod, list) and array.shape[:1] != (len(lod),)
 
 
 def _is_pair(item: Any) -> bool:

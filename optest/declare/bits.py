@@ -34,7 +34,7 @@ def decoder(op: Op, *declared: DType | None) -> Decode:
     if not any(dtype is not None and dtype == BFLOAT16 for dtype in declared):
         return as_is
     # An op whose inputs are all exact, such as cast, has its data in them.
-    indices = op.exact if len(op.exact) < len(op.inputs) else frozenset()
+    indices = op.exact if op.has_kernel and len(op.exact) < len(op.inputs) else frozenset()
 
     def decode(slot: str, array: Array) -> Array:
         is_data = array.dtype == np.uint16 and slot not in indices and not _INDEX_SLOT.search(slot)

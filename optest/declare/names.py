@@ -65,4 +65,6 @@ def _unwanted(call: Call, no_grad_set: Any) -> tuple[str, ...]:
     is_set = isinstance(no_grad_set, set | frozenset) and len(no_grad_set) > 1 and not no_grad_set <= names
     if is_set and all(isinstance(item, str) and len(item) == 1 for item in no_grad_set):
         no_grad_set = {name for name in names if set(name) == no_grad_set}
-    return input_names(call, () if no_grad_set is None else no_grad_set, "no_grad_set")
+    listed = name_list(() if no_grad_set is None else no_grad_set, "no_grad_set")
+    outputs = {slot.name for slot in call.op.outputs} - names  # Paddle's tests list these too
+    return input_names(call, [name for name in listed if name not in outputs], "no_grad_set")
