@@ -23,7 +23,7 @@ from optest.core.kernel import Kernel, Sample, refusal
 from optest.core.op import OWN_KERNEL, RULE
 from optest.core.options import CompareOptions, GradOptions, OutputOptions
 from optest.core.plan import Plan
-from optest.core.result import Result, extended
+from optest.core.result import Result, extended, noted
 from optest.core.runner import raised_by
 from optest.declare.implementations import nothing_ran
 from optest.diagnosis import diagnose
@@ -84,7 +84,7 @@ def verdict(plan: Plan, results: Sequence[Result]) -> Result:
 def _for_outputs(plan: Plan) -> Plan:
     """The op's own kernel is a reference for the others. Its forward rule is its own last resort."""
     assert isinstance(plan.options, OutputOptions)
-    has_truth = bool(plan.options.expected or plan.reference)
+    has_truth = _has_truth(plan)
     kernels = tuple(k for k in plan.kernels if not k.borrows_forward) or tuple(filter(None, [plan.own]))
     plan, names = replace(plan, kernels=kernels), [kernel.name for kernel in kernels]
     if has_truth and names == [RULE]:
@@ -118,7 +118,8 @@ def _each_kernel(plan: Plan) -> Iterator[Result]:
         own = plan.kernels[0]
     for kernel in plan.kernels:
         is_own = own is not None and kernel.name == own.name
-        yield (result := _corrected(plan, kernel, None if is_own else own))
+        result = _corrected(plan, kernel, None if is_own else own)
+        yield noted(result, () if _has_truth(plan) and not result.failure else kernel.caveats)
         if own and is_own and result.failure:  # what is wrong is no measure of the others
             own = replace(own, backward=None) if plan.check == "gradient" else None
 
@@ -191,6 +192,10 @@ def _pairs(plan: Plan) -> Iterator[Result]:
         name = plan.kernels[0].name
         alone = f"only one implementation ({name}) can run, so nothing was compared"
         yield replace(_blank(plan, name), inputs=plan.options.checked, weaknesses=(alone,))
+
+
+def _has_truth(plan: Plan) -> bool:
+    return isinstance(plan.options, OutputOptions) and bool(plan.options.expected or plan.reference)
 
 
 def _can_judge(kernel: Kernel, sample: Sample) -> bool:

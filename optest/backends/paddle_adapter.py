@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 import paddle
 
 from optest.backends import paddle_static
-from optest.backends.adapter import Adapter, Loan, Named, Tensors
+from optest.backends.adapter import Adapter, Loan, Named, Notes, Tensors
 from optest.backends.devices import device_of, parse_device
 from optest.core.dtypes import BFLOAT16, FLOAT8S, KNOWN, Array, DType
+from optest.core.kernel import Arrays, Forward
 from optest.core.memory import MemoryLayout, block_of
 
 __unittest = True
 
 _Parameter = paddle.base.framework.EagerParamBase
 _DTYPES = {f"paddle.{dtype.name}": dtype for dtype in KNOWN}
+_FALLBACK = "FLAGS_enable_api_kernel_fallback"
+_MISSING = re.compile(r"kernel with key \((\w+), .*, (\w+)\) of kernel `(\w+)`")
 
 
 class Paddle(Adapter):
@@ -100,6 +105,25 @@ class Paddle(Adapter):
             stack.enter_context(paddle.enable_grad())
             yield lambda: False
 
+    def attempt(
+        self, run: Callable[[], Arrays], inputs: Arrays, notes: Notes, forward: Forward, own: Arrays
+    ) -> Arrays:
+        """Where a device lacks a kernel, Paddle runs the CPU's and says nothing. Only wider runs may."""
+        is_own_dtype = all(inputs[name].dtype == array.dtype for name, array in own.items() if name in inputs)
+        if notes.weaknesses or not (is_own_dtype and _has_accelerator()):
+            return run()
+        try:
+            with paddle.base.framework.flag_guard(_FALLBACK, False):
+                return run()
+        except RuntimeError as error:
+            if not (_FALLBACK in str(error) and (missing := _MISSING.search(str(error)))):
+                raise
+        result = run()
+        notes.weaknesses.append(
+            "Paddle has no {} kernel of {} for {}, and ran the CPU's".format(*missing.group(1, 3, 2))
+        )
+        return result
+
     def track(self, tensor: Any) -> Any:
         return _handed(_leaf(tensor))
 
@@ -128,6 +152,14 @@ class Paddle(Adapter):
         live = [name for name in cotangents if self.requires_grad(outputs[name])]
         if not live:
             return {}
+        # Some ops, like meshgrid, crash unless each of their outputs has a cotangent.
+        nodes = {_node(outputs[name]) for name in live} - {None}
+        unused = [
+            n
+            for n, out in outputs.items()
+            if n not in live and self.requires_grad(out) and _node(out) in nodes
+        ]
+        cotangents, live = cotangents | {n: paddle.zeros_like(outputs[n]) for n in unused}, live + unused
         gradients = paddle.grad(
             _distinct([outputs[name] for name in live]),
             # Go back through the alias only if it was overwritten: its backward takes no sparse gradient.
@@ -141,6 +173,11 @@ class Paddle(Adapter):
         return {name: _dense(gradient, leaves[name]) for name, gradient in found if gradient is not None}
 
 
+@cache
+def _has_accelerator() -> bool:
+    return bool(paddle.device.get_available_device())
+
+
 def _can_share(array: Array, device: str) -> bool:
     """Whether a tensor can lie on the array's own memory, between its guards."""
     return device == "cpu" and array.size > 0 and array.ndim > 0 and array.dtype not in FLOAT8S
@@ -149,6 +186,11 @@ def _can_share(array: Array, device: str) -> bool:
 def _has_data(tensor: Any) -> bool:
     """False for a placeholder, like a recurrent layer's dropout state."""
     return bool(tensor._is_initialized()) or (0 in tensor.shape and "undefined" not in str(tensor.place))
+
+
+def _node(tensor: Any) -> int | None:
+    """Which step of autograd's graph gave ``tensor``."""
+    return None if tensor.grad_fn is None else int(tensor.grad_fn.node_ptr())
 
 
 def _distinct(outputs: list[Any]) -> list[Any]:

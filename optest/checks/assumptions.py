@@ -17,7 +17,7 @@ from optest.checks.symmetry import symmetric_inputs
 from optest.core.allowances import Allowances
 from optest.core.fatal import is_fatal, tolerated
 from optest.core.kernel import Kernel, Sample
-from optest.core.result import Result, extended
+from optest.core.result import Result, extended, noted
 from optest.core.runner import Runner, raised_by
 
 
@@ -63,8 +63,5 @@ def adjusted(
         if failure and is_in_values and finds(partial(test, checked=checked, failure=failure)):
             spent, result = spent + result.calls, check(wrap)
     result = replace(result, calls=result.calls + spent)
-    notes = [adjustment.weakness for adjustment in made]
-    if result.failure:
-        said = (*result.failure.notes, *(f"Note that {note}." for note in notes if note))
-        return replace(result, failure=replace(result.failure, notes=said))
-    return extended(result, weaknesses=notes, allowances=[adjustment.allowance for adjustment in made])
+    result = noted(result, [adjustment.weakness for adjustment in made])
+    return result if result.failure else extended(result, allowances=[each.allowance for each in made])

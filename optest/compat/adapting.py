@@ -8,10 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from optest.backends.detect import framework_of
 from optest.compat.api_op import api_op
 from optest.compat.flags import without_hints
 from optest.compat.places import chosen_devices, overrides_places
 from optest.compat.python_api import PythonApi, framework_for
+from optest.compat.sequences import without_lods
 from optest.core.dtypes import BFLOAT16
 from optest.declare.bits import decoder
 from optest.declare.declaration import Declaration, function_of
@@ -30,13 +32,17 @@ def adapted(test: unittest.TestCase, flags: Mapping[str, Any]) -> Declaration:
     declared = Declaration.of(test, op)
     attrs, api = without_hints(declared.op, declared.attrs), None
     if function:
-        given = frozenset(n for n, v in attrs.items() if v is not None) if isinstance(attrs, dict) else ()
-        declared_api = PythonApi(function, stated, getattr(test, "python_out_sig", None), given)
+        lods: dict[str, Any] = {}
+        if (stated or framework_of(function)) == "paddle":
+            (inputs, lods), (outputs, _) = without_lods(declared.inputs), without_lods(declared.outputs)
+            bits = decoder(declared.op, BFLOAT16)  # Paddle has no uint16
+            declared = replace(declared, inputs=inputs, outputs=outputs, decode=bits)
+        written = declared.attrs if isinstance(declared.attrs, Mapping) else {}
+        given = {attr: value for attr, value in written.items() if value is not None}
+        declared_api = PythonApi(function, stated, getattr(test, "python_out_sig", None), given, lods)
         eager = all(flags.get(flag) is None or flags[flag] for flag in ("check_dygraph", "check_eager"))
         is_off = not eager or bool(getattr(test, "use_custom_device", False))
         api = Api(declared_api.kernel, declared_api.unavailable, is_off)
-        if declared_api.is_paddles:  # it has no uint16, and reads that as bfloat16
-            declared = replace(declared, decode=decoder(declared.op, BFLOAT16))
     with_rule = flags.get("check_prim") or flags.get("check_prim_pir")
     selection = replace(
         declared.selection,

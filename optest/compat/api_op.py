@@ -23,7 +23,9 @@ class ApiOp(Op):
     def __init__(
         self, name: str, api: Function, schema: Schema, exact: Iterable[str] = (), is_paddles: bool = False
     ) -> None:
-        super().__init__(name, api, schema.inputs or ["X"], schema.outputs, exact=exact)
+        super().__init__(
+            name, api, schema.inputs or ["X"], schema.outputs, exact=exact, in_place=schema.in_place
+        )
         self.inputs, self.ignored_attrs = schema.inputs, schema.hints
         self.parameters = Parameters(schema.attrs, False, len(schema.inputs))
         self.is_paddles = is_paddles  # whether the slots and attrs are Paddle's, or else the test's

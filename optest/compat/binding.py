@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +74,7 @@ def bind(
     signature: inspect.Signature,
     framework: Framework,
     own: bool,
-    given: Collection[str],
+    given: Mapping[str, Any],
     order: Order | None,
 ) -> Binding:
     """``own`` says that the function is the framework's, and not a wrapper written for the op's attrs."""
@@ -90,7 +90,7 @@ class _Binder:
         signature: inspect.Signature,
         framework: Framework,
         own: bool,
-        given: Collection[str],
+        given: Mapping[str, Any],
         order: Order | None,
     ) -> None:
         self.call, self.framework, self.own, self.given = call, framework, own, set(given)
@@ -107,6 +107,7 @@ class _Binder:
         self.shape: tuple[int, ...] = next((a.shape for a in call.sample.inputs.values()), ())
         # Paddle's defaults are for its ops, and often mean nothing to its functions.
         self.attrs = {n: v for n, v in call.attrs.items() if call.op.has_kernel or n in self.given}
+        self.ignored = {name: value for name, value in given.items() if name not in call.attrs}
         self.values: dict[str, Any] = {}
 
     def bind(self) -> Binding:
@@ -123,6 +124,10 @@ class _Binder:
             if name in self.attrs and (parameter := self._find(spellings.attr_synonyms(name))):
                 self._place_attr(name, parameter)
         self._place_by_position(self.order)
+        # What the op ignores may still mean something to Paddle's function, after the op's arguments.
+        for parameter in self.parameters[len(self.order) :] if self.order else ():
+            if parameter.name in self.free and parameter.name in self.ignored:
+                self._set(parameter.name, self.ignored[parameter.name])
         if not self.own:
             self._place_in_order()
         if not self.own and any(p.kind is _P.VAR_KEYWORD for p in self.parameters):
@@ -134,7 +139,8 @@ class _Binder:
 
     def _place_as_paddle_does(self) -> None:
         """For one of Paddle's ops whose attrs we know nothing of. A name goes before a position."""
-        self._place_derived()
+        if self.own:
+            self._place_derived()
         for name in self.order:
             if (name in self.present or name in self.attrs) and (found := self._find([spellings.key(name)])):
                 self._place(name, found)

@@ -49,6 +49,7 @@ IGNORED_ATTRS = {
     "put_along_axis": ("broadcast", "include_self"),
     "reduce_as": ("dim",),
     "unpool3d": ("unpooling_type",),
+    "warprnnt": ("num_threads",),
 }
 
 # The flags that follow the parameters we name, in Paddle's order.

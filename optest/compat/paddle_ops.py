@@ -20,6 +20,7 @@ class Schema:
     outputs: tuple[Slot, ...]  # those for backward alone are optional
     attrs: dict[str, Any]  # name to default, or to None
     hints: tuple[str, ...]  # further attrs, which choose or tune a library
+    in_place: bool = False  # it has no form that leaves its inputs alone
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def schema_of(op_type: str) -> Schema | None:
         tuple(Slot(s.name, s.duplicable, s.dispensable or s.intermediate) for s in proto.outputs),
         {attr.name: defaults.get(attr.name) for attr in proto.attrs if attr.name not in _BOOKKEEPING},
         tuple(core.get_op_extra_attrs(op_type)),
+        hasattr(paddle._C_ops, f"{op_type}_")
+        and not hasattr(paddle._C_ops, core._get_phi_kernel_name(op_type)),
     )
 
 

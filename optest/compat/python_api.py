@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +19,7 @@ from optest.compat.binding import Binding, MismatchError, bind
 from optest.compat.float32_attrs import without_attr_rounding
 from optest.compat.paddle_ops import Order, order_of
 from optest.compat.returns import Returns
+from optest.compat.sequences import set_lods
 from optest.compat.spellings import implied_by_name
 from optest.core.call import Call
 from optest.core.errors import unknown
@@ -40,11 +41,8 @@ class PythonApi:
     function: Function
     stated_framework: Framework | None
     out_sig: Sequence[str] | None
-    given_attrs: Collection[str]
-
-    @property
-    def is_paddles(self) -> bool:
-        return (self.stated_framework or framework_of(self.function)) == "paddle"
+    attrs: Mapping[str, Any]  # those that the test sets, hints included
+    lods: Mapping[str, Any]
 
     def unavailable(self, device: str) -> str | None:
         return None if device == "cpu" else lacks_device(self._framework, device)
@@ -54,12 +52,17 @@ class PythonApi:
         api, framework, order = self.function, self._framework, self._order(call)
         returns = Returns.of(call, self.out_sig, order)
         compared = returns.names if self.out_sig else returns.names[:1]
-        binding = _binding(call, api, framework, self.given_attrs, order, compared)
+        binding = _binding(call, api, framework, self.attrs, order, compared)
         in_place = call.op.in_place or _name(api).endswith("_")
 
         def function_with(changes: dict[str, float]) -> Named:
             bound = replace(binding, values=binding.values | changes)
-            return lambda tensors: returns.named(bound.apply(api, call.arguments(tensors)), tensors)
+
+            def function(tensors: Tensors) -> Tensors:
+                set_lods(tensors, self.lods)
+                return returns.named(bound.apply(api, call.arguments(tensors)), tensors)
+
+            return function
 
         def kernel_of(function: Named) -> Kernel:
             if framework == "numpy":
@@ -70,7 +73,8 @@ class PythonApi:
         corrected = partial(
             without_attr_rounding, call.sample, binding.with_defaults, function_with, kernel_of
         )
-        return replace(kernel_of(function_with({})), corrected=corrected)
+        kernel, caveats = kernel_of(function_with({})), tuple(_left_out(call, binding, order))
+        return replace(kernel, corrected=corrected, caveats=caveats)
 
     @cached_property
     def _framework(self) -> Framework:
@@ -82,7 +86,7 @@ class PythonApi:
         if self._framework != "paddle" or not is_paddles:
             return None
         present = [slot.name for slot, names in zip(op.inputs, call.layout, strict=True) if names]
-        return order_of(op.name, present, {n: v for n, v in call.attrs.items() if n in self.given_attrs})
+        return order_of(op.name, present, {n: v for n, v in call.attrs.items() if n in self.attrs})
 
 
 def framework_for(api: Any, declared: Framework | None) -> Framework:
@@ -101,7 +105,7 @@ def _binding(
     call: Call,
     api: Any,
     framework: Framework,
-    given: Collection[str],
+    given: Mapping[str, Any],
     order: Order | None,
     outputs: Sequence[str],
 ) -> Binding:
@@ -156,7 +160,7 @@ def _matters(call: Call, attr: str, value: Any, outputs: Sequence[str]) -> bool:
         return value is not None and not call.op.is_paddles
     if default is REQUIRED:
         return True
-    if np.array_equal(np.array(value, dtype=object), np.array(default, dtype=object)):
+    if _is_default(call, attr, value):
         return False
 
     def run(attrs: dict[str, Any]) -> Tensors:
@@ -170,6 +174,19 @@ def _matters(call: Call, attr: str, value: Any, outputs: Sequence[str]) -> bool:
     with tolerated():
         return declared != run(call.attrs | {attr: default})
     return True  # the inputs do not even fit without the attr
+
+
+def _left_out(call: Call, binding: Binding, order: Order | None) -> Iterator[str]:
+    """Where no NumPy kernel can tell whether they matter: the attrs that only Paddle's kernel takes."""
+    for name, value in binding.unmapped.items() if order and not call.op.has_kernel else ():
+        assert order
+        if name in order.attrs and not _is_default(call, name, value):
+            yield f"python_api has no parameter for the attr {name}={value!r}, and ran without it"
+
+
+def _is_default(call: Call, attr: str, value: Any) -> bool:
+    default = call.op.parameters.attrs[attr]
+    return np.array_equal(np.array(value, dtype=object), np.array(default, dtype=object))
 
 
 def _name(api: Any) -> str:

@@ -150,3 +150,11 @@ def extended(result: Result, **items: Iterable[object]) -> Result:
         if (joined := tuple(dict.fromkeys((*old, *filter(None, new))))) != old:
             changed[name] = joined
     return replace(result, **changed) if changed else result
+
+
+def noted(result: Result, caveats: Iterable[str | None]) -> Result:
+    """``caveats`` weaken a pass, and are notes on a failure."""
+    if not result.failure:
+        return extended(result, weaknesses=caveats)
+    said = (*result.failure.notes, *(f"Note that {caveat}." for caveat in caveats if caveat))
+    return replace(result, failure=replace(result.failure, notes=said))

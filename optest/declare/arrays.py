@@ -77,8 +77,8 @@ def bind(
 
 def as_array(value: Any, what: str) -> Array:
     """A native, C-ordered array that cannot be written to. The user's own array is never touched."""
-    if _is_sequence_tensor(value):
-        raise TypeError(f"{what} is a sequence tensor, (array, lod), which optest does not support")
+    if is_sequence_tensor(value):
+        raise TypeError(f"{what} is a sequence tensor, (array, lod), which needs a python_api of Paddle's")
     try:
         adapter = adapter_of_tensor(value)
         array = np.asarray(adapter.to_numpy(value) if adapter else value)
@@ -164,9 +164,9 @@ def is_named_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(map(_is_pair, value))
 
 
-def _is_sequence_tensor(value: Any) -> bool:
+def is_sequence_tensor(value: Any) -> bool:
     array, lod = value if isinstance(value, tuple) and len(value) == 2 else (None, None)
-    return isinstance(array, np.ndarray) and isinstance(lod, list) and array.shape[:1] != (len(lod),)
+    return isinstance(array, np.ndarray) and isinstance(lod, list) and all(isinstance(x, list) for x in lod)
 
 
 def _is_pair(item: Any) -> bool:

@@ -66,9 +66,9 @@ def with_kernels(plan: Plan, call: Call, selection: Selection) -> Plan:
         raise ValueError("implementations is empty: name at least one, or leave it out")
     # With no NumPy kernel there is no rule either, and Paddle's tests mean Paddle's own by these flags.
     use = selection.rule if own else "off"
-    only_rule = use == "only" or selection.names == (RULE,)
     wants_rule = RULE in selection.names if selection.names else use != "off"
-    rule = rule_kernel(call, selection.rule_kind) if wants_rule or only_rule else None
+    rule = rule_kernel(call, selection.rule_kind) if wants_rule or use == "only" else None
+    only_rule = (use == "only" and bool(rule or not api)) or selection.names == (RULE,)
     weaknesses = []
     if rule is None and only_rule:
         raise ValueError(f"op {op.name!r} has no composite rule, so there is nothing to check alone")
