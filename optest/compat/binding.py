@@ -32,10 +32,16 @@ class Input:
 
     position: int
     unwraps: bool = False  # a list of one tensor is passed as that tensor
+    is_attr: bool = False  # then a list's tensors are its numbers
 
     def among(self, inputs: list[Any]) -> Any:
         value = inputs[self.position]
-        return value[0] if self.unwraps and isinstance(value, list) and len(value) == 1 else value
+        if not isinstance(value, list):
+            return value
+        if self.unwraps and len(value) == 1:
+            return value[0]
+        # Since NumPy 2.4, Paddle's operators misread a number that is not 0-d.
+        return [t.reshape([]) if self.is_attr and list(t.shape) == [1] else t for t in value]
 
 
 @dataclass(frozen=True)
@@ -99,7 +105,8 @@ class _Binder:
         self.free = {p.name: p for p in self.parameters if p.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)}
         self.as_paddle_does = bool(order) and not call.op.has_kernel
         self.slots = {
-            slot.name: Input(i, self.as_paddle_does and not own) for i, slot in enumerate(call.op.inputs)
+            slot.name: Input(i, self.as_paddle_does and not own, bool(order and slot.name in order.attrs))
+            for i, slot in enumerate(call.op.inputs)
         }
         self.present = [
             s.name for s, names in zip(call.op.inputs, call.layout, strict=True) if names is not None

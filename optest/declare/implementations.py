@@ -68,7 +68,9 @@ def with_kernels(plan: Plan, call: Call, selection: Selection) -> Plan:
     use = selection.rule if own else "off"
     wants_rule = RULE in selection.names if selection.names else use != "off"
     rule = rule_kernel(call, selection.rule_kind) if wants_rule or use == "only" else None
-    only_rule = (use == "only" and bool(rule or not api)) or selection.names == (RULE,)
+    if use == "only" and api and not rule:  # Paddle never compares such a function with the op
+        own = None
+    only_rule = (use == "only" and own is not None) or selection.names == (RULE,)
     weaknesses = []
     if rule is None and only_rule:
         raise ValueError(f"op {op.name!r} has no composite rule, so there is nothing to check alone")

@@ -44,7 +44,7 @@ class Projection:
         """With ``clustered``, slices may each have a scale of their own."""
         if not self.power:
             return np.inf
-        sampled = sum(np.mean([self.of(s / self.spread) ** 2 for s in group]) for group in self.samples)
+        sampled = sum(np.mean([np.square(self.of(s / self.spread)) for s in group]) for group in self.samples)
         errors = [max(self._scatter, 1) * self._repeats(self.weights) * self.least_error, sampled**0.5]
         for axis in self._axes if clustered else ():
             if (count := self.z.shape[axis]) >= FEWEST_SLICES:
