@@ -19,6 +19,7 @@ from optest.checks.output import check_output
 from optest.checks.second_order import check_second_order
 from optest.core.allowances import Allowances
 from optest.core.dtypes import FLOAT64, is_floating, lacked_dtype, with_precision
+from optest.core.fatal import tolerated
 from optest.core.kernel import Kernel, Sample, refusal
 from optest.core.op import OWN_KERNEL, RULE
 from optest.core.options import CompareOptions, GradOptions, OutputOptions
@@ -67,18 +68,28 @@ def with_able_kernels(plan: Plan, use: Callable[[Plan], T]) -> tuple[Plan, T]:
         if len(able) == len(plan.kernels) or dtype is None:
             raise
         not_run = (*plan.not_run, (str(name), f"its {direction} has no {dtype} kernel"))
-        if not able:
-            raise ValueError(nothing_ran(plan.sample.op, not_run)) from error
+        device = next(kernel.device for kernel in plan.kernels if kernel.name == name)
+        if not any(device in ("cpu", kernel.device) for kernel in able):
+            raise ValueError(nothing_ran(plan.sample.op, not_run, device)) from error
     # From the start, since the others may have counted on being compared with it.
     return with_able_kernels(replace(plan, kernels=able, not_run=not_run), use)
 
 
 def verdict(plan: Plan, results: Sequence[Result]) -> Result:
     first, *others = map(diagnose, results)
-    if plan.weaknesses and not first.failure:
-        first = replace(first, weaknesses=plan.weaknesses + first.weaknesses)
+    if (weaknesses := (*plan.weaknesses, *_uncompared(plan, results))) and not first.failure:
+        first = replace(first, weaknesses=weaknesses + first.weaknesses)
     absent = [_blank(plan, name, not_run=reason) for name, reason in plan.not_run]
     return conclude([first, *others, *absent], plan.sample.inputs, plan.origin)
+
+
+def _uncompared(plan: Plan, results: Sequence[Result]) -> Iterator[str]:
+    """A framework's function may omit outputs, which otherwise the op's own kernel has to give."""
+    options = plan.options
+    if isinstance(options, OutputOptions) and not plan.own and not any(r.failure for r in results):
+        covered = options.skipped.union(*(result.outputs for result in results))
+        if left := [name for name in options.expected or () if name not in covered]:
+            yield f"no implementation gives {', '.join(left)}; if that is meant, list it in no_check_set"
 
 
 def _for_outputs(plan: Plan) -> Plan:
@@ -129,10 +140,11 @@ def _corrected(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     correction = kernel.corrected() if result.failure and kernel.corrected else None
     if not (correction and Allowances().offers(correction.allowance)):
         return result
-    again = _adjusted(plan, replace(correction.kernel, precision=kernel.precision), standard)
-    if again.failure:
-        return result
-    return extended(again, weaknesses=[correction.weakness], allowances=[correction.allowance])
+    with tolerated():
+        again = _adjusted(plan, replace(correction.kernel, precision=kernel.precision), standard)
+        if not again.failure:
+            return extended(again, weaknesses=[correction.weakness], allowances=[correction.allowance])
+    return result
 
 
 def _adjusted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:

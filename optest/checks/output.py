@@ -137,10 +137,8 @@ class Outputs:
         subject, options, allowances = self.run.only(list(expected)), self.options, Allowances()
         for name in () if options.is_stable else expected:
             if (ties := tied_indices(self.run, name, expected[name])) and allowances.use("tied indices"):
-                expected, result = (
-                    expected | {name: subject.values[name]},
-                    extended(result, weaknesses=[ties.note]),
-                )
+                expected = expected | {name: subject.values[name]}
+                result = extended(result, weaknesses=[ties.note])
         judgement = Judgement(
             subject,
             {name: doubled(values) for name, values in expected.items()},

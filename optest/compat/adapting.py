@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any
 
 from optest.backends.detect import framework_of
-from optest.compat.api_op import api_op
+from optest.compat.api_op import api_op, misspelt_op
 from optest.compat.flags import without_hints
 from optest.compat.places import chosen_devices, overrides_places
 from optest.compat.python_api import PythonApi, framework_for
 from optest.compat.sequences import without_lods
 from optest.core.dtypes import BFLOAT16
+from optest.core.op import Function
 from optest.declare.bits import decoder
 from optest.declare.declaration import Declaration, function_of
 from optest.declare.implementations import Api
@@ -25,29 +26,33 @@ __unittest = True
 
 def adapted(test: unittest.TestCase, flags: Mapping[str, Any]) -> Declaration:
     function = function_of(test, "python_api") or function_of(test, "public_python_api")
-    name, stated = getattr(test, "op_type", None), getattr(test, "python_api_framework", None)
-    op = None
-    if function and isinstance(name, str) and name not in list_ops():
-        op = api_op(test, name, function, framework_for(function, stated))
-    declared = Declaration.of(test, op)
-    attrs, api = without_hints(declared.op, declared.attrs), None
-    if function:
-        lods: dict[str, Any] = {}
-        if (stated or framework_of(function)) == "paddle":
-            (inputs, lods), (outputs, _) = without_lods(declared.inputs), without_lods(declared.outputs)
-            bits = decoder(declared.op, BFLOAT16)  # Paddle has no uint16
-            declared = replace(declared, inputs=inputs, outputs=outputs, decode=bits)
-        written = declared.attrs if isinstance(declared.attrs, Mapping) else {}
-        given = {attr: value for attr, value in written.items() if value is not None}
-        declared_api = PythonApi(function, stated, getattr(test, "python_out_sig", None), given, lods)
-        eager = all(flags.get(flag) is None or flags[flag] for flag in ("check_dygraph", "check_eager"))
-        is_off = not eager or bool(getattr(test, "use_custom_device", False))
-        api = Api(declared_api.kernel, declared_api.unavailable, is_off)
+    eager = all(flags.get(flag) is None or flags[flag] for flag in ("check_dygraph", "check_eager"))
+    is_off = not eager or bool(getattr(test, "use_custom_device", False))
+    declared = _with_api(test, function, is_off) if function else Declaration.of(test)
     with_rule = flags.get("check_prim") or flags.get("check_prim_pir")
     selection = replace(
         declared.selection,
         rule="only" if flags.get("only_check_prim") else "on" if with_rule else "off",
-        python_api=api,
         devices=partial(chosen_devices, test) if overrides_places(test) else None,
     )
+    attrs = without_hints(declared.op, declared.attrs)
     return replace(declared, attrs=attrs, selection=selection, atol=flags.get("atol"))
+
+
+def _with_api(test: unittest.TestCase, function: Function, is_off: bool) -> Declaration:
+    name, stated = getattr(test, "op_type", None), getattr(test, "python_api_framework", None)
+    if isinstance(name, str) and name not in list_ops():
+        declared = Declaration.of(test, op := api_op(test, name, function, framework_for(function, stated)))
+        declared = replace(declared, weaknesses=(*declared.weaknesses, *misspelt_op(op)))
+    else:
+        declared = Declaration.of(test)
+    lods: dict[str, Any] = {}
+    if (stated or framework_of(function)) == "paddle":
+        (inputs, lods), (outputs, _) = without_lods(declared.inputs), without_lods(declared.outputs)
+        bits = decoder(declared.op, BFLOAT16)  # Paddle has no uint16
+        declared = replace(declared, inputs=inputs, outputs=outputs, decode=bits)
+    written = declared.attrs if isinstance(declared.attrs, Mapping) else {}
+    attrs = {attr: value for attr, value in written.items() if value is not None}
+    api = PythonApi(function, stated, getattr(test, "python_out_sig", None), attrs, lods)
+    selection = replace(declared.selection, python_api=Api(api.kernel, api.unavailable, is_off))
+    return replace(declared, selection=selection)

@@ -8,11 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from optest.backends.detect import signature_of
 from optest.compat.flags import HINTS, IGNORED_ATTRS, OFF_HINTS
 from optest.compat.paddle_ops import Order, Schema, order_of, schema_of
 from optest.core.errors import name_list
 from optest.core.op import Framework, Function, Op, Parameters, Slot
+from optest.core.spelling import nearest
 from optest.declare.arrays import is_named_list
+from optest.declare.registry import list_ops
+from optest.ops import BUILTINS
 
 
 class ApiOp(Op):
@@ -39,7 +43,9 @@ def api_op(test: unittest.TestCase, name: str, api: Function, framework: Framewo
         order = order_of(name, inputs.keys() & {slot.name for slot in schema.inputs}, attrs)
         assert order
         return _paddles(name, api, schema, order, inputs)
-    ignored = (*HINTS, *OFF_HINTS, *IGNORED_ATTRS.get(name, ()))
+    taken = set(signature.parameters) if (signature := signature_of(api)) else set()
+    taken |= {"is_test"} if "training" in taken else set()
+    ignored = {*HINTS, *OFF_HINTS, *IGNORED_ATTRS.get(name, ())} - taken
     returned = name_list(getattr(test, "python_out_sig", None) or (), "python_out_sig")
     inner = {member for value in outputs.values() if is_named_list(value) for member, _ in value}
     outputs |= {slot: None for slot in returned if slot not in outputs and slot not in inner}
@@ -50,6 +56,14 @@ def api_op(test: unittest.TestCase, name: str, api: Function, framework: Framewo
         (),
     )
     return ApiOp(name, api, declared)
+
+
+def misspelt_op(op: ApiOp) -> list[str]:
+    """A weakness if the test may have meant a kernel of the user's, which then was not checked."""
+    meant = not op.is_paddles and nearest(op.name, [name for name in list_ops() if name not in BUILTINS])
+    return [f"op {op.name!r} is not registered, so only python_api ran; did you mean {meant!r}?"] * bool(
+        meant
+    )
 
 
 def _paddles(name: str, api: Function, schema: Schema, order: Order, given: Mapping[str, Any]) -> ApiOp:

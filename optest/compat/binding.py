@@ -4,75 +4,20 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from optest.backends.adapter import adapter_for
 from optest.compat import spellings
+from optest.compat.arguments import POSITIONAL, Binding, Input, MismatchError
+from optest.compat.attr_values import OMITTED, converted, fitted
 from optest.compat.paddle_ops import Order
 from optest.core.call import Call
 from optest.core.op import Framework
-from optest.ops._arguments import UNSET, coded_dtype
 
 _P = inspect.Parameter
-_POSITIONAL = (_P.POSITIONAL_ONLY, _P.POSITIONAL_OR_KEYWORD)
 # Parameters of Paddle's functions that no op's attr is meant for.
 _NOT_THE_OPS = ("name", "out", "output")
-
-
-class MismatchError(ValueError):
-    """The function cannot be called with the op's inputs and attrs."""
-
-
-@dataclass(frozen=True)
-class Input:
-    """Stands for the tensor, or the list of tensors, in one of the op's slots."""
-
-    position: int
-    unwraps: bool = False  # a list of one tensor is passed as that tensor
-    is_attr: bool = False  # then a list's tensors are its numbers
-
-    def among(self, inputs: list[Any]) -> Any:
-        value = inputs[self.position]
-        if not isinstance(value, list):
-            return value
-        if self.unwraps and len(value) == 1:
-            return value[0]
-        # Since NumPy 2.4, Paddle's operators misread a number that is not 0-d.
-        return [t.reshape([]) if self.is_attr and list(t.shape) == [1] else t for t in value]
-
-
-@dataclass(frozen=True)
-class Binding:
-    """The arguments for one call of the function."""
-
-    parameters: Sequence[inspect.Parameter]
-    values: dict[str, Any]  # by parameter, and those for ``**kwargs``
-    rest: Sequence[Any]  # for ``*args``
-    unmapped: dict[str, Any]  # the attrs that no parameter takes
-
-    @property
-    def with_defaults(self) -> dict[str, Any]:
-        return {p.name: p.default for p in self.parameters if p.default is not _P.empty} | self.values
-
-    def apply(self, function: Any, inputs: list[Any]) -> Any:
-        """Leading values go by position: compiled functions do not always take keywords."""
-
-        def fill(value: Any) -> Any:
-            return value.among(inputs) if isinstance(value, Input) else value
-
-        values, args = dict(self.values), []
-        for parameter in self.parameters:
-            leading = isinstance(values.get(parameter.name), Input) or parameter.default is _P.empty
-            if parameter.kind is _P.POSITIONAL_ONLY or (parameter.kind in _POSITIONAL and self.rest):
-                args.append(values.pop(parameter.name, parameter.default))
-            elif parameter.kind in _POSITIONAL and parameter.name in values and leading:
-                args.append(values.pop(parameter.name))
-            else:
-                break
-        return function(*map(fill, (*args, *self.rest)), **{n: fill(value) for n, value in values.items()})
 
 
 def bind(
@@ -140,7 +85,7 @@ class _Binder:
         if not self.own and any(p.kind is _P.VAR_KEYWORD for p in self.parameters):
             self.values |= {name: self.attrs.pop(name) for name in list(self.attrs) if name in self.given}
         for name, parameter in self.free.items():
-            if parameter.default is _P.empty and name not in self.values:
+            if parameter.default is _P.empty:
                 raise MismatchError(f"needs the argument {name!r}, which is no input or attr of the op")
         return Binding(self.parameters, self.values, rest, self.attrs)
 
@@ -154,19 +99,16 @@ class _Binder:
         self._place_by_position(self.order)
 
     def _place_by_position(self, order: Sequence[str]) -> None:
-        positional = (p for p in self.parameters if p.kind in _POSITIONAL)
+        positional = (p for p in self.parameters if p.kind in POSITIONAL)
         for name, parameter in zip(order, positional, strict=False):
             if parameter.name not in self.free or parameter.name in _NOT_THE_OPS:
                 continue
             if parameter.name == "dtype" and spellings.key(name) not in spellings.DTYPE:
                 continue
-            if (
-                name in self.attrs
-                or (name in self.slots and name in self.present)
-                or (parameter.default is _P.empty and name in self.slots)
-            ):
+            is_required = parameter.default is _P.empty
+            if name in self.attrs or (name in self.slots and (is_required or name in self.present)):
                 self._place(name, parameter)
-            elif parameter.default is _P.empty and name not in self.given and name in self.call.attrs:
+            elif is_required and name not in self.given and name in self.call.attrs:
                 self._set(parameter.name, self.call.attrs[name])
 
     def _place(self, name: str, parameter: inspect.Parameter) -> None:
@@ -175,8 +117,9 @@ class _Binder:
         else:
             self._place_attr(name, parameter, as_it_is=not self.own)
 
-    def _find(self, keys: Iterable[str]) -> inspect.Parameter | None:
-        by_key = {spellings.key(name): parameter for name, parameter in self.free.items()}
+    def _find(self, keys: Iterable[str], *attrs: str) -> inspect.Parameter | None:
+        """A free parameter of one of these names, which wants what ``attrs`` say, if any are named."""
+        by_key = {spellings.key(n): p for n, p in self.free.items() if not attrs or self._wants(p, *attrs)}
         return next((by_key[key] for key in keys if key in by_key), None)
 
     def _set(self, parameter: str, value: Any) -> None:
@@ -227,7 +170,7 @@ class _Binder:
         for slot in (slot for slot in unplaced if slot in self.slots):
             if self.as_paddle_does and slot not in self.order:
                 continue  # Paddle's kernel does not take it
-            if parameter := next((p for p in self.free.values() if p.kind in _POSITIONAL), None):
+            if parameter := next((p for p in self.free.values() if p.kind in POSITIONAL), None):
                 self._place(slot, parameter)
             elif any(p.kind is _P.VAR_POSITIONAL for p in self.parameters):
                 rest.append(self.slots.pop(slot))
@@ -251,13 +194,13 @@ class _Binder:
                 ] * num
                 by_size = "size" in parameter.name
                 self._set(parameter.name, sizes if by_size else np.cumsum(sizes[:-1]).tolist())
-        if "begin_norm_axis" in attrs and (parameter := self._find(["normalizedshape"])):
+        if "begin_norm_axis" in attrs and (parameter := self._find(["normalizedshape"], "begin_norm_axis")):
             self._set(parameter.name, list(self.shape[attrs.pop("begin_norm_axis") :]))
         algorithm = attrs.get("padding_algorithm")
         if self.own and algorithm in ("SAME", "VALID") and (parameter := self._find(["padding"])):
             self._set(parameter.name, attrs.pop("padding_algorithm").lower())
             attrs.pop("paddings", None)
-        if "is_test" in attrs and (parameter := self._find(["training"])):
+        if "is_test" in attrs and (parameter := self._find(["training"], "is_test", "use_global_stats")):
             self._set(parameter.name, not attrs.pop("is_test") and not attrs.pop("use_global_stats", False))
             attrs.pop("use_global_stats", None)
         for name in [name for name in attrs if spellings.key(name) in spellings.AXIS]:
@@ -281,55 +224,23 @@ class _Binder:
             # None means all axes in every framework, but PyTorch's operators do not all take it.
             takes_none = parameter.default is None or (self.own and self.framework != "torch")
             everything = tuple(range(len(self.shape))) if reduces and not takes_none else None
-            self._set(parameter.name, self._fit(everything, parameter))
+            self._set(parameter.name, fitted(everything, parameter, self.framework, self.own))
         for name in (axis, "reduce_all", "flatten"):
             self.attrs.pop(name, None)
 
     def _place_attr(self, name: str, parameter: inspect.Parameter, as_it_is: bool = False) -> None:
-        value, key = self.attrs.pop(name), spellings.key(name)
-        if not (self.own or name in self.given or parameter.default is _P.empty):
-            del self.free[parameter.name]  # a wrapper keeps its own default
-            return
-        if as_it_is and (name in self.given or key not in spellings.DTYPE):
-            pass
-        elif key in spellings.AXIS and isinstance(value, list | tuple | np.ndarray):
-            value = tuple(int(axis) for axis in np.ravel(value))
-            if not value and self.own and self.call.op.name == "squeeze2":
-                return  # all axes, which is what leaving the argument out means
-            if len(value) == 1 and self.own and spellings.key(parameter.name) in ("axis", "dim"):
-                value = value[0]
-        elif key in spellings.DTYPE:
-            dtype = None if isinstance(value, int) and value == UNSET else coded_dtype(value, name)
-            if dtype is None and parameter.default is not _P.empty:
-                return
-            numpy = dtype is None or self.framework == "numpy"
-            value = dtype if dtype is None or numpy else adapter_for(self.framework).native_dtype(dtype)
-        elif key == "approximate" and isinstance(value, bool) and self.framework == "torch":
-            value = "tanh" if value else "none"
-        elif key == "paddings" and self.own and self.call.op.name == "pad" and self.framework != "paddle":
-            pairs = np.reshape(value, (-1, 2))  # PyTorch's start at the last axis
-            value = pairs[::-1].ravel().tolist() if self.framework == "torch" else pairs.tolist()
-        elif key == "paddingidx" and value == -1:
-            return
-        elif key == "shape" and self.call.op.name == "reshape2" and self.framework != "paddle":
-            value = [
-                self.shape[i] if size == 0 and i < len(self.shape) else size for i, size in enumerate(value)
-            ]
-        self._set(parameter.name, self._fit(value, parameter))
+        value = self.attrs.pop(name)
+        # An unset dtype is -1 in an op, which no function takes.
+        if not as_it_is or (name not in self.given and spellings.key(name) in spellings.DTYPE):
+            value = converted(self.call, name, value, parameter, self.framework, self.own)
+        if not self._wants(parameter, name):
+            del self.free[parameter.name]
+        elif value is not OMITTED:
+            self._set(parameter.name, value)
 
-    def _fit(self, value: Any, parameter: inspect.Parameter) -> Any:
-        """Hold the value against the type in an operator's schema, so that the right overload is chosen."""
-        if not self.own or self.framework != "torch":
-            return value
-        if parameter.annotation in ("int", "Optional[int]") and isinstance(value, list | tuple):
-            if len(value) != 1:
-                raise MismatchError(f"takes one integer for {parameter.name!r}, not {value!r}")
-            return value[0]
-        if isinstance(value, str) and "int" in str(parameter.annotation):
-            raise MismatchError(f"takes no string for {parameter.name!r}")
-        if value is None and parameter.annotation == "int":
-            raise MismatchError(f"takes one integer for {parameter.name!r}, and cannot work over all axes")
-        return value
+    def _wants(self, parameter: inspect.Parameter, *attrs: str) -> bool:
+        """A wrapper keeps its own default, unless the test sets one of ``attrs``."""
+        return self.own or parameter.default is _P.empty or not self.given.isdisjoint(attrs)
 
     def _place_in_order(self) -> None:
         """A wrapper's required parameters take the test's other attrs in order, if their numbers agree."""

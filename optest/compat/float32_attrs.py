@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from math import copysign, inf
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,14 @@ from optest.backends.adapter import Named, Tensors
 from optest.core.dtypes import is_floating
 from optest.core.fatal import tolerated
 from optest.core.kernel import Arrays, Correction, Kernel, Sample
-from optest.core.precision import FP64, precision_of
+from optest.core.precision import FP32, FP64, narrowest
 from optest.core.runner import Runner
+
+
+class _Step(NamedTuple):
+    following: float  # the next float32
+    share: float  # how far towards it the attr lies
+    moved: list[str]  # the outputs that depend on it
 
 
 def without_attr_rounding(
@@ -33,20 +40,18 @@ def without_attr_rounding(
             return runner.outputs(sample.inputs)
 
     def differ(a: Arrays, b: Arrays) -> list[str]:
-        return [name for name in a if a[name].tobytes() != b[name].tobytes()]
+        return [name for name in a if is_floating(a[name].dtype) and a[name].tobytes() != b[name].tobytes()]
 
-    steps: dict[str, tuple[float, float, list[str]]] = {}
-    for name, value in values.items():
-        if not isinstance(value, float) or not np.finfo(np.float32).tiny < abs(value) < 2.0**127:
+    steps: dict[str, _Step] = {}
+    for name, value in values.items() if narrowest(sample.without_exact(sample.inputs)) is FP64 else ():
+        if not (isinstance(value, float) and FP32.underflow < abs(value) < FP32.largest):
             continue
         rounded = float(np.float32(value))
-        following = float(np.nextafter(np.float32(rounded), np.float32(np.sign(value - rounded) * 2.0**127)))
+        following = float(np.nextafter(np.float32(rounded), np.float32(copysign(inf, value - rounded))))
         with tolerated():
-            if rounded != value and not differ(base := outputs(), outputs(**{name: rounded})):
-                moved = [n for n in differ(base, outputs(**{name: following})) if _is_double(base, n)]
-                steps |= (
-                    {name: (following, (value - rounded) / (following - rounded), moved)} if moved else {}
-                )
+            is_rounded = rounded != value and not differ(base := outputs(), outputs(**{name: rounded}))
+            if is_rounded and (moved := differ(base, outputs(**{name: following}))):
+                steps[name] = _Step(following, (value - rounded) / (following - rounded), moved)
     if not steps:
         return None
 
@@ -61,7 +66,3 @@ def without_attr_rounding(
     attrs = " and ".join(f"{name}={values[name]:g}" for name in steps)
     weakness = f"it keeps {attrs} as float32, which moves its float64 results; it is right apart from that"
     return Correction(kernel_of(function), "float32 attr", weakness)
-
-
-def _is_double(outs: Arrays, name: str) -> bool:
-    return is_floating(outs[name].dtype) and precision_of(outs[name].dtype) is FP64

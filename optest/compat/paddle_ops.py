@@ -1,4 +1,4 @@
-"""What the installed Paddle knows of an op: its slots and attrs, and the order of its function's arguments."""
+"""What the installed Paddle knows of an op: its slots, its attrs and the order of its arguments."""
 
 from __future__ import annotations
 

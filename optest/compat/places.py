@@ -13,11 +13,8 @@ from optest.declare.registry import get_op, list_ops
 
 def _get_places(self: Any) -> list[Any]:
     """The CPU, and each device on which the op has an implementation that can run."""
-    op = (
-        get_op(self.op_type)
-        if getattr(self, "op_type", None) in list_ops()
-        else getattr(self, "op_type", None)
-    )
+    name = getattr(self, "op_type", None)
+    op = get_op(name) if isinstance(name, str) and name in list_ops() else name
     others = op.implementations.values() if isinstance(op, Op) else ()
     devices = dict.fromkeys(impl.device for impl in others if impl.device != "cpu" and not unavailable(impl))
     paddle = sys.modules.get("paddle")

@@ -15,7 +15,8 @@ from optest.backends.bridge import Bridge
 from optest.backends.detect import framework_of, is_native, signature_of
 from optest.backends.implementations import as_given, lacks_device
 from optest.compat.api_op import ApiOp
-from optest.compat.binding import Binding, MismatchError, bind
+from optest.compat.arguments import Binding, MismatchError
+from optest.compat.binding import bind
 from optest.compat.float32_attrs import without_attr_rounding
 from optest.compat.paddle_ops import Order, order_of
 from optest.compat.returns import Returns
@@ -124,9 +125,9 @@ def _binding(
         lost = [name for name, value in unmapped.items() if _matters(call, name, value, outputs)]
         if not lost:
             return binding
-        reasons.insert(
-            0, f"has no parameter for the attr {lost[0]}={unmapped[lost[0]]!r}, which changes the result"
-        )
+        attr, names = f"{lost[0]}={unmapped[lost[0]]!r}", [p.name for p in binding.parameters]
+        remark = "which changes the result" if call.op.has_kernel else f"only ({', '.join(names)})"
+        reasons.insert(0, f"has no parameter for the attr {attr}, {remark}")
     raise ValueError(
         f"python_api {_name(api)} {reasons[0]}; wrap it in a function that takes the inputs of op "
         f"{call.op.name!r} and its attrs by name ({', '.join(call.attrs) or 'it has none'})"
@@ -155,9 +156,9 @@ def _preset(signature: inspect.Signature, keywords: dict[str, Any]) -> inspect.S
 
 def _matters(call: Call, attr: str, value: Any, outputs: Sequence[str]) -> bool:
     """Ask the op's own kernel whether the attr changes any of ``outputs``."""
+    if isinstance(call.op, ApiOp):  # with no kernel to ask, only Paddle knows that the name is no slip
+        return not call.op.is_paddles
     default = call.op.parameters.attrs.get(attr, REQUIRED)
-    if isinstance(call.op, ApiOp):  # there is no kernel to ask
-        return value is not None and not call.op.is_paddles
     if default is REQUIRED:
         return True
     if _is_default(call, attr, value):
@@ -178,9 +179,9 @@ def _matters(call: Call, attr: str, value: Any, outputs: Sequence[str]) -> bool:
 
 def _left_out(call: Call, binding: Binding, order: Order | None) -> Iterator[str]:
     """Where no NumPy kernel can tell whether they matter: the attrs that only Paddle's kernel takes."""
-    for name, value in binding.unmapped.items() if order and not call.op.has_kernel else ():
-        assert order
-        if name in order.attrs and not _is_default(call, name, value):
+    taken = order.attrs if order and not call.op.has_kernel else ()
+    for name, value in binding.unmapped.items():
+        if name in taken and not _is_default(call, name, value):
             yield f"python_api has no parameter for the attr {name}={value!r}, and ran without it"
 
 

@@ -1,4 +1,4 @@
-"""Paddle's sequence tensors, which a test writes as ``(array, lod)``. The lod lists the sequences' lengths."""
+"""Paddle's sequence tensors, which a test writes as ``(array, lod)``. The lod has their lengths."""
 
 from __future__ import annotations
 

@@ -80,25 +80,17 @@ def with_kernels(plan: Plan, call: Call, selection: Selection) -> Plan:
     wanted = [RULE] if only_rule else selection.names or known
     devices = list(dict.fromkeys(selection.devices())) if selection.devices else None
     chosen = [c for c in _candidates(call, own, rule, api, devices) if c.kind in wanted]
-    # A rule belongs to no device: it is checked wherever it is asked for.
-    here = [c for c in chosen if c.kind == RULE or devices is None or c.device in devices]
-    reasons = {c.name: refusal(c.dtypes, call.sample) or c.unavailable() for c in here}
-    if api and api.is_off and not selection.names:
-        served = {c.device for c in here if c.kind not in (PYTHON_API, RULE) and not reasons[c.name]}
-        here = [c for c in here if c.kind != PYTHON_API or not (c.device in served if devices else served)]
-    ready = [c for c in here if not reasons[c.name]]
-    not_run = tuple((c.name, reason) for c in here if (reason := reasons[c.name]))
-    for device in devices or ():
-        if device != "cpu" and all(c.device != device for c in ready):
-            if not selection.stand_in:
-                raise ValueError(nothing_ran(op.name, not_run, device))
-            stand_in = next(_candidates(call, own, None, api, None))
-            if reason := refusal(stand_in.dtypes, call.sample):
-                raise ValueError(nothing_ran(op.name, [(stand_in.name, reason)]))
-            if not only_rule and all(c.name != stand_in.name for c in ready):
-                ready.insert(0, stand_in)
-            which = "the NumPy kernel" if own else "python_api on the CPU"
-            weaknesses.append(f"no kernel ran on {device}: {which} stood in for it")
+    ready, not_run = _able(chosen, call, devices, spare_api=bool(api and api.is_off and not selection.names))
+    for device in [d for d in devices or () if d != "cpu" and all(c.device != d for c in ready)]:
+        if not selection.stand_in:
+            raise ValueError(nothing_ran(op.name, not_run, device))
+        stand_in = next(_candidates(call, own, None, api, None))
+        if reason := refusal(stand_in.dtypes, call.sample):
+            raise ValueError(nothing_ran(op.name, [(stand_in.name, reason)]))
+        if not only_rule and all(c.name != stand_in.name for c in ready):
+            ready.insert(0, stand_in)
+        which = "the NumPy kernel" if own else "python_api on the CPU"
+        weaknesses.append(f"no kernel ran on {device}: {which} stood in for it")
     if not ready:
         raise ValueError(nothing_ran(op.name, not_run))
     made = (candidate.make() for candidate in ready)
@@ -114,6 +106,20 @@ class _Candidate(NamedTuple):
     dtypes: tuple[DType, ...] | None
     make: Callable[[], Kernel]
     unavailable: Callable[[], str | None] = lambda: None
+
+
+def _able(
+    chosen: Sequence[_Candidate], call: Call, devices: Sequence[str] | None, spare_api: bool
+) -> tuple[list[_Candidate], tuple[tuple[str, str], ...]]:
+    """Those on ``devices`` that can run, and why the others there cannot."""
+    # A rule belongs to no device: it is checked wherever it is asked for.
+    here = [c for c in chosen if c.kind == RULE or devices is None or c.device in devices]
+    reasons = {c.name: refusal(c.dtypes, call.sample) or c.unavailable() for c in here}
+    if spare_api:
+        served = {c.device for c in here if c.kind not in (PYTHON_API, RULE) and not reasons[c.name]}
+        here = [c for c in here if c.kind != PYTHON_API or not (c.device in served if devices else served)]
+    not_run = tuple((c.name, reason) for c in here if (reason := reasons[c.name]))
+    return [c for c in here if not reasons[c.name]], not_run
 
 
 def _candidates(
