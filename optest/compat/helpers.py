@@ -84,7 +84,12 @@ def check_out_dtype(
         raise ValueError(f"each of in_specs must be (shape,) or (shape, dtype), unlike in {in_specs!r}")
     for due in expect_dtypes:
         filled = [(*spec, due if i == target_index else "float32")[:2] for i, spec in enumerate(in_specs)]
-        with paddle_static_guard(), paddle.static.program_guard(paddle.static.Program()):
+        # The older graph infers a dtype without asking whether there is a kernel for it.
+        with (
+            paddle_static_guard(),
+            paddle.pir_utils.OldIrGuard(),
+            paddle.static.program_guard(paddle.static.Program()),
+        ):
             inputs = [paddle.static.data(f"input_{i}", *spec) for i, spec in enumerate(filled)]
             found = as_dtype(api_fn(*inputs, **configs).dtype)
         if found != (BFLOAT16 if due == "uint16" else as_dtype(due)):

@@ -30,6 +30,7 @@ _ATTR_GROUPS = (
     ("groups", "numgroups"),
     ("dataformat", "datalayout"),
     ("diagonal", "k"),
+    ("shifts", "shift"),
 )
 _INPUT_GROUPS = (
     ("index", "indices", "ids"),

@@ -59,6 +59,19 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Declared:
+    api: object  # given the factor
+    inputs: dict
+    outputs: dict
+
+    def check(self, seed, factor=1):
+        test = OpTest()
+        test.op_type, test.python_api = "declared", self.api(factor)
+        test.inputs, test.outputs = self.inputs, self.outputs
+        return test.check_output()
+
+
+@dataclass(frozen=True)
 class InTorch:
     """The outputs of a kernel and of its reference, which can then run in the dtype."""
 
@@ -268,6 +281,22 @@ CASES = [
             lambda x: x.astype(np.float16).cumsum(1)[:, -1],
             "float16",
             given=True,
+        ),
+    ),
+    (
+        "tied indices",
+        Declared(
+            lambda factor: lambda x: (factor * np.max(x, 1), np.argmax(x, 1)),
+            {"X": np.array([[1.0, 3, 3]])},
+            {"Out": [3.0], "Indices": [2]},
+        ),
+    ),
+    (
+        "float32 attr",
+        Declared(
+            lambda factor: lambda x, gain=0.3: factor * float(np.float32(gain)) * x,
+            {"X": np.array([1.0, 2])},
+            {"Out": [0.3, 0.6]},
         ),
     ),
     ("cached forward", kernel(gaussians(20), cached.forward, cached.backward)),

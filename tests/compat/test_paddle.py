@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from parameterized import parameterized
 
+import optest
 from optest import OpTest, convert_float_to_uint16, convert_uint16_to_float, skip_check_grad_ci
 from optest.compat import (
     _set_use_system_allocator,
@@ -137,6 +138,20 @@ class TestFlags(Case):
             self.check_output()
         self.attrs = {"use_mkldn": True}
         with self.assertRaisesRegex(ValueError, "did you mean 'use_mkldnn'"):
+            self.check_output()
+
+    def test_preset_flags(self):
+        self.check_output(check_prim_pir=self.check_prim_pir, check_pir_onednn=self.check_pir_onednn)
+
+    def test_attrs_that_paddle_ignores(self):
+        self.op_type, self.reference = "gather", lambda x, index: x[index]
+        self.inputs, self.attrs = {"X": uniform(4, 3), "Index": np.array([2, 0])}, {"overwrite": False}
+        self.assertEqual(self.check_output().status, "passed")
+        self.attrs = {"overwirte": False}
+        with self.assertRaisesRegex(ValueError, "did you mean 'overwrite'"):
+            self.check_output()
+        self.op_type, self.inputs, self.attrs = "exp", {"X": uniform(3)}, {"overwrite": False}
+        with self.assertRaisesRegex(ValueError, "unknown attr 'overwrite'"):
             self.check_output()
 
     def test_a_hint_that_the_op_takes_reaches_it(self):
@@ -297,6 +312,15 @@ class TestHelpers(Case):
         self.assertEqual((rows.dtype, rows.shape, rows.min() > 0), (np.float32, (3, 4), True))
         np.testing.assert_allclose(rows.sum(1), 1, 1e-6)
         self.assertTrue(_set_use_system_allocator(True))
+        self.assertEqual(optest.copy_bits_from_float_to_uint16(-2.5), 0xC020)
+        for condition in (True, False):
+            test = optest.OpTestTool.skip_if(condition, "why")(type("Test", (OpTest,), {}))
+            self.assertEqual(getattr(test, "__unittest_skip__", False), condition)
+
+    def test_a_one_line_op_test_module_has_them_all(self):
+        names = {}
+        exec("from optest import *", names)
+        self.assertLessEqual(set(optest.compat.__all__), set(names))
 
 
 REAL_FILE = """
@@ -348,6 +372,21 @@ class TestWithPaddle(unittest.TestCase):
         self.assertEqual(status, 0, text)
         self.assertIn("Ran 4 tests", text)
         self.assertIn("numpy, python_api", text)
+
+    def test_places(self):
+        self.assertEqual(
+            list(map(str, [*optest.get_places(), optest.get_device_place()])), ["Place(cpu)"] * 2
+        )
+        self.assertFalse(optest.is_custom_device())
+        self.assertFalse(hasattr(optest.OpTestTool.skip_if_not_cpu()(lambda: 0), "__unittest_skip__"))
+
+    def test_check_out_dtype(self):
+        import paddle
+
+        optest.check_out_dtype(paddle.flip, [([2, 3],)], ["float64", "int32"], axis=0)
+        with self.assertRaisesRegex(ValueError, "equal gives bool for float32 inputs"):
+            optest.check_out_dtype(paddle.equal, [([2], "float32"), ([2],)], ["float32"], target_index=1)
+        self.assertTrue(paddle.in_dynamic_mode())
 
     def test_static_guard(self):
         import paddle

@@ -4,7 +4,7 @@ import importlib
 import numpy as np
 from parameterized import parameterized
 
-from optest import CheckError, OpTest, register_op
+from optest import CheckError, OpTest, WeakCheckWarning, register_op
 from optest.backends.detect import framework_of
 from tests.backends.helpers import Strict, uniform
 from tests.support.markers import needs
@@ -210,6 +210,46 @@ class TestPaddle(EveryFramework, ApiCase):
             self.declare("reduce_sum", total, **attrs)
             self.check()
 
+    def test_an_unset_dtype_is_none(self):
+        import paddle
+
+        for api in (
+            lambda x, out_dtype=None: paddle.sum(x, 0, out_dtype),
+            lambda x, out_dtype: x.sum(0, out_dtype),
+        ):
+            self.declare("reduce_sum", api)
+            self.python_api_framework = "paddle"
+            self.check()
+
+    @parameterized.expand(
+        [
+            (
+                "tensors",
+                lambda x, axes, StartsTensor=None, EndsTensor=None: (x, axes, StartsTensor, EndsTensor),
+            ),
+            ("position", lambda x, a, b=(), c=(): (x, a, b, c)),
+        ]
+    )
+    def test_list_slots(self, _, arguments):
+        import paddle
+
+        api = functools.wraps(arguments)(lambda *a, **k: paddle._C_ops.slice(*arguments(*a, **k), [], []))
+        starts = [("first", np.int32([1])), ("second", np.int32([2]))]
+        self.declare(
+            "slice", api, {"Input": X, "StartsTensorList": starts}, axes=[0, 2], starts=[-1, -1], ends=[3, 5]
+        )
+        self.check()
+
+    def test_an_ignored_attr_reaches_the_function(self):
+        inputs = {"Input": X, "Index": np.ones((2, 1, 3), int), "Value": X[:2, :1, :3] + 1}
+        self.declare("put_along_axis", resolve("paddle.put_along_axis"), inputs, Axis=1, broadcast=False)
+        self.assert_ran(self.check_output())
+
+    def test_only_check_prim_with_no_rule(self):
+        self.declare("elu", resolve("paddle.tanh"))
+        with self.assertWarnsRegex(WeakCheckWarning, "no composite rule"):
+            self.assertEqual(self.check_grad("X", "Out", only_check_prim=True).implementation, "python_api")
+
     def test_order_of_the_outputs(self):
         api = functools.partial(
             resolve("paddle.nn.functional.softmax_with_cross_entropy"), return_softmax=True
@@ -247,6 +287,15 @@ class TestNumpy(ApiCase):
     def test_wrapper(self, _, api):
         self.declare("python_api_affine", api, gain=3.0, shift=0.5)
         self.assert_ran(self.check_output())
+
+    def test_a_wrapper_keeps_its_own_default(self):
+        self.declare(
+            "python_api_affine", lambda x, gain="unset": np.multiply(x, 1 if gain == "unset" else -gain)
+        )
+        self.assert_ran(self.check_output())
+        self.attrs = {"gain": 1.0}
+        with self.assertRaisesRegex(CheckError, "python_api"):
+            self.check_output()
 
     @parameterized.expand(
         [

@@ -89,6 +89,10 @@ class TestLists(unittest.TestCase):
         page = (ROOT / "docs" / "paddle.md").read_text(encoding="utf-8")
         names = (*flags.ACTIVE_FLAGS, *flags.INERT_FLAGS, *flags.HINTS, *flags.OFF_HINTS)
         self.assertEqual([name for name in names if f"`{name}`" not in page], [])
+        rows = [
+            f"| `{op}` | {', '.join(f'`{a}`' for a in attrs)} |" for op, attrs in flags.IGNORED_ATTRS.items()
+        ]
+        self.assertEqual([row for row in rows if row not in page], [])
 
     def test_every_setting_is_documented(self):
         page = (ROOT / "docs" / "writing-tests.md").read_text(encoding="utf-8")
