@@ -140,6 +140,8 @@ def _corrected(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     correction = kernel.corrected() if result.failure and kernel.corrected else None
     if not (correction and Allowances().offers(correction.allowance)):
         return result
+    if isinstance(plan.options, OutputOptions):
+        plan = replace(plan, options=replace(plan.options, rtol=max(plan.options.rtol or 0, correction.rtol)))
     with tolerated():
         again = _adjusted(plan, replace(correction.kernel, precision=kernel.precision), standard)
         if not again.failure:

@@ -94,7 +94,8 @@ class _Binder:
         if self.own:
             self._place_derived()
         for name in self.order:
-            if (name in self.present or name in self.attrs) and (found := self._find([spellings.key(name)])):
+            found = self.free.get(name) or self._find([spellings.key(name)])
+            if found and (name in self.present or name in self.attrs):
                 self._place(name, found)
         self._place_by_position(self.order)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from math import copysign, inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +14,15 @@ from optest.core.kernel import Arrays, Correction, Kernel, Sample
 from optest.core.precision import FP32, FP64, narrowest
 from optest.core.runner import Runner
 
+# In float32's eps, what arithmetic on such an attr adds, as in 1 - epsilon or 1 / p.
+ARITHMETIC = 4
+# An attr is moved by this share, which shows in a float32 sum with a larger term too.
+STEP = 2.0**-18
+
 
 class _Step(NamedTuple):
-    following: float  # the next float32
-    share: float  # how far towards it the attr lies
+    following: float  # a float32 nearby
+    share: float  # how far the attr lies from its rounding, in such steps
     moved: list[str]  # the outputs that depend on it
 
 
@@ -30,8 +34,8 @@ def without_attr_rounding(
 ) -> Correction | None:
     """The function with the rounding of its attrs undone, if it is seen to round any.
 
-    ``values`` are its arguments by parameter, and ``function_with`` changes some. An attr ``a`` lies between
-    the float32 ``r`` that it rounds to and the next one ``n``. With f(a) == f(r), the result that is meant is
+    ``values`` are its arguments by parameter, and ``function_with`` changes some. An attr ``a`` rounds to ``r``,
+    and ``n`` is a float32 nearby. With f(a) == f(r), the result that is meant is
     f(r) + (f(n) - f(r)) * (a - r) / (n - r), to second order.
     """
 
@@ -44,10 +48,10 @@ def without_attr_rounding(
 
     steps: dict[str, _Step] = {}
     for name, value in values.items() if narrowest(sample.without_exact(sample.inputs)) is FP64 else ():
-        if not (isinstance(value, float) and FP32.underflow < abs(value) < FP32.largest):
+        if not (isinstance(value, float) and FP32.underflow < abs(value) < FP32.largest / 2):
             continue
         rounded = float(np.float32(value))
-        following = float(np.nextafter(np.float32(rounded), np.float32(copysign(inf, value - rounded))))
+        following = float(np.float32(rounded * (1 + STEP)))
         with tolerated():
             is_rounded = rounded != value and not differ(base := outputs(), outputs(**{name: rounded}))
             if is_rounded and (moved := differ(base, outputs(**{name: following}))):
@@ -64,5 +68,5 @@ def without_attr_rounding(
         return outs
 
     attrs = " and ".join(f"{name}={values[name]:g}" for name in steps)
-    weakness = f"it keeps {attrs} as float32, which moves its float64 results; it is right apart from that"
-    return Correction(kernel_of(function), "float32 attr", weakness)
+    weakness = f"it keeps {attrs} as float32, so its float64 results are only that accurate"
+    return Correction(kernel_of(function), "float32 attr", weakness, ARITHMETIC * FP32.eps)

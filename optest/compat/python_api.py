@@ -181,7 +181,8 @@ def _left_out(call: Call, binding: Binding, order: Order | None) -> Iterator[str
     """Where no NumPy kernel can tell whether they matter: the attrs that only Paddle's kernel takes."""
     taken = order.attrs if order and not call.op.has_kernel else ()
     for name, value in binding.unmapped.items():
-        if name in taken and not _is_default(call, name, value):
+        # infer_flags only helps a static graph to infer shapes.
+        if name in taken and name != "infer_flags" and not _is_default(call, name, value):
             yield f"python_api has no parameter for the attr {name}={value!r}, and ran without it"
 
 

@@ -104,6 +104,7 @@ class Correction:
     kernel: Kernel
     allowance: Allowance
     weakness: str
+    rtol: float  # what may be left of the error in its outputs
 
 
 @dataclass(frozen=True)

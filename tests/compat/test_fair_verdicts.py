@@ -117,17 +117,27 @@ class TestFloat32Attrs(Case):
         with self.weak("keeps alpha=0.3 as float32"):
             self.check_output()
 
-    def test_a_default_of_the_function(self):
-        self.op_type, self.attrs = "scaled_expm1", {}
-        self.python_api = lambda x, gain=0.3: float(np.float32(gain)) * np.expm1(x)
-        with self.weak("keeps gain=0.3 as float32"):
+    @parameterized.expand(
+        [
+            ("arithmetic_on_it", lambda x, a=0.1: x * float(1 - np.float32(a)), lambda x: x * 0.9),
+            (
+                "magnified",
+                lambda x, a=30.1: (x - 9) ** 2 * np.exp(float(np.float32(a)) * 9),
+                lambda x: (x - 9) ** 2 * np.exp(30.1 * 9),
+            ),
+        ]
+    )
+    def test_a_default_of_the_function(self, _, api, formula):
+        self.op_type, self.attrs, self.python_api = "with_a_default", {}, api
+        self.outputs = {"Out": formula(self.inputs["X"])}
+        with self.weak("keeps a=.* as float32"):
             self.check_output()
 
     @parameterized.expand(
         [
             ("as_large_an_error", lambda x, alpha: alpha * np.expm1(x) * (1 + 4e-8)),
-            ("another_beside_it", lambda x, alpha: float(np.float32(alpha)) * np.expm1(x) * (1 + 1e-8)),
-            ("all_in_float32", lambda x, alpha: (alpha * np.expm1(np.float32(x))).astype(x.dtype)),
+            ("another_beside_it", lambda x, alpha: float(np.float32(alpha)) * np.expm1(x) * (1 + 1e-6)),
+            ("input_in_float32", lambda x, alpha: alpha * np.expm1(np.float32(x)).astype(x.dtype)),
         ]
     )
     def test_it_excuses_nothing_else(self, _, api):
