@@ -15,16 +15,17 @@ from optest.checks.comparison import compare_gradients
 from optest.checks.edges import check_edges
 from optest.checks.gradient import check_gradient
 from optest.checks.gradient_values import Reference
+from optest.checks.lacked_dtype import lacked_dtype
 from optest.checks.output import check_output
 from optest.checks.second_order import check_second_order
 from optest.core.allowances import Allowances
-from optest.core.dtypes import FLOAT64, is_floating, lacked_dtype, with_precision
+from optest.core.dtypes import FLOAT64, is_floating, with_precision
 from optest.core.fatal import tolerated
 from optest.core.kernel import Kernel, Sample, refusal
-from optest.core.op import OWN_KERNEL, RULE
+from optest.core.op import OWN_KERNEL, PYTHON_API, RULE
 from optest.core.options import CompareOptions, GradOptions, OutputOptions
 from optest.core.plan import Plan
-from optest.core.result import Result, extended, noted
+from optest.core.result import Result, extended
 from optest.core.runner import raised_by
 from optest.declare.implementations import nothing_ran
 from optest.diagnosis import diagnose
@@ -63,14 +64,13 @@ def with_able_kernels(plan: Plan, use: Callable[[Plan], T]) -> tuple[Plan, T]:
         return plan, use(plan)
     except Exception as error:
         name, direction = raised_by(error)
-        able = tuple(k for k in plan.kernels if not (k.name == name and k.may_lack_dtype))
-        dtype = lacked_dtype(error, plan.sample.inputs.values())
-        if len(able) == len(plan.kernels) or dtype is None:
+        raiser = next((kernel for kernel in plan.kernels if kernel.name == name), None)
+        if not raiser or (dtype := lacked_dtype(raiser, plan.sample, error)) is None:
             raise
-        not_run = (*plan.not_run, (str(name), f"its {direction} has no {dtype} kernel"))
-        device = next(kernel.device for kernel in plan.kernels if kernel.name == name)
-        if not any(device in ("cpu", kernel.device) for kernel in able):
-            raise ValueError(nothing_ran(plan.sample.op, not_run, device)) from error
+        able = tuple(kernel for kernel in plan.kernels if kernel is not raiser)
+        not_run = (*plan.not_run, (raiser.name, f"its {direction} has no {dtype} kernel"))
+        if not any(raiser.device in ("cpu", kernel.device) for kernel in able):
+            raise ValueError(nothing_ran(plan.sample.op, not_run, raiser.device)) from error
     # From the start, since the others may have counted on being compared with it.
     return with_able_kernels(replace(plan, kernels=able, not_run=not_run), use)
 
@@ -85,17 +85,21 @@ def verdict(plan: Plan, results: Sequence[Result]) -> Result:
 
 def _uncompared(plan: Plan, results: Sequence[Result]) -> Iterator[str]:
     """A framework's function may omit outputs, which otherwise the op's own kernel has to give."""
-    options = plan.options
-    if isinstance(options, OutputOptions) and not plan.own and not any(r.failure for r in results):
-        covered = options.skipped.union(*(result.outputs for result in results))
-        if left := [name for name in options.expected or () if name not in covered]:
+    if plan.own or any(result.failure for result in results):
+        return
+    options, given = plan.options, {name for result in results for name in result.outputs}
+    covered = given | {name.partition("[")[0] for name in given}
+    if isinstance(options, OutputOptions):
+        if left := [name for name in options.expected or () if name not in covered | options.skipped]:
             yield f"no implementation gives {', '.join(left)}; if that is meant, list it in no_check_set"
+    elif plan.check == "gradient" and (left := [n for n in options.outputs or () if n not in covered]):
+        yield f"no implementation gives {', '.join(left)}; leave it out of output_names"
 
 
 def _for_outputs(plan: Plan) -> Plan:
     """The op's own kernel is a reference for the others. Its forward rule is its own last resort."""
     assert isinstance(plan.options, OutputOptions)
-    has_truth = _has_truth(plan)
+    has_truth = bool(plan.options.expected or plan.reference)
     kernels = tuple(k for k in plan.kernels if not k.borrows_forward) or tuple(filter(None, [plan.own]))
     plan, names = replace(plan, kernels=kernels), [kernel.name for kernel in kernels]
     if has_truth and names == [RULE]:
@@ -110,11 +114,16 @@ def _for_gradients(plan: Plan) -> Plan:
     op, second = plan.sample.op, plan.check == "double gradient"
     able = tuple(k for k in plan.kernels if k.backward and (k.second_order or not second))
     if not able:
+        advice = (
+            "a NumPy function has no autograd"
+            if plan.kernels[0].name == PYTHON_API
+            else "add one with @op.backward"
+        )
         raise ValueError(
             f"no implementation of op {op!r} can be differentiated twice: "
             "that takes a composite rule or a framework's kernel"
             if second
-            else f"op {op!r} has no backward, so it has no gradient to check; add one with @op.backward"
+            else f"op {op!r} has no backward, so it has no gradient to check; {advice}"
         )
     reason = "its backward cannot be differentiated" if second else "it has no backward"
     not_run = plan.not_run + tuple((k.name, reason) for k in plan.kernels if k not in able)
@@ -129,8 +138,7 @@ def _each_kernel(plan: Plan) -> Iterator[Result]:
         own = plan.kernels[0]
     for kernel in plan.kernels:
         is_own = own is not None and kernel.name == own.name
-        result = _corrected(plan, kernel, None if is_own else own)
-        yield noted(result, () if _has_truth(plan) and not result.failure else kernel.caveats)
+        yield (result := _corrected(plan, kernel, None if is_own else own))
         if own and is_own and result.failure:  # what is wrong is no measure of the others
             own = replace(own, backward=None) if plan.check == "gradient" else None
 
@@ -206,10 +214,6 @@ def _pairs(plan: Plan) -> Iterator[Result]:
         name = plan.kernels[0].name
         alone = f"only one implementation ({name}) can run, so nothing was compared"
         yield replace(_blank(plan, name), inputs=plan.options.checked, weaknesses=(alone,))
-
-
-def _has_truth(plan: Plan) -> bool:
-    return isinstance(plan.options, OutputOptions) and bool(plan.options.expected or plan.reference)
 
 
 def _can_judge(kernel: Kernel, sample: Sample) -> bool:

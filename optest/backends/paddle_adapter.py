@@ -154,12 +154,9 @@ class Paddle(Adapter):
             return {}
         # Some ops, like meshgrid, crash unless each of their outputs has a cotangent.
         nodes = {_node(outputs[name]) for name in live} - {None}
-        unused = [
-            n
-            for n, out in outputs.items()
-            if n not in live and self.requires_grad(out) and _node(out) in nodes
-        ]
-        cotangents, live = cotangents | {n: paddle.zeros_like(outputs[n]) for n in unused}, live + unused
+        for name, out in outputs.items():
+            if name not in live and self.requires_grad(out) and _node(out) in nodes:
+                cotangents, live = cotangents | {name: paddle.zeros(out.shape, out.dtype)}, [*live, name]
         gradients = paddle.grad(
             _distinct([outputs[name] for name in live]),
             # Go back through the alias only if it was overwritten: its backward takes no sparse gradient.

@@ -11,6 +11,7 @@ from optest.checks.evaluation import Evaluation, Point
 from optest.checks.judgement import Judgement, WrongValues
 from optest.core import dtypes
 from optest.core.dtypes import Array, DType
+from optest.core.kernel import Arrays, Sample
 from optest.core.precision import precision_of
 from optest.core.result import Failed, Result, extended
 from optest.numerics.judge import Term
@@ -30,6 +31,16 @@ def mixed_limit(truth: Array, relative: float, scaled: float, absolute: float = 
     scale = min(rms(others), max(2 * typical(others), 1.0))
     limit: Array = relative * size + (scaled * scale + absolute)
     return limit
+
+
+def rounded_inputs(sample: Sample, expected: Array) -> Arrays:
+    """The inputs that ``expected`` may be no better than, since they were rounded after it was computed."""
+    if sample.without_exact(sample.inputs):
+        return sample.originals
+    # An op whose inputs are all exact, such as cast, has its data in them.
+    real = {name: a for name, a in sample.inputs.items() if a.dtype in dtypes.FLOATS}
+    values = finite(dtypes.doubled(expected).real)
+    return {name: a for name, a in real.items() if (dtypes.doubled(values.astype(a.dtype)) != values).any()}
 
 
 def input_cast(subject: Evaluation) -> list[Term]:

@@ -11,7 +11,7 @@ import numpy as np
 from optest.checks.contract import forward_contract
 from optest.checks.evaluation import Evaluation, Point
 from optest.checks.evidence import Mismatch, WrongSpecialValue
-from optest.checks.given_values import despite_their_rounding, input_cast, mixed_limit
+from optest.checks.given_values import despite_their_rounding, input_cast, mixed_limit, rounded_inputs
 from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import widest_run
 from optest.checks.running import run_check
@@ -164,13 +164,13 @@ class Outputs:
 
     def _slack(self, subject: Evaluation, expected: Arrays, basis: Basis) -> Iterator[Term]:
         options, sample = self.options, subject.runner.sample
-        # An op whose inputs are all exact, such as cast, has its data in them.
-        sources = sample.originals | ({} if sample.without_exact(sample.inputs) else sample.inputs)
         has_tolerance = options.atol is not None or options.rtol is not None
         for name, values in expected.items():
             is_floating, truth = dtypes.is_floating(subject.values[name].dtype), doubled(values)
             # The test's values are only as good as the dtypes that it computed them from and in.
-            theirs = narrowest({name: values}, sources) if basis == "given" else narrowest()
+            theirs = (
+                narrowest({name: values}, rounded_inputs(sample, values)) if basis == "given" else narrowest()
+            )
             precision = max(theirs, subject.precision) if has_tolerance else theirs
             share = precision.output_error * is_floating
             relative = precision.eps * dtypes.is_floating(values.dtype)

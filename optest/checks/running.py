@@ -8,7 +8,7 @@ from dataclasses import replace
 from optest.checks.accounting import accounted
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel, Sample
-from optest.core.result import CheckName, Failed, Failure, Result, extended
+from optest.core.result import CheckName, Failed, Failure, Result, extended, noted
 from optest.core.runner import Runner
 
 _ADVICE = "mend that, or name the only dtypes that it takes with dtypes="
@@ -34,4 +34,5 @@ def run_check(
             result = replace(result, failure=Failure("contract", str(error), error.tensor))
     ran = tuple(dict.fromkeys(dtype.name for dtype in runner.ran))
     result = extended(result, refusals=[refusal.text for refusal in runner.refusals])
+    result = noted(result, (*kernel.caveats, *kernel.remarks) if result.failure else kernel.caveats)
     return accounted(replace(result, calls=result.calls + runner.calls, dtypes=ran))

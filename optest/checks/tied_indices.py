@@ -31,8 +31,10 @@ def tied_indices(run: Evaluation, name: str, expected: Array) -> Ties | None:
             if ours is None or theirs is None or not _equal(ours, theirs):
                 continue
             if any(_equal(ours, other.reshape(shape)) for other in others):
-                note = f"{name} has equal elements of {source} in another order, which a stable sort may not"
-                return Ties(note if shape == array.shape else None)
+                # A stable sort has one order, and a maximum most often means the first. Top-k has no rule.
+                has_rule = shape[axis] in (1, array.shape[axis])
+                note = f"{name} breaks the ties of {source} otherwise than expected, and was let pass"
+                return Ties(note if has_rule else None)
     return None
 
 

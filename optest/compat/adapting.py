@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from optest.backends.detect import framework_of
-from optest.compat.api_op import api_op, misspelt_op
+from optest.compat.api_op import ApiOp, api_op, misspelt_op
 from optest.compat.flags import without_hints
 from optest.compat.places import chosen_devices, overrides_places
 from optest.compat.python_api import PythonApi, framework_for
@@ -49,10 +49,13 @@ def _with_api(test: unittest.TestCase, function: Function, is_off: bool) -> Decl
     lods: dict[str, Any] = {}
     if (stated or framework_of(function)) == "paddle":
         (inputs, lods), (outputs, _) = without_lods(declared.inputs), without_lods(declared.outputs)
-        bits = decoder(declared.op, BFLOAT16)  # Paddle has no uint16
-        declared = replace(declared, inputs=inputs, outputs=outputs, decode=bits)
+        declared = replace(declared, inputs=inputs, outputs=outputs)
+        if not (is_off and declared.op.has_kernel):  # Paddle has no uint16
+            declared = replace(declared, decode=decoder(declared.op, BFLOAT16))
     written = declared.attrs if isinstance(declared.attrs, Mapping) else {}
-    attrs = {attr: value for attr, value in written.items() if value is not None}
+    # None stands for the op's default, where the op has defaults.
+    has_defaults = not isinstance(declared.op, ApiOp) or declared.op.is_paddles
+    attrs = {attr: value for attr, value in written.items() if value is not None or not has_defaults}
     api = PythonApi(function, stated, getattr(test, "python_out_sig", None), attrs, lods)
     selection = replace(declared.selection, python_api=Api(api.kernel, api.unavailable, is_off))
     return replace(declared, selection=selection)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import sys
 import unittest
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from optest.backends.detect import signature_of
 from optest.compat.flags import HINTS, IGNORED_ATTRS, OFF_HINTS
-from optest.compat.paddle_ops import Order, Schema, order_of, schema_of
+from optest.compat.paddle_ops import Schema, order_of, schema_of
 from optest.core.errors import name_list
 from optest.core.op import Framework, Function, Op, Parameters, Slot
-from optest.core.spelling import nearest
 from optest.declare.arrays import is_named_list
 from optest.declare.registry import list_ops
-from optest.ops import BUILTINS
+
+# difflib's ratio for one letter that is missing from six. Shorter names, like cos and cosh, are other ops.
+_ONE_LETTER = 0.9
 
 
 class ApiOp(Op):
@@ -39,38 +39,25 @@ def api_op(test: unittest.TestCase, name: str, api: Function, framework: Framewo
     inputs, attrs, outputs = (_given(test, side) for side in ("inputs", "attrs", "outputs"))
     # For another framework's function, Paddle is not worth an import.
     schema = schema_of(name) if framework == "paddle" or "paddle" in sys.modules else None
+    slots = [slot.name for slot in schema.inputs] if schema else []
     if schema and framework == "paddle":
-        order = order_of(name, inputs.keys() & {slot.name for slot in schema.inputs}, attrs)
-        assert order
-        return _paddles(name, api, schema, order, inputs)
+        order = order_of(name, inputs.keys() & slots, attrs)
+        return ApiOp(name, api, schema, set(slots) & set(order.attrs if order else ()), is_paddles=True)
+    if inputs.keys() <= set(slots):
+        inputs = {slot: inputs[slot] for slot in slots if slot in inputs}
     taken = set(signature.parameters) if (signature := signature_of(api)) else set()
     taken |= {"is_test"} if "training" in taken else set()
     ignored = {*HINTS, *OFF_HINTS, *IGNORED_ATTRS.get(name, ())} - taken
-    returned = name_list(getattr(test, "python_out_sig", None) or (), "python_out_sig")
-    inner = {member for value in outputs.values() if is_named_list(value) for member, _ in value}
-    outputs |= {slot: None for slot in returned if slot not in outputs and slot not in inner}
-    declared = Schema(
-        _slots(inputs, schema.inputs if schema else ()),
-        _slots(outputs or {"Out": None}, schema.outputs if schema else ()),
-        dict.fromkeys(_ordered([a for a in attrs if a not in ignored], list(schema.attrs) if schema else [])),
-        (),
-    )
-    return ApiOp(name, api, declared)
+    kept = {attr: None for attr in attrs if attr not in ignored}
+    return ApiOp(name, api, Schema(_slots(inputs), _outputs(test, outputs), kept, ()))
 
 
-def misspelt_op(op: ApiOp) -> list[str]:
-    """A weakness if the test may have meant a kernel of the user's, which then was not checked."""
-    meant = not op.is_paddles and nearest(op.name, [name for name in list_ops() if name not in BUILTINS])
-    return [f"op {op.name!r} is not registered, so only python_api ran; did you mean {meant!r}?"] * bool(
-        meant
-    )
+def misspelt_op(op: ApiOp) -> Iterator[str]:
+    """A weakness if the test may have meant a registered op, whose kernel then was not checked."""
+    from difflib import get_close_matches
 
-
-def _paddles(name: str, api: Function, schema: Schema, order: Order, given: Mapping[str, Any]) -> ApiOp:
-    # The function has the last word on what it needs.
-    inputs = tuple(replace(s, optional=s.optional or s.name not in given) for s in schema.inputs)
-    exact = [slot.name for slot in inputs if slot.name in order.attrs]
-    return ApiOp(name, api, replace(schema, inputs=inputs), exact, is_paddles=True)
+    for meant in () if op.is_paddles else get_close_matches(op.name, list_ops(), 1, _ONE_LETTER):
+        yield f"op {op.name!r} is not registered, so only python_api ran; did you mean {meant!r}?"
 
 
 def _given(test: unittest.TestCase, side: str) -> dict[str, Any]:
@@ -79,10 +66,18 @@ def _given(test: unittest.TestCase, side: str) -> dict[str, Any]:
     return dict(given) if isinstance(given, Mapping) else {}
 
 
-def _slots(given: Mapping[str, Any], paddles: Sequence[Slot]) -> tuple[Slot, ...]:
-    names = _ordered(list(given), [slot.name for slot in paddles])
-    return tuple(Slot(name, is_named_list(given[name]), given[name] is None) for name in names)
+def _outputs(test: unittest.TestCase, expected: dict[str, Any]) -> tuple[Slot, ...]:
+    """Those that the test expects or names. If there are none, ``Out`` is all that the function returns."""
+    named = name_list(getattr(test, "python_out_sig", None) or (), "python_out_sig")
+    known = {*expected, *(name for value in expected.values() if is_named_list(value) for name, _ in value)}
+    is_slip = bool(known) and known.isdisjoint(named)  # then it gets the error of an unknown output
+    others = {name: None for name in named if name not in known and not is_slip}
+    return _slots(expected | others) or (Slot("Out", is_list=True),)
 
 
-def _ordered(names: list[str], paddles: list[str]) -> list[str]:
-    return sorted(names, key=paddles.index) if set(names) <= set(paddles) else names
+def _slots(given: Mapping[str, Any]) -> tuple[Slot, ...]:
+    def is_list(value: Any) -> bool:
+        has_arrays = isinstance(value, list | tuple) and all(getattr(item, "ndim", 0) for item in value)
+        return is_named_list(value) or (has_arrays and len(value) > 0)
+
+    return tuple(Slot(name, is_list(value), value is None) for name, value in given.items())

@@ -41,6 +41,7 @@ class Binding:
     values: dict[str, Any]  # by parameter, and those for ``**kwargs``
     rest: Sequence[Any]  # for ``*args``
     unmapped: dict[str, Any]  # the attrs that no parameter takes
+    kept: dict[str, str]  # by parameter that keeps its own default, the attr whose default it does not get
 
     @property
     def with_defaults(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def converted(
 ) -> Any:
     """``own`` says that the function is the framework's, and no wrapper."""
     key, op, is_optional = spellings.key(attr), call.op.name, parameter.default is not parameter.empty
-    if key in spellings.AXIS and isinstance(value, list | tuple | np.ndarray):
+    if key in spellings.AXIS and _is_flat(value):
         value = tuple(int(axis) for axis in np.ravel(value))
         if not value and own and op == "squeeze2":
             return OMITTED
@@ -60,3 +60,8 @@ def fitted(value: Any, parameter: inspect.Parameter, framework: Framework, own: 
     if value is None and parameter.annotation == "int":
         raise MismatchError(f"takes one integer for {parameter.name!r}, and cannot work over all axes")
     return value
+
+
+def _is_flat(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) and not any(isinstance(item, list | tuple) for item in value)
+    return is_list or isinstance(value, np.ndarray)

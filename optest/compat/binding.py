@@ -61,6 +61,7 @@ class _Binder:
         self.attrs = {n: v for n, v in call.attrs.items() if call.op.has_kernel or n in self.given}
         self.ignored = {name: value for name, value in given.items() if name not in call.attrs}
         self.values: dict[str, Any] = {}
+        self.kept: dict[str, str] = {}
 
     def bind(self) -> Binding:
         if self.as_paddle_does:
@@ -87,7 +88,7 @@ class _Binder:
         for name, parameter in self.free.items():
             if parameter.default is _P.empty:
                 raise MismatchError(f"needs the argument {name!r}, which is no input or attr of the op")
-        return Binding(self.parameters, self.values, rest, self.attrs)
+        return Binding(self.parameters, self.values, rest, self.attrs, self.kept)
 
     def _place_as_paddle_does(self) -> None:
         """For one of Paddle's ops whose attrs we know nothing of. A name goes before a position."""
@@ -102,15 +103,22 @@ class _Binder:
     def _place_by_position(self, order: Sequence[str]) -> None:
         positional = (p for p in self.parameters if p.kind in POSITIONAL)
         for name, parameter in zip(order, positional, strict=False):
-            if parameter.name not in self.free or parameter.name in _NOT_THE_OPS:
-                continue
-            if parameter.name == "dtype" and spellings.key(name) not in spellings.DTYPE:
+            if parameter.name not in self.free or self._is_for_another(parameter.name, name):
                 continue
             is_required = parameter.default is _P.empty
             if name in self.attrs or (name in self.slots and (is_required or name in self.present)):
                 self._place(name, parameter)
             elif is_required and name not in self.given and name in self.call.attrs:
                 self._set(parameter.name, self.call.attrs[name])
+
+    def _is_for_another(self, parameter: str, name: str) -> bool:
+        """Whether a parameter's name shows that it is not meant for the argument in its position."""
+        if parameter == "dtype":
+            return spellings.key(name) not in spellings.DTYPE
+        others = set(map(spellings.key, self.call.attrs)) - {spellings.key(name)}
+        return parameter in _NOT_THE_OPS or (
+            self.own and name in self.attrs and spellings.key(parameter) in others
+        )
 
     def _place(self, name: str, parameter: inspect.Parameter) -> None:
         if name in self.slots:
@@ -236,6 +244,7 @@ class _Binder:
             value = converted(self.call, name, value, parameter, self.framework, self.own)
         if not self._wants(parameter, name):
             del self.free[parameter.name]
+            self.kept[parameter.name] = name
         elif value is not OMITTED:
             self._set(parameter.name, value)
 

@@ -34,8 +34,8 @@ def without_attr_rounding(
 ) -> Correction | None:
     """The function with the rounding of its attrs undone, if it is seen to round any.
 
-    ``values`` are its arguments by parameter, and ``function_with`` changes some. An attr ``a`` rounds to ``r``,
-    and ``n`` is a float32 nearby. With f(a) == f(r), the result that is meant is
+    ``values`` are its arguments by parameter, and ``function_with`` changes some. An attr ``a`` rounds
+    to ``r``, and ``n`` is a float32 nearby. With f(a) == f(r), the result that is meant is
     f(r) + (f(n) - f(r)) * (a - r) / (n - r), to second order.
     """
 

@@ -27,6 +27,7 @@ from optest.core.errors import unknown
 from optest.core.fatal import tolerated
 from optest.core.kernel import Kernel
 from optest.core.op import FRAMEWORKS, REQUIRED, Framework, Function
+from optest.core.spelling import nearest
 from optest.ops import BUILTINS
 
 __unittest = True
@@ -67,15 +68,17 @@ class PythonApi:
 
         def kernel_of(function: Named) -> Kernel:
             if framework == "numpy":
-                return as_given(call, Kernel(name, function, None, may_lack_dtype=True))
-            bridge = replace(Bridge.of_call(call, framework, function, device), private=returns.state)
-            return bridge.kernel(name, in_place=in_place, may_lack_dtype=True)
+                kernel = as_given(call, Kernel(name, function, None))
+            else:
+                bridge = replace(Bridge.of_call(call, framework, function, device), private=returns.state)
+                kernel = bridge.kernel(name, in_place=in_place)
+            caveats, remarks = tuple(_left_out(call, binding, order)), tuple(_own_defaults(call, binding))
+            return replace(kernel, may_lack_dtype=True, caveats=caveats, remarks=remarks)
 
         corrected = partial(
             without_attr_rounding, call.sample, binding.with_defaults, function_with, kernel_of
         )
-        kernel, caveats = kernel_of(function_with({})), tuple(_left_out(call, binding, order))
-        return replace(kernel, corrected=corrected, caveats=caveats)
+        return replace(kernel_of(function_with({})), corrected=corrected)
 
     @cached_property
     def _framework(self) -> Framework:
@@ -126,8 +129,9 @@ def _binding(
         if not lost:
             return binding
         attr, names = f"{lost[0]}={unmapped[lost[0]]!r}", [p.name for p in binding.parameters]
-        remark = "which changes the result" if call.op.has_kernel else f"only ({', '.join(names)})"
-        reasons.insert(0, f"has no parameter for the attr {attr}, {remark}")
+        meant = "".join(f" (did you mean {name!r}?)" for name in filter(None, [nearest(lost[0], names)]))
+        remark = ", which changes the result" if call.op.has_kernel else meant
+        reasons.insert(0, f"has no parameter for the attr {attr}{remark}")
     raise ValueError(
         f"python_api {_name(api)} {reasons[0]}; wrap it in a function that takes the inputs of op "
         f"{call.op.name!r} and its attrs by name ({', '.join(call.attrs) or 'it has none'})"
@@ -186,8 +190,19 @@ def _left_out(call: Call, binding: Binding, order: Order | None) -> Iterator[str
             yield f"python_api has no parameter for the attr {name}={value!r}, and ran without it"
 
 
+def _own_defaults(call: Call, binding: Binding) -> Iterator[str]:
+    for parameter, attr in binding.kept.items():
+        if not _is_default(call, attr, value := binding.with_defaults[parameter]):
+            yield (
+                f"python_api keeps its default {parameter}={value!r}, where the op's is "
+                f"{attr}={call.attrs[attr]!r}; set the attr to pass it"
+            )
+
+
 def _is_default(call: Call, attr: str, value: Any) -> bool:
     default = call.op.parameters.attrs[attr]
+    if isinstance(value, float) and not call.op.has_kernel:  # Paddle's defaults are rounded
+        return default in (value, float(np.float32(value)))
     return np.array_equal(np.array(value, dtype=object), np.array(default, dtype=object))
 
 

@@ -19,6 +19,7 @@ class Returns:
     names: Sequence[str]  # slots, or names inside a list slot
     # By output, the input that it is named after, like ParamOut and Param. The function may update that.
     updates: Mapping[str, str]
+    slip: str | None = None  # the error for ``names``, should the function return anything but its inputs
 
     @classmethod
     def of(cls, call: Call, out_sig: Sequence[str] | None, order: Order | None) -> Returns:
@@ -29,13 +30,11 @@ class Returns:
             return cls(call, order.outputs if order and not op.has_kernel else slots, updates)
         valid = slots + [name for names in call.output_names.values() for name in names]
         names = [n if n in valid else op.aliases.get(n, n) for n in name_list(out_sig, "python_out_sig")]
-        # Paddle's tests of optimizers name no real output here, since their functions return none.
-        if updates and not op.has_kernel and not set(names) & set(valid):
-            return cls(call, (), updates)
-        for name in names:
-            if name not in valid:
-                raise ValueError(unknown("output", name, valid, "in python_out_sig"))
-        return cls(call, names, updates)
+        slip = next((unknown("output", n, valid, "in python_out_sig") for n in names if n not in valid), None)
+        # Paddle's tests of optimizers name no real output here, since their functions work in place.
+        if slip and (op.has_kernel or not updates or set(names) & set(valid)):
+            raise ValueError(slip)
+        return cls(call, names, updates, slip)
 
     @property
     def state(self) -> frozenset[str]:
@@ -44,7 +43,10 @@ class Returns:
     def named(self, returned: Any, inputs: Tensors) -> Tensors:
         """``inputs`` are the tensors that the function was handed."""
         call, names = self.call, self.names
-        if returned is None or not names:
+        if self.slip or (returned is None and not call.op.has_kernel):
+            items = returned if isinstance(returned, tuple | list) else [returned]
+            if not {id(item) for item in items if item is not None} <= set(map(id, inputs.values())):
+                raise ValueError(self.slip)
             return {output: inputs[name] for output, name in self.updates.items()}
         lists = {slot.name for slot in call.op.outputs if slot.is_list} | set(call.output_names)
         lone = not isinstance(returned, tuple | list) or (len(names) == 1 and names[0] in lists)

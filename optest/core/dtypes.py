@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -11,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optest.core.errors import unknown
-from optest.core.fatal import describe
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -35,15 +32,6 @@ BOOL: DType = np.dtype(np.bool_)
 KNOWN = (*FLOATS, *COMPLEXES, *INTEGERS, BOOL)
 _INEXACT = frozenset((*FLOATS, *COMPLEXES))
 
-# How Paddle, PyTorch, JAX and NumPy say that they have no kernel for a dtype.
-_NO_KERNEL = re.compile(
-    r"kernel with key .* is not registered|\" not implemented for '|Low precision dtypes not supported"
-    r"|[Uu]nsupported dtype|does not accept dtype|array type \w+ is unsupported"
-)
-_TORCH_NAMES = {"float64": "Double", "float32": "Float", "float16": "Half", "bfloat16": "BFloat16"}
-_TORCH_NAMES |= {"complex128": "ComplexDouble", "complex64": "ComplexFloat"}
-_TORCH_NAMES |= {"int64": "Long", "int32": "Int", "int16": "Short", "int8": "Char", "uint8": "Byte"}
-
 
 def as_dtype(spec: Any) -> DType:
     """Read anything that ``np.dtype`` takes, ``"bfloat16"`` or a framework's dtype, as a native dtype."""
@@ -56,16 +44,6 @@ def as_dtype(spec: Any) -> DType:
     if dtype is None or dtype not in KNOWN:
         raise ValueError(unknown("dtype", spec, (d.name for d in KNOWN)))
     return dtype
-
-
-def lacked_dtype(error: Exception, arrays: Iterable[Array]) -> DType | None:
-    """The dtype of one of ``arrays`` for which ``error`` says that a framework has no kernel."""
-    text = describe(error)
-    words = set(re.findall(r"\w+", re.split("Paddle support|Accepted dtypes", text)[0]))
-    for dtype in (array.dtype for array in arrays) if _NO_KERNEL.search(text) else ():
-        if words & {dtype.name, _TORCH_NAMES.get(dtype.name), dtype.name.capitalize()}:
-            return dtype
-    return None
 
 
 def native(dtype: DType) -> DType:

@@ -73,8 +73,9 @@ class Kernel:
     autocast: Callable[[Arrays], DType | None] | None = None
     # It has not said which dtypes it takes, so that an exception may be its way to say so.
     may_lack_dtype: bool = False
-    # How it may differ from the op that the test declares. Only the test's outputs can rule that out.
-    caveats: tuple[str, ...] = ()
+    # How it may differ from the op that the test declares. Both are notes on a failure.
+    caveats: tuple[str, ...] = ()  # these weaken a pass too
+    remarks: tuple[str, ...] = ()
     # After a failure: the kernel less an error that is no fault of its formula, if it has one.
     corrected: Callable[[], Correction | None] | None = None
     # How the calls so far were not those that the user would make. It is asked at the end of a check.

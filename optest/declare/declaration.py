@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, get_args
 
+import numpy as np
+
 from optest.composite import rule_kernel
 from optest.core.call import Call
 from optest.core.dtypes import DType
@@ -83,7 +85,7 @@ class Declaration:
     ) -> OutputOptions:
         skipped = frozenset(names.output_names(self.call, no_check_set or (), "no_check_set"))
         expected = arrays.expected_outputs(self.op, self.outputs, skipped, self.decode)
-        is_stable = self.call.attrs.get("stable") is True
+        is_stable = np.array_equal(self.call.attrs.get("stable", False), True)
         return OutputOptions(atol, rtol, skipped, switch("equal_nan", equal_nan), expected, is_stable)
 
     def grad_options(

@@ -42,7 +42,7 @@ class Factor:
         return self.doubt * float(np.clip(NAMING / self.uncertainty, 1, SAFETY))
 
     def __str__(self) -> str:
-        return f"{number(self.value, self.reach):.12g}"
+        return f"{number(self.value, min(self.reach, abs(self.value - 1) / 2)):.12g}"
 
     def times(self, truth: str) -> str:
         """Reads after "is"."""

@@ -100,6 +100,20 @@ class TestTorch(EveryFramework, ApiOpCase):
         with self.weak("no implementation gives Slope"):
             self.check_output()
         self.assert_passed(self.check_output(no_check_set=["Slope"]))
+        with self.weak("no implementation gives Slope"):
+            self.check_grad("X", ["Out", "Slope"])
+
+    def test_with_no_outputs_all_that_it_returns_is_checked(self):
+        self.declare("pair", lambda x: (self.library.sin(x), 2 * x - x.detach()), {"X": self.x})
+        self.python_api_framework = "torch"
+        with self.fails("the gradient of X is wrong"):
+            self.check_grad("X", "Out")
+
+    def test_plain_lists(self):
+        self.declare("joined", self.library.cat, {"X": [self.x, self.y.T[:1]]}, np.r_[self.x, self.y.T[:1]])
+        self.assert_passed(self.check_output())
+        self.declare("rows", self.library.unbind, {"X": self.x}, list(self.x))
+        self.assert_passed(self.check_output())
 
     def test_a_hint_that_the_function_takes_reaches_it(self):
         api = lambda x, is_test=False: x if is_test else self.library.zeros_like(x)
@@ -141,6 +155,9 @@ class TestPaddle(EveryFramework, ApiOpCase):
         self.declare("trace", self.library.trace, {"input": self.x}, np.trace(self.x))
         with self.assertRaisesRegex(ValueError, "did you mean 'Input'"):
             self.check_output()
+        self.inputs = {}
+        with self.assertRaisesRegex(ValueError, "input 'Input' .* is missing"):
+            self.check_output()
         self.inputs, self.attrs = {"Input": self.x}, {"ofset": 0}
         with self.assertRaisesRegex(ValueError, "did you mean 'offset'"):
             self.check_output()
@@ -156,7 +173,11 @@ class TestPaddle(EveryFramework, ApiOpCase):
             self.check_output()
         with self.weak("no parameter for the attr offset=1"):
             self.check_grad("Input", "Out")
-        self.python_api = lambda x: paddle.trace(x, 1)
+
+    def test_a_position_gives_way_to_a_name(self):
+        attrs = {"porder": 3.0, "axis": 1, "epsilon": 1e-12}
+        self.declare("p_norm", self.library.linalg.norm, {"X": self.x}, np.linalg.norm(self.x, 3, 1), **attrs)
+        self.dtype = "float32"
         self.assert_passed(self.check_output())
 
     def test_a_tensor_for_an_attr(self):
@@ -204,6 +225,9 @@ class TestPaddle(EveryFramework, ApiOpCase):
         self.outputs = {"ParamOut": self.x}
         with self.fails("ParamOut is wrong"):
             self.check_output()
+        self.python_api, self.python_out_sig = lambda param, rate, grad: paddle.neg(param), ["ParamOtu"]
+        with self.assertRaisesRegex(ValueError, "did you mean 'ParamOut'"):
+            self.check_grad("Param", "ParamOut")
 
     def test_an_op_that_works_only_in_place(self):
         import paddle
@@ -266,7 +290,7 @@ class TestNumpy(ApiOpCase):
 
     def test_it_has_no_gradient(self):
         self.declare("cosh", np.cosh, {"X": uniform(3)})
-        with self.assertRaisesRegex(ValueError, "no backward"):
+        with self.assertRaisesRegex(ValueError, "has no autograd"):
             self.check_grad("X", "Out")
 
     def test_a_slip_for_an_op_of_the_users(self):
@@ -275,6 +299,22 @@ class TestNumpy(ApiOpCase):
         self.declare("my_hyperbolic_cosin", np.cosh, {"X": x}, np.cosh(x))
         with self.weak("did you mean 'my_hyperbolic_cosine'"):
             self.check_output()
+
+    def test_a_slip_for_a_built_in_or_an_output(self):
+        x = uniform(3)
+        self.declare("sofmax", np.cosh, {"X": x}, np.cosh(x))
+        with self.weak("did you mean 'softmax'"):
+            self.check_output()
+        self.python_out_sig = ["out"]
+        with self.assertRaisesRegex(ValueError, "did you mean 'Out'"):
+            self.check_output()
+
+    def test_attrs_arrive_as_they_are(self):
+        x = uniform(3, 3)
+        self.declare("sorted", np.sort, {"X": x}, np.sort(x, None), axis=None)
+        self.assert_passed(self.check_output())
+        self.declare("contracted", np.tensordot, {"X": x, "Y": x}, np.trace(x @ x), axes=[[0, 1], [1, 0]])
+        self.assert_passed(self.check_output())
 
     def test_a_sequence_tensor_needs_paddle(self):
         self.declare("cosh", np.cosh, {"X": (uniform(3), [[1, 2]])})

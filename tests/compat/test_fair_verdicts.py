@@ -26,7 +26,7 @@ class TestTiedIndices(Case):
         self.inputs, self.outputs = {"X": x}, dict(zip(["Out", "Indices"], expected, strict=True))
 
     @seeded_examples(25)
-    @given(st.lists(st.integers(4, 6), min_size=1, max_size=3), st.integers(1, 3), st.data())
+    @given(st.lists(st.integers(4, 6), min_size=1, max_size=3), st.integers(2, 3), st.data())
     def test_any_order_passes_and_another_element_fails(self, shape, k, data):
         axis = data.draw(st.integers(0, len(shape) - 1))
         x = np.random.default_rng(k).integers(1, 3, shape).astype(data.draw(st.sampled_from("dfei")))
@@ -52,12 +52,13 @@ class TestTiedIndices(Case):
     def test_an_axis_that_is_reduced(self):
         x = np.array([[2.0, 1, 1], [3, 3, 4]])
         self.declare(lambda x: (x.min(1), np.array([2, 1])), x, (x.min(1), x.argmin(1)))
-        self.assertEqual(self.check_output().allowances, ("tied indices",))
+        with self.weak("Indices breaks the ties of X otherwise"):
+            self.assertEqual(self.check_output().allowances, ("tied indices",))
 
     def test_a_whole_sort_may_have_to_be_stable(self):
         x = np.array([2.0, 1, 1])
         self.declare(lambda x, *, stable=False: smallest(x, last_first=True), x, smallest(x))
-        with self.weak("a stable sort"):
+        with self.weak("breaks the ties"):
             self.check_output()
         self.attrs = {"stable": True}
         with self.fails("Indices is wrong"):
@@ -83,6 +84,13 @@ class TestCast(Case):
         self.inputs, self.outputs = {"X": x.astype(source)}, {"Out": x.astype(target)}
         self.assertEqual(self.check_output().status, "passed")
         self.outputs = {"Out": x.astype(target) * (1 + too_much)}
+        with self.fails():
+            self.check_output()
+
+    def test_values_made_after_the_rounding_loosen_nothing(self):
+        self.use(lambda x: x.astype("float32") * np.float32(1.001), exact=["X"])
+        x = uniform(20).astype("float16")
+        self.inputs, self.outputs = {"X": x}, {"Out": x.astype("float32")}
         with self.fails():
             self.check_output()
 

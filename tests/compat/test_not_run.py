@@ -52,6 +52,11 @@ class TestDtypes(Case):
         with self.assertRaisesRegex(TypeError, "float16 is unsupported"):
             self.check_output()
 
+    def test_a_function_that_runs_in_no_dtype_is_broken(self):
+        self.python_api = lambda x: without_float16(x.astype(np.float16))
+        with self.assertRaisesRegex(TypeError, "float16 is unsupported"):
+            self.check_output()
+
     def test_only_python_api_may_say_so_by_raising(self):
         self.op.implementation("attached")(without_float16)
         with self.assertRaisesRegex(TypeError, "float16 is unsupported"):

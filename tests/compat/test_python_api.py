@@ -210,6 +210,12 @@ class TestPaddle(EveryFramework, ApiCase):
             self.declare("reduce_sum", total, **attrs)
             self.check()
 
+    def test_uint16_stays_an_integer_where_paddle_does_not_run(self):
+        u = np.uint16([20000, 7])
+        self.declare("elementwise_add", resolve("paddle.add"), {"X": u, "Y": u})
+        self.outputs = {"Out": u + u}
+        self.assertEqual(self.check_output(check_dygraph=False).dtype, "uint16")
+
     def test_an_unset_dtype_is_none(self):
         import paddle
 
@@ -295,6 +301,9 @@ class TestNumpy(ApiCase):
         self.assert_ran(self.check_output())
         self.attrs = {"gain": 1.0}
         with self.assertRaisesRegex(CheckError, "python_api"):
+            self.check_output()
+        self.declare("python_api_affine", lambda x, gain=2.0: np.multiply(x, gain))
+        with self.assertRaisesRegex(CheckError, "keeps its default gain=2.0, where the op's is gain=1.0"):
             self.check_output()
 
     @parameterized.expand(
