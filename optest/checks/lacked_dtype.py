@@ -14,6 +14,8 @@ _NO_KERNEL = re.compile(
     r"kernel with key .* is not registered|\" not implemented for '|Low precision dtypes not supported"
     r"|[Uu]nsupported dtype|does not accept dtype|array type \w+ is unsupported"
 )
+# Paddle lists the dtypes that it has, which saves a call.
+_OTHER_FLOATS = re.compile(r"Paddle support following DataTypes: .*float")
 _TORCH_NAMES = {"float64": "Double", "float32": "Float", "float16": "Half", "bfloat16": "BFloat16"}
 _TORCH_NAMES |= {"complex128": "ComplexDouble", "complex64": "ComplexFloat", "bool": "Bool"}
 _TORCH_NAMES |= {"int64": "Long", "int32": "Int", "int16": "Short", "int8": "Char", "uint8": "Byte"}
@@ -28,8 +30,8 @@ def lacked_dtype(kernel: Kernel, sample: Sample, error: Exception) -> DType | No
     data = sample.without_exact(sample.inputs) or sample.inputs
     for dtype in (array.dtype for array in data.values()):
         if words & {dtype.name, _TORCH_NAMES.get(dtype.name)}:
-            is_able = raised_by(error).direction == "backward" or _takes_another(kernel, sample, dtype)
-            return dtype if is_able else None
+            is_known = raised_by(error).direction == "backward" or _OTHER_FLOATS.search(text)
+            return dtype if is_known or _takes_another(kernel, sample, dtype) else None
     return None
 
 

@@ -56,6 +56,6 @@ def _with_api(test: unittest.TestCase, function: Function, is_off: bool) -> Decl
     # None stands for the op's default, where the op has defaults.
     has_defaults = not isinstance(declared.op, ApiOp) or declared.op.is_paddles
     attrs = {attr: value for attr, value in written.items() if value is not None or not has_defaults}
-    api = PythonApi(function, stated, getattr(test, "python_out_sig", None), attrs, lods)
+    api = PythonApi(function, stated, getattr(test, "python_out_sig", None), attrs, lods, is_off)
     selection = replace(declared.selection, python_api=Api(api.kernel, api.unavailable, is_off))
     return replace(declared, selection=selection)

@@ -34,6 +34,7 @@ __unittest = True
 
 # What a compiled function with no signature is taken to accept: the inputs, and no attr.
 _INPUTS_ONLY = inspect.Signature([inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)])
+_RAN_THOUGH_OFF = "the test turns python_api off, perhaps since it is not quite the op"
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class PythonApi:
     out_sig: Sequence[str] | None
     attrs: Mapping[str, Any]  # those that the test sets, hints included
     lods: Mapping[str, Any]
+    is_off: bool
 
     def unavailable(self, device: str) -> str | None:
         return None if device == "cpu" else lacks_device(self._framework, device)
@@ -73,6 +75,7 @@ class PythonApi:
                 bridge = replace(Bridge.of_call(call, framework, function, device), private=returns.state)
                 kernel = bridge.kernel(name, in_place=in_place)
             caveats, remarks = tuple(_left_out(call, binding, order)), tuple(_own_defaults(call, binding))
+            remarks += (_RAN_THOUGH_OFF,) * self.is_off
             return replace(kernel, may_lack_dtype=True, caveats=caveats, remarks=remarks)
 
         corrected = partial(

@@ -83,7 +83,7 @@ class EveryFramework:
     def test_no_flag_turns_off_all_that_can_run(self):
         self.declare("cosh", self.library.cosh, {"X": self.x}, np.sinh(self.x))
         self.use_custom_device = True
-        with self.fails():
+        with self.fails("the test turns python_api off"):
             self.check_output(check_dygraph=False, only_check_prim=True)
 
 
