@@ -58,7 +58,7 @@ def fit_factor(errors: Errors, arrays: Mapping[str, Array], precision: float) ->
         return None
     ratios = (errors.actual[usable] / errors.expected[usable]).real
     clarity = np.abs(errors.expected[usable]) / np.maximum(errors.allowed[usable], np.finfo(float).tiny)
-    ratios = ratios[clarity >= np.median(clarity)]
+    ratios = ratios[clarity >= min(np.median(clarity), clarity.max())]  # the median can overflow
     value = float(np.median(ratios))
     if value in (0, 1) or not np.isfinite(value):
         return None
