@@ -209,7 +209,6 @@ class OpTest(SeededCase):
     is_bfloat16_op = paddle.is_bfloat16_op
     is_float16_op = paddle.is_float16_op
     np_dtype_to_base_dtype = np_dtype_to_fluid_dtype = staticmethod(paddle.np_dtype_to_base_dtype)
-    calc_output = paddle.calc_output
     _get_places = places._get_places
     _get_gradient = paddle._get_gradient
     _assert_is_close = paddle._assert_is_close

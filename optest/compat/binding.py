@@ -20,20 +20,12 @@ _P = inspect.Parameter
 _NOT_THE_OPS = ("name", "out", "output")
 
 
-def bind(
-    call: Call,
-    signature: inspect.Signature,
-    framework: Framework,
-    own: bool,
-    given: Mapping[str, Any],
-    order: Order | None,
-) -> Binding:
-    """``own`` says that the function is the framework's, and not a wrapper written for the op's attrs."""
-    return _Binder(call, signature, framework, own, given, order).bind()
+class Binder:
+    """Each step moves some inputs and attrs to parameters that are still free.
 
-
-class _Binder:
-    """Each step moves some inputs and attrs to parameters that are still free."""
+    ``own`` says that the function is the framework's, and not a wrapper written for the op's attrs.
+    ``given`` has the attrs that the test sets.
+    """
 
     def __init__(
         self,

@@ -109,12 +109,6 @@ def check_inplace_output_with_place(
     return check_output_with_place(self, place, inplace_atol, no_check_set=no_check_set)
 
 
-@without_own_frames
-def calc_output(self: TestCase, place: object) -> list[Array]:
-    """The outputs that the test lists, from the first implementation on ``place``."""
-    return _outputs(self, place)[0]
-
-
 def np_dtype_to_base_dtype(input: Any) -> Any:
     return input
 

@@ -16,7 +16,7 @@ from optest.backends.detect import framework_of, is_native, signature_of
 from optest.backends.implementations import as_given, lacks_device
 from optest.compat.api_op import ApiOp
 from optest.compat.arguments import Binding, MismatchError
-from optest.compat.binding import bind
+from optest.compat.binding import Binder
 from optest.compat.float32_attrs import without_attr_rounding
 from optest.compat.paddle_ops import Order, order_of
 from optest.compat.returns import Returns
@@ -123,7 +123,7 @@ def _binding(
     bindings, reasons = [], []
     for signature in _signatures(api, framework):
         try:
-            bindings.append(bind(call, signature, framework, own, given, order))
+            bindings.append(Binder(call, signature, framework, own, given, order).bind())
         except MismatchError as error:
             reasons.append(str(error))
     for binding in sorted(bindings, key=lambda binding: len(binding.unmapped)):

@@ -74,7 +74,6 @@ class EveryFramework:
     def test_the_other_checks(self):
         self.declare("cosh", self.library.cosh, {"X": self.x}, np.cosh(self.x))
         self.check_output_customized(lambda outs: np.testing.assert_allclose(outs[0], np.cosh(self.x)))
-        np.testing.assert_allclose(self.calc_output("cpu")[0], np.cosh(self.x))
         np.testing.assert_allclose(self._get_gradient("X", "cpu", "Out")[0], np.sinh(self.x) / 6)
         self.declare("expm1_squared", lambda x: (self.library.exp(x) - 1) ** 2, {"X": self.x})
         self.python_api_framework = self.framework

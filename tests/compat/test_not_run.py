@@ -30,7 +30,6 @@ class TestDtypes(Case):
         result = self.check_output()
         self.assertEqual(statuses(result), {"numpy": "passed", "python_api": "not run"})
         self.assertEqual(result.implementations[1].not_run, "its forward has no float16 kernel")
-        self.assertEqual(len(self.calc_output("cpu")), 1)
         self.reference = np.sqrt
         with self.fails():
             self.check_output()
@@ -46,6 +45,8 @@ class TestDtypes(Case):
             with self.assertRaisesRegex(ValueError, "no kernel .* can run .*no float16 kernel"):
                 self.check_output(**changes)
             self.op_type = "not_registered"
+        with self.assertRaisesRegex(ValueError, "no float16 kernel"):
+            self.check_output_customized(print)
 
     def test_a_dtype_of_its_own_choosing_is_no_excuse(self):
         self.dtype, self.python_api = "float32", lambda x: without_float16(x.astype(np.float16))
