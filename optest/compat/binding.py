@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,11 +55,12 @@ class Binder:
         self.values: dict[str, Any] = {}
         self.kept: dict[str, str] = {}
 
-    def bind(self) -> Binding:
+    def bind(self, matters: Callable[[str, Any], bool]) -> Binding:
+        """``matters`` tells whether an attr with this value changes the op's result."""
+        folded = [] if self.as_paddle_does else self._fold_mirrors()
+        self.given.update(folded)
         if self.as_paddle_does:
             self._place_as_paddle_does()
-        else:
-            self.given.update(self._fold_mirrors())
         for name in [name for name in self.attrs if name in self.free and not self.own]:
             if name not in spellings.AXIS or not self._everywhere(name):
                 self._place_attr(name, self.free[name], as_it_is=True)
@@ -68,13 +69,13 @@ class Binder:
         for name in list(self.attrs):
             if name in self.attrs and (parameter := self._find(spellings.attr_synonyms(name))):
                 self._place_attr(name, parameter)
-        self._place_by_position(self.order)
+        if not self.own:
+            self._place_in_order()
+        self._place_what_is_needed(lambda name: name in folded or matters(name, self.attrs[name]))
         # What the op ignores may still mean something to Paddle's function, after the op's arguments.
         for parameter in self.parameters[len(self.order) :] if self.order else ():
             if parameter.name in self.free and parameter.name in self.ignored:
                 self._set(parameter.name, self.ignored[parameter.name])
-        if not self.own:
-            self._place_in_order()
         if not self.own and any(p.kind is _P.VAR_KEYWORD for p in self.parameters):
             self.values |= {name: self.attrs.pop(name) for name in list(self.attrs) if name in self.given}
         for name, parameter in self.free.items():
@@ -91,6 +92,16 @@ class Binder:
             if found and (name in self.present or name in self.attrs):
                 self._place(name, found)
         self._place_by_position(self.order)
+
+    def _place_what_is_needed(self, matters: Callable[[str], bool]) -> None:
+        """For an op that we know, Paddle's order is the last resort."""
+        needed = (
+            name
+            if p.default is _P.empty or (name in self.attrs and p.name in self.free and matters(name))
+            else ""
+            for name, p in zip(self.order, self.parameters, strict=False)
+        )
+        self._place_by_position(list(needed))
 
     def _place_by_position(self, order: Sequence[str]) -> None:
         positional = (p for p in self.parameters if p.kind in POSITIONAL)
@@ -166,9 +177,8 @@ class Binder:
                 self._place(slot, parameter)
             elif slot in self.present:
                 unplaced.append(slot)
-        self._place_by_position([name if name in unplaced else "" for name in self.order])
         rest = []
-        for slot in (slot for slot in unplaced if slot in self.slots):
+        for slot in unplaced:
             if self.as_paddle_does and slot not in self.order:
                 continue  # Paddle's kernel does not take it
             if parameter := next((p for p in self.free.values() if p.kind in POSITIONAL), None):

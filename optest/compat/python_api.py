@@ -120,15 +120,16 @@ def _binding(
     target = api.func if isinstance(api, partial) else api
     own = is_native(target)
     implied = implied_by_name(getattr(target, "__name__", ""))
+    matters = partial(_matters, call, outputs=outputs)
     bindings, reasons = [], []
     for signature in _signatures(api, framework):
         try:
-            bindings.append(Binder(call, signature, framework, own, given, order).bind())
+            bindings.append(Binder(call, signature, framework, own, given, order).bind(matters))
         except MismatchError as error:
             reasons.append(str(error))
     for binding in sorted(bindings, key=lambda binding: len(binding.unmapped)):
         unmapped = {n: v for n, v in binding.unmapped.items() if n not in implied or implied[n] != v}
-        lost = [name for name, value in unmapped.items() if _matters(call, name, value, outputs)]
+        lost = [name for name, value in unmapped.items() if matters(name, value)]
         if not lost:
             return binding
         attr, names = f"{lost[0]}={unmapped[lost[0]]!r}", [p.name for p in binding.parameters]

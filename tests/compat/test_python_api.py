@@ -216,6 +216,16 @@ class TestPaddle(EveryFramework, ApiCase):
         self.outputs = {"Out": u + u}
         self.assertEqual(self.check_output(check_dygraph=False).dtype, "uint16")
 
+    def test_paddles_order_is_the_last_resort(self):
+        import paddle
+
+        self.declare("scale", lambda x, b: paddle.add(x, paddle.full([], b, x.dtype)), bias=2.0)
+        self.check()
+        self.declare(
+            "elementwise_add", lambda x, y, gain=1: paddle.add(x, y) * gain, {"X": X, "Y": X[0, 0]}, axis=2
+        )
+        self.check()
+
     def test_an_unset_dtype_is_none(self):
         import paddle
 
