@@ -148,7 +148,12 @@ class Paddle(Adapter):
     ) -> Tensors:
         leaves = {name: _leaf(inputs[name]) for name in wrt}
         handed = {name: _handed(leaf) for name, leaf in leaves.items()}
+        origins = {name: _node(tensor) for name, tensor in handed.items()}
         outputs = function(inputs | handed)
+        # Some ops, like exponential_, leave the version as it was.
+        overwritten = {
+            n for n, tensor in handed.items() if tensor.inplace_version or _node(tensor) != origins[n]
+        }
         live = [name for name in cotangents if self.requires_grad(outputs[name])]
         if not live:
             return {}
@@ -160,7 +165,7 @@ class Paddle(Adapter):
         gradients = paddle.grad(
             _distinct([outputs[name] for name in live]),
             # Go back through the alias only if it was overwritten: its backward takes no sparse gradient.
-            [leaves[name] if tensor.inplace_version else tensor for name, tensor in handed.items()],
+            [leaves[name] if name in overwritten else tensor for name, tensor in handed.items()],
             [cotangents[name].astype(outputs[name].dtype) for name in live],
             allow_unused=True,
             retain_graph=True,  # a tensor that the function closes over may have a graph, which is not ours

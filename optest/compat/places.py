@@ -27,7 +27,12 @@ def overrides_places(test: Any) -> bool:
 
 
 def chosen_devices(test: Any) -> list[str]:
-    places = test._get_places()
+    try:
+        places = test._get_places()
+    except ValueError as error:
+        if "use wrong place" not in str(error):
+            raise
+        return ["accelerator"]  # Paddle cannot even name a device that it lacks
     if isinstance(places, str) or not isinstance(places, Iterable):
         raise TypeError(f"_get_places must return a list of places, not {places!r}")
     devices = [device_of(place) for place in places]

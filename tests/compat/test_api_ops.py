@@ -240,6 +240,11 @@ class TestPaddle(EveryFramework, ApiOpCase):
         self.python_out_sig = ["out0", "FoundInfinite"]
         self.assert_passed(self.check_output())
 
+    def test_an_overwritten_input_has_no_gradient(self):
+        self.declare("exponential", resolve("paddle.tensor.exponential_"), {"X": self.x})
+        with self.weak("do not change with X"):
+            self.check_grad("X", "Out")
+
     def test_sequence_tensors(self):
         lods = []
 

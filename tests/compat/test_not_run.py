@@ -114,6 +114,15 @@ class TestJax(InFramework, Case):
 class TestPaddle(InFramework, Case):
     cholesky = "paddle.linalg.cholesky"
 
+    def test_a_place_that_paddle_cannot_make(self):
+        self.use_square()
+        self.reference, self._get_places = square, lambda: [resolve("paddle.CustomPlace")("npu", 0)]
+        with self.assertRaisesRegex(ValueError, "OPTEST_PLACE=reference"):
+            self.check_output()
+        os.environ["OPTEST_PLACE"] = "reference"
+        with self.weak("stood in"):
+            self.check_output()
+
     def test_a_fallback_to_the_cpu_warns(self):
         import paddle
 
