@@ -138,7 +138,8 @@ class Paddle(Adapter):
         return {name for name, gradient in zip(tensors, gradients, strict=True) if gradient is not None}
 
     def history(self, tensor: Any) -> object:
-        return tensor.inplace_version
+        # Some ops, like exponential_, leave the version as it was.
+        return tensor.inplace_version, _node(tensor)
 
     def zeros_like(self, tensor: Any) -> Any:
         return paddle.zeros_like(tensor)
@@ -148,12 +149,9 @@ class Paddle(Adapter):
     ) -> Tensors:
         leaves = {name: _leaf(inputs[name]) for name in wrt}
         handed = {name: _handed(leaf) for name, leaf in leaves.items()}
-        origins = {name: _node(tensor) for name, tensor in handed.items()}
+        before = {name: self.history(tensor) for name, tensor in handed.items()}
         outputs = function(inputs | handed)
-        # Some ops, like exponential_, leave the version as it was.
-        overwritten = {
-            n for n, tensor in handed.items() if tensor.inplace_version or _node(tensor) != origins[n]
-        }
+        overwritten = {n for n, t in handed.items() if t.inplace_version or self.history(t) != before[n]}
         live = [name for name in cotangents if self.requires_grad(outputs[name])]
         if not live:
             return {}

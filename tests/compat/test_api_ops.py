@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parameterized import parameterized
 
-from optest import convert_float_to_uint16, list_ops, register_op
+from optest import convert_float_to_uint16, gradcheck, list_ops, register_op
 from tests.compat.test_python_api import resolve
 from tests.support.cases import Case, uniform
 from tests.support.markers import needs
@@ -244,6 +244,9 @@ class TestPaddle(EveryFramework, ApiOpCase):
         self.declare("exponential", resolve("paddle.tensor.exponential_"), {"X": self.x})
         with self.weak("do not change with X"):
             self.check_grad("X", "Out")
+        x = self.library.to_tensor(self.x, stop_gradient=False)
+        with self.weak("do not change with x"):
+            gradcheck(lambda x: self.python_api(x), x)
 
     def test_sequence_tensors(self):
         lods = []
