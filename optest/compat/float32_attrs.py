@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,8 @@ def without_attr_rounding(
     to ``r``, and ``n`` is a float32 nearby. With f(a) == f(r), the result that is meant is
     f(r) + (f(n) - f(r)) * (a - r) / (n - r), to second order.
     """
+    if narrowest(sample.without_exact(sample.inputs)) is not FP64:
+        return None
 
     def outputs(**changes: float) -> Arrays:
         with Runner(kernel_of(function_with(changes)), sample) as runner:
@@ -46,15 +49,16 @@ def without_attr_rounding(
     def differ(a: Arrays, b: Arrays) -> list[str]:
         return [name for name in a if is_floating(a[name].dtype) and a[name].tobytes() != b[name].tobytes()]
 
+    unchanged = cache(outputs)
     steps: dict[str, _Step] = {}
-    for name, value in values.items() if narrowest(sample.without_exact(sample.inputs)) is FP64 else ():
+    for name, value in values.items():
         if not (isinstance(value, float) and FP32.underflow < abs(value) < FP32.largest / 2):
             continue
         rounded = float(np.float32(value))
         following = float(np.float32(rounded * (1 + STEP)))
         with tolerated():
-            is_rounded = rounded != value and not differ(base := outputs(), outputs(**{name: rounded}))
-            if is_rounded and (moved := differ(base, outputs(**{name: following}))):
+            is_rounded = rounded != value and not differ(unchanged(), outputs(**{name: rounded}))
+            if is_rounded and (moved := differ(unchanged(), outputs(**{name: following}))):
                 steps[name] = _Step(following, (value - rounded) / (following - rounded), moved)
     if not steps:
         return None

@@ -58,6 +58,8 @@ class PythonApi:
         compared = returns.names if self.out_sig else returns.names[:1]
         binding = _binding(call, api, framework, self.attrs, order, compared)
         in_place = call.op.in_place or _name(api).endswith("_")
+        caveats, remarks = tuple(_left_out(call, binding, order)), tuple(_own_defaults(call, binding))
+        remarks += (_RAN_THOUGH_OFF,) * self.is_off
 
         def function_with(changes: dict[str, float]) -> Named:
             bound = replace(binding, values=binding.values | changes)
@@ -74,8 +76,6 @@ class PythonApi:
             else:
                 bridge = replace(Bridge.of_call(call, framework, function, device), private=returns.state)
                 kernel = bridge.kernel(name, in_place=in_place)
-            caveats, remarks = tuple(_left_out(call, binding, order)), tuple(_own_defaults(call, binding))
-            remarks += (_RAN_THOUGH_OFF,) * self.is_off
             return replace(kernel, may_lack_dtype=True, caveats=caveats, remarks=remarks)
 
         corrected = partial(
@@ -132,10 +132,12 @@ def _binding(
         lost = [name for name, value in unmapped.items() if matters(name, value)]
         if not lost:
             return binding
-        attr, names = f"{lost[0]}={unmapped[lost[0]]!r}", [p.name for p in binding.parameters]
-        meant = "".join(f" (did you mean {name!r}?)" for name in filter(None, [nearest(lost[0], names)]))
-        remark = ", which changes the result" if call.op.has_kernel else meant
-        reasons.insert(0, f"has no parameter for the attr {attr}{remark}")
+        reason = f"has no parameter for the attr {lost[0]}={unmapped[lost[0]]!r}"
+        if call.op.has_kernel:
+            reason += ", which changes the result"
+        elif meant := nearest(lost[0], [p.name for p in binding.parameters]):
+            reason += f" (did you mean {meant!r}?)"
+        reasons.insert(0, reason)
     raise ValueError(
         f"python_api {_name(api)} {reasons[0]}; wrap it in a function that takes the inputs of op "
         f"{call.op.name!r} and its attrs by name ({', '.join(call.attrs) or 'it has none'})"

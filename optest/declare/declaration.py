@@ -128,8 +128,10 @@ class Declaration:
         call = self.call
         chosen = None if implementations is None else tuple(name_list(implementations, "implementations"))
         selection = replace(self.selection, names=chosen, precision=read_precision(precision))
-        if device or check == "comparison":  # the second is across devices
-            selection = replace(selection, devices=(lambda: [device]) if device else None)
+        if device:
+            selection = replace(selection, devices=lambda: [device])
+        elif check == "comparison":  # it is across devices
+            selection = replace(selection, devices=None)
         if check == "double gradient" and selection.rule == "off":
             selection = replace(selection, rule="if any")
         reference = self.reference() if self.reference and check != "comparison" else None
