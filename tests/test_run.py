@@ -5,7 +5,7 @@ import os
 import numpy as np
 from parameterized import parameterized
 
-from tests.support.cases import FLOATS, Case, square, square_grad, uniform
+from tests.support.cases import FLOATS, Case, square, square_grad, statuses, uniform
 
 
 def attach(op, name, forward=square, factor=2.0, **traits):
@@ -13,10 +13,6 @@ def attach(op, name, forward=square, factor=2.0, **traits):
     if factor is not None:
         implementation.backward(square_grad(factor))
     return implementation
-
-
-def statuses(result):
-    return {part.implementation: part.status for part in result.implementations}
 
 
 class TestImplementations(Case):

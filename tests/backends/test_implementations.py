@@ -7,6 +7,7 @@ from parameterized import parameterized
 from optest import CheckError, OpTest, register_op
 from optest.backends import unavailable
 from tests.backends.helpers import Strict, uniform
+from tests.support.cases import statuses
 from tests.support.markers import needs
 
 
@@ -24,9 +25,6 @@ class GateCase(Strict, OpTest):
     def attach(self, name, function, **options):
         return self.op.implementation(name, framework=self.framework, **options)(function)
 
-    def statuses(self, result):
-        return {part.implementation: part.status for part in result.implementations}
-
 
 class EveryFramework:
     @parameterized.expand(["float64", "float32", "bfloat16"])
@@ -34,7 +32,7 @@ class EveryFramework:
         self.dtype = dtype
         self.attach("mine", lambda x, y, gain: x * y * y * gain)
         for result in (self.check_output(), self.check_grad(["X", "Y"], "Out")):
-            self.assertEqual(self.statuses(result), {"numpy": "passed", "mine": "passed"})
+            self.assertEqual(statuses(result), {"numpy": "passed", "mine": "passed"})
 
     def test_each_that_fails_is_named(self):
         self.attach("no_gain", lambda x, y: x * y * y)
@@ -51,7 +49,7 @@ class EveryFramework:
         self.attach(
             "narrow", lambda x, y, gain: seen.add(str(x.dtype)) or x * y * y * gain, dtypes=["float32"]
         )
-        self.assertEqual(self.statuses(self.check_grad(["X", "Y"], "Out"))["narrow"], "passed")
+        self.assertEqual(statuses(self.check_grad(["X", "Y"], "Out"))["narrow"], "passed")
         self.assertEqual({name.rpartition(".")[2] for name in seen}, {"float32"})
 
     def test_second_order(self):
@@ -65,7 +63,7 @@ class EveryFramework:
     def test_absent_device_is_not_run(self):
         self.assertIsNone(unavailable(self.attach("here", lambda x, y, gain: x * y * y * gain)))
         self.assertIn("cuda:99", unavailable(self.attach("away", lambda x, y: x, device="gpu:99")))
-        self.assertEqual(self.statuses(self.check_output())["away"], "not run")
+        self.assertEqual(statuses(self.check_output())["away"], "not run")
 
 
 class Mutable(EveryFramework):
@@ -108,7 +106,7 @@ class TestNumpy(GateCase):
     def test_with_a_backward_of_its_own(self):
         mine = self.attach("mine", lambda x, y, gain: x * y**2 * gain)
         mine.backward(lambda dout, out, x, y: (dout * out / x, 2 * dout * out / y))
-        self.assertEqual(self.statuses(self.check_grad(["X", "Y"], "Out"))["mine"], "passed")
+        self.assertEqual(statuses(self.check_grad(["X", "Y"], "Out"))["mine"], "passed")
         mine.backward(lambda dout, out, x, y: (dout * out / x, dout * out / y))
         with self.assertRaisesRegex(CheckError, "mine"):
             self.check_grad(["X", "Y"], "Out")

@@ -8,12 +8,8 @@ from parameterized import parameterized
 
 from optest import OpTest, gradcheck
 from tests.compat.test_python_api import resolve
-from tests.support.cases import Case, square, square_grad, uniform
+from tests.support.cases import Case, square, square_grad, statuses, uniform
 from tests.support.markers import needs
-
-
-def statuses(result):
-    return {part.implementation: part.status for part in result.implementations}
 
 
 def without_float16(x):

@@ -7,6 +7,7 @@ from parameterized import parameterized
 from optest import CheckError, OpTest, WeakCheckWarning, register_op
 from optest.backends.detect import framework_of
 from tests.backends.helpers import Strict, uniform
+from tests.support.cases import statuses
 from tests.support.markers import needs
 
 X = uniform(4, 5, 6)
@@ -33,8 +34,7 @@ class ApiCase(Strict, OpTest):
         self.inputs = inputs or {"X": X}
 
     def assert_ran(self, result):
-        statuses = {part.implementation: part.status for part in result.implementations}
-        self.assertEqual(statuses.get("python_api"), "passed")
+        self.assertEqual(statuses(result).get("python_api"), "passed")
 
     def check(self, output="Out"):
         self.assert_ran(self.check_output())

@@ -57,6 +57,10 @@ class Case(OpTest):
         return self.assertRaisesRegex(optest.CheckError, pattern)
 
 
+def statuses(result):
+    return {part.implementation: part.status for part in result.implementations}
+
+
 def square(x):
     return x * x
 
