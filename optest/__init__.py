@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from optest.core.op import Op
     from optest.core.result import Result
     from optest.declare.registry import get_op, list_ops, register_op
-    from optest.functional import compare, gradcheck
+    from optest.functional import compare, gradcheck, sweep
 
 __all__ = [
     "CheckError",
@@ -46,6 +46,7 @@ __all__ = [
     "prim",
     "register_op",
     "skip_check_grad_ci",
+    "sweep",
 ]
 # Paddle's test files import these beside OpTest.
 __all__ += [

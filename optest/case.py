@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, TypeAlias
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -13,11 +15,10 @@ from optest.compat.adapting import adapted
 from optest.compat.flags import read_flags
 from optest.core.errors import Names
 from optest.core.op import Framework, Function, Op, RuleKind
-from optest.core.options import Ties, UserArrays
+from optest.core.options import Loosening, Mode, Ties, UserArrays, read_modes
 from optest.core.precision import PrecisionLike
 from optest.core.result import Result
 from optest.declare.declaration import Declaration
-from optest.declare.names import differentiable_inputs
 from optest.declare.seeded_case import SeededCase
 from optest.report.signals import without_own_frames
 from optest.run import run
@@ -42,7 +43,7 @@ class OpTest(SeededCase):
     """Declare ``op_type``, ``inputs`` and optionally ``attrs``, ``dtype``, ``outputs`` or ``reference``.
 
     Each check covers every implementation of the op that can run; ``implementations`` narrows that
-    to the named ones. ``*modes`` and ``**flags`` are Paddle's, such as ``check_prim``.
+    to the named ones. ``*by_position`` and ``**flags`` are Paddle's, such as ``check_prim``.
     """
 
     op_type: str | Op
@@ -70,7 +71,7 @@ class OpTest(SeededCase):
         rtol: float | None = None,
         no_check_set: Names | None = None,
         equal_nan: bool | None = None,
-        *modes: object,
+        *by_position: object,
         implementations: Names | None = None,
         only_cpu: bool = False,
         precision: PrecisionLike | None = None,
@@ -81,31 +82,34 @@ class OpTest(SeededCase):
         It needs no tolerance. If ``atol`` or ``rtol`` is given, each element may be off by that much.
         ``precision`` is the narrowest arithmetic that the kernels may use inside, as for ``compare``.
         """
-        declared = _declaration(self, "check_output", modes, flags)
+        declared = _declaration(self, "check_output", by_position, flags)
         options = declared.output_options(atol, rtol, no_check_set, equal_nan)
         return run(declared.plan("output", options, implementations, "cpu" if only_cpu else None, precision))
 
     @without_own_frames
     def check_grad(
         self,
-        inputs_to_check: Names,
-        output_names: Names | None,
+        inputs_to_check: Names | None = None,
+        output_names: Names | None = None,
         no_grad_set: Names | None = None,
         numeric_grad_delta: float | None = None,
         in_place: bool | Names | None = None,
         max_relative_error: float | None = None,
         user_defined_grads: UserArrays | None = None,
         user_defined_grad_outputs: UserArrays | None = None,
-        *modes: object,
+        *by_position: object,
         atol: float | None = None,
         exhaustive: bool = False,
         ties: Ties = "any",
+        modes: Sequence[Mode] | None = None,
         implementations: Names | None = None,
         only_cpu: bool = False,
         precision: PrecisionLike | None = None,
         **flags: object,
     ) -> Result:
         """Check backward's contract, formula and precision. It needs no step and no tolerance.
+
+        By default it covers all floating inputs and outputs.
 
         Args:
             numeric_grad_delta: only the first step tried.
@@ -115,8 +119,9 @@ class OpTest(SeededCase):
             user_defined_grad_outputs: also use these cotangents; ``user_defined_grads`` then goes with them.
             exhaustive: also difference each element by itself.
             ties: with "strict", the gradients of tied elements must add up to their common slope.
+            modes: any of "reverse", "forward" and "vmap". The last two are for PyTorch's and JAX's kernels.
         """
-        declared = _declaration(self, "check_grad", modes, flags)
+        declared = _declaration(self, "check_grad", by_position, flags)
         options = declared.grad_options(
             *(inputs_to_check, output_names, no_grad_set, user_defined_grads, user_defined_grad_outputs),
             delta=numeric_grad_delta,
@@ -125,6 +130,7 @@ class OpTest(SeededCase):
             atol=atol,
             exhaustive=exhaustive,
             ties=ties,
+            modes=read_modes(modes),
         )
         return run(
             declared.plan("gradient", options, implementations, "cpu" if only_cpu else None, precision)
@@ -133,8 +139,8 @@ class OpTest(SeededCase):
     @without_own_frames
     def check_double_grad(
         self,
-        inputs_to_check: Names,
-        output_names: Names | None,
+        inputs_to_check: Names | None = None,
+        output_names: Names | None = None,
         no_grad_set: Names | None = None,
         *,
         max_relative_error: float | None = None,
@@ -160,8 +166,8 @@ class OpTest(SeededCase):
     @without_own_frames
     def check_edges(
         self,
-        inputs_to_check: Names,
-        output_names: Names | None,
+        inputs_to_check: Names | None = None,
+        output_names: Names | None = None,
         no_grad_set: Names | None = None,
         *,
         implementations: Names | None = None,
@@ -169,18 +175,62 @@ class OpTest(SeededCase):
         max_relative_error: float | None = None,
         atol: float | None = None,
         precision: PrecisionLike | None = None,
+        ties: Ties = "any",
+        order: Literal[1, 2] = 1,
+        skip: Names = (),
         **flags: object,
     ) -> Result:
         """Check outputs and gradients at hard variations of the inputs: zeros, ties, large and tiny values.
 
-        It judges only points where the float64 forward is finite and the dtype can hold the result.
-        The result's ``compared`` names the variations that were judged.
+        It is the part of ``check_sweep`` that varies values. The result's ``compared`` names the variations
+        that were judged.
         """
-        declared = _declaration(self, "check_edges", (), flags)
-        options = declared.grad_options(
-            inputs_to_check, output_names, no_grad_set, max_relative_error=max_relative_error, atol=atol
+        from optest.sweeping.of_test import DeclaredSweep
+        from optest.sweeping.subject import Settings
+
+        names, loosening = (inputs_to_check, output_names, no_grad_set), Loosening(max_relative_error, atol)
+        where = implementations, "cpu" if only_cpu else None, precision
+        declare = partial(_with_attrs, self, "check_edges", flags)
+        return DeclaredSweep(declare, *names, Settings.for_edges(skip), order, ties, *where, loosening).run()
+
+    @without_own_frames
+    def check_sweep(
+        self,
+        inputs_to_check: Names | None = None,
+        output_names: Names | None = None,
+        no_grad_set: Names | None = None,
+        *,
+        sizes: Mapping[str, Iterable[int]] | None = None,
+        attrs: Mapping[str, Sequence[Any]] | None = None,
+        skip: Names = (),
+        max_cases: int | None = None,
+        max_elements: int | None = None,
+        modes: Sequence[Mode] | None = None,
+        order: Literal[1, 2] = 1,
+        ties: Ties = "strict",
+        in_place: bool | Names | None = None,
+        implementations: Names | None = None,
+        only_cpu: bool = False,
+        max_relative_error: float | None = None,
+        atol: float | None = None,
+        precision: PrecisionLike | None = None,
+        **flags: object,
+    ) -> Result:
+        """Check outputs and gradients at other sizes, ranks, attrs, values and orders of calls, as ``sweep`` does.
+
+        Axes of equal length count as one size, which has the name of the first, such as ``"X.shape[1]"``.
+        ``attrs`` lists the values of some attrs, and the others stay as the test declares them.
+        """
+        from optest.sweeping.of_test import DeclaredSweep
+        from optest.sweeping.subject import Settings
+
+        settings = Settings.read(skip, max_cases, max_elements, None if modes is None else read_modes(modes))
+        names, loosening = (inputs_to_check, output_names, no_grad_set), Loosening(max_relative_error, atol)
+        where = implementations, "cpu" if only_cpu else None, precision
+        declare = partial(_with_attrs, self, "check_sweep", flags)
+        return DeclaredSweep(declare, *names, settings, order, ties, *where, loosening, in_place).run(
+            sizes, attrs
         )
-        return run(declared.plan("edges", options, implementations, "cpu" if only_cpu else None, precision))
 
     @without_own_frames
     def compare_grad(
@@ -195,8 +245,6 @@ class OpTest(SeededCase):
     ) -> Result:
         """Compare the implementations' gradients pairwise: by default of all floating inputs and outputs."""
         declared = _declaration(self, "compare_grad", (), flags)
-        if inputs_to_check is None:
-            inputs_to_check = differentiable_inputs(declared.call, no_grad_set)
         options = declared.grad_options(inputs_to_check, output_names, no_grad_set)
         return run(declared.plan("comparison", options, implementations, precision=precision))
 
@@ -219,13 +267,22 @@ _METHODS = dict(vars(OpTest))
 
 
 def _declaration(
-    test: OpTest, check: str, modes: Sequence[object], flags: Mapping[str, object]
+    test: OpTest, check: str, by_position: Sequence[object], flags: Mapping[str, object]
 ) -> Declaration:
     """Only a test that uses something of Paddle's goes through ``compat``."""
     has_api = hasattr(test, "python_api") or hasattr(test, "public_python_api")
     has_places = getattr(test._get_places, "__func__", None) is not _METHODS["_get_places"]
-    if not (modes or flags or has_api or has_places):
+    if not (by_position or flags or has_api or has_places):
         declared = Declaration.of(test)
         if not (isinstance(declared.attrs, Mapping) and declared.attrs.keys() - declared.op.parameters.attrs):
             return declared
-    return adapted(test, read_flags(_METHODS[check], modes, flags))
+    return adapted(test, read_flags(_METHODS[check], by_position, flags))
+
+
+def _with_attrs(
+    test: OpTest, check: str, flags: Mapping[str, object], attrs: Mapping[str, Any]
+) -> Declaration:
+    if attrs:
+        test, own = copy.copy(test), getattr(test, "attrs", None)
+        test.attrs = {**own, **attrs} if isinstance(own, Mapping) else attrs if own is None else own
+    return _declaration(test, check, (), flags)

@@ -12,10 +12,10 @@ from optest.checks.adjustment import Wrap
 from optest.checks.against_reference import check_against
 from optest.checks.assumptions import adjusted
 from optest.checks.comparison import compare_gradients
-from optest.checks.edges import check_edges
 from optest.checks.gradient import check_gradient
 from optest.checks.gradient_values import Reference
 from optest.checks.lacked_dtype import lacked_dtype
+from optest.checks.modes import has_mode, missing
 from optest.checks.output import check_output
 from optest.checks.second_order import check_second_order
 from optest.core.allowances import Allowances
@@ -39,10 +39,15 @@ T = TypeVar("T")
 def run(plan: Plan) -> Result:
     """Gives the result, after any warnings, or raises ``CheckError``."""
     with tidied():
-        plan, results = _checked(plan)
-        if plan.follow_up and not results[0].failure:
-            results[0] = plan.follow_up(results[0], lambda other: _checked(other)[1][0])
-        return verdict(plan, results)
+        return verdict(*checked(plan))
+
+
+def checked(plan: Plan) -> tuple[Plan, list[Result]]:
+    """A result for each kernel that could run, and the plan as it was run. It raises no verdict."""
+    plan, results = _checked(plan)
+    if plan.follow_up and not results[0].failure:
+        results[0] = plan.follow_up(results[0], lambda other: _checked(other)[1][0])
+    return plan, results
 
 
 def _checked(plan: Plan) -> tuple[Plan, list[Result]]:
@@ -85,7 +90,7 @@ def verdict(plan: Plan, results: Sequence[Result]) -> Result:
 
 def _uncompared(plan: Plan, results: Sequence[Result]) -> Iterator[str]:
     """A framework's function may omit outputs, which otherwise the op's own kernel has to give."""
-    if plan.own or any(result.failure for result in results):
+    if plan.own or plan.check in ("sweep", "edges") or any(result.failure for result in results):
         return
     options, given = plan.options, {name for result in results for name in result.outputs}
     covered = given | {name.partition("[")[0] for name in given}
@@ -112,7 +117,13 @@ def _for_outputs(plan: Plan) -> Plan:
 def _for_gradients(plan: Plan) -> Plan:
     """Set aside the kernels that have no gradient of the order to check. It is an error if none has."""
     op, second = plan.sample.op, plan.check == "double gradient"
-    able = tuple(k for k in plan.kernels if k.backward and (k.second_order or not second))
+    assert isinstance(plan.options, GradOptions)
+    modes = plan.options.modes
+    for mode in (m for m in modes if m != "reverse" and not any(has_mode(k, m) for k in plan.kernels)):
+        raise missing(mode)
+    able = tuple(
+        k for k in plan.kernels if any(has_mode(k, m) for m in modes) and (k.second_order or not second)
+    )
     if not able:
         advice = (
             "a NumPy function has no autograd"
@@ -126,6 +137,7 @@ def _for_gradients(plan: Plan) -> Plan:
             else f"op {op!r} has no backward, so it has no gradient to check; {advice}"
         )
     reason = "its backward cannot be differentiated" if second else "it has no backward"
+    reason = reason if "reverse" in modes else "only PyTorch and JAX have these modes"
     not_run = plan.not_run + tuple((k.name, reason) for k in plan.kernels if k not in able)
     # A rule that is checked alone must still be the op's function, but owes nothing to the op's backward.
     own = replace(plan.own, backward=None) if plan.own and plan.rule_alone else plan.own
@@ -159,8 +171,7 @@ def _corrected(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
 
 def _adjusted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     options, reference = plan.options, plan.reference
-    # Each variation of an edge check comes here by itself. max_calls leaves no room for a second check.
-    if plan.check == "edges" or getattr(options, "max_calls", None):
+    if getattr(options, "max_calls", None):  # which leaves no room for a second check
         return _check(plan, kernel, standard)
 
     def check(wrap: Wrap) -> Result:
@@ -168,10 +179,18 @@ def _adjusted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
         return _check(wrapped, wrap(kernel), standard and wrap(standard))
 
     gradient = options.gradient if isinstance(options, CompareOptions) else options
-    checked = gradient.checked if isinstance(gradient, GradOptions) else ()
+    has_backward = isinstance(gradient, GradOptions) and "reverse" in getattr(options, "modes", ())
+    names = gradient.checked if has_backward and isinstance(gradient, GradOptions) else ()
     # Outputs can be left out only where the other side has them by the same names, and can be called.
     may_mask = not (getattr(options, "expected", None) or (reference and reference.by_position))
-    return adjusted(check, plan.sample, kernel, checked, may_mask=may_mask)
+    return adjusted(
+        check,
+        plan.sample,
+        kernel,
+        names,
+        may_mask=may_mask,
+        is_defined=bool(reference and reference.backward),
+    )
 
 
 def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
@@ -186,19 +205,13 @@ def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
         references = [reference for reference in (plan.reference, standard) if reference]
         return check_output(sample, kernel, options, references, has_peers=len(plan.kernels) > 1)
     assert isinstance(options, GradOptions)
-    if plan.check == "edges":
-
-        def check_at(kernel: Kernel, varied: Sample, options: OutputOptions | GradOptions) -> Result:
-            at = replace(plan, check="gradient", sample=varied, kernels=(kernel,), options=options)
-            return _adjusted(at, kernel, standard)
-
-        definitions = list(filter(None, (plan.own or kernel, plan.reference)))
-        return check_edges(sample, kernel, options, check_at, definitions)
     # The test's reference stands in only where the kernel cannot run in float64.
     fallback = Reference(plan.reference, always=False) if plan.reference else None
     reference = Reference(standard, always=True) if standard else fallback
     if plan.reference and plan.reference.backward:  # then it says what the gradient is
         reference = Reference(plan.reference, always=True, trusted=True)
+    # Beside kernels that have a mode, one whose framework lacks it is checked in the others.
+    options = replace(options, modes=tuple(mode for mode in options.modes if has_mode(kernel, mode)))
     result = check_gradient(sample, kernel, options, reference)
     # Differencing a backward says little until the backward itself is right.
     if plan.check == "double gradient" and not result.failure:

@@ -54,6 +54,8 @@ class Adapter(ABC):
     differentiates_host_values = False
     # A function can be made to compute in one precision, whatever casts it has.
     recasts = False
+    # It has forward mode and vmap.
+    has_modes = False
     # Classes whose instances keep tensors in ``_parameters`` and ``_buffers``.
     module_types: tuple[type, ...] = ()
 
@@ -126,6 +128,22 @@ class Adapter(ABC):
 
         With ``graph``, the gradients can be differentiated in turn.
         """
+
+    def jvp(self, function: Named, inputs: Tensors, tangents: Tensors) -> Tensors:
+        """The tangent of each floating output. Only if this ``has_modes``."""
+        raise NotImplementedError
+
+    def vmap(self, function: Named, inputs: Tensors, axes: Mapping[str, int]) -> Tensors:
+        """``function`` over these axes of some inputs, with one draw of any random numbers. As ``jvp``."""
+        raise NotImplementedError
+
+    def pull_back(self, outputs: list[Any], inputs: list[Any], cotangent: float) -> None:
+        """A backward pass that keeps its graph, and whose gradients are dropped. Only if ``mutable``."""
+        raise NotImplementedError
+
+    def dirty_memory(self) -> AbstractContextManager[object]:
+        """As ``Kernel.dirty_memory``."""
+        return nullcontext()
 
     @abstractmethod
     def zeros_like(self, tensor: Any) -> Any: ...

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from optest.backends.adapter import Adapter, Loan, Named, Notes, Tensors, adapter_for
+from optest.backends.transforms import applied
 from optest.core.call import Call
 from optest.core.dtypes import FLOAT64, Array, DType, is_floating
 from optest.core.errors import ContractError
@@ -19,6 +20,7 @@ from optest.core.fatal import tolerated
 from optest.core.kernel import Arithmetic, Arrays, Forward, Kernel, copies, grad_name
 from optest.core.memory import Layouts, arranged, block_of, stand_in
 from optest.core.op import Framework
+from optest.core.transforms import Jvp, Transform, Vmap
 from optest.numerics.guards import all_guarded
 
 __unittest = True
@@ -100,12 +102,21 @@ class Bridge:
         def recast(arithmetic: Arithmetic | None, dtype: DType) -> Kernel:
             return replace(made(self._recast(arithmetic, dtype)), recast=recast)
 
-        def second_order(checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
-            def recast_backward(arithmetic: Arithmetic | None, dtype: DType) -> Kernel:
-                backward = made(self._recast(arithmetic, dtype)._differentiated(checked, outputs))
-                return replace(backward, recast=recast_backward if self.adapter.recasts else None)
+        def derived(change: Callable[[Bridge], Bridge]) -> Kernel:
+            def recast_derived(arithmetic: Arithmetic | None, dtype: DType) -> Kernel:
+                kernel = made(change(self._recast(arithmetic, dtype)))
+                return replace(kernel, recast=recast_derived if self.adapter.recasts else None)
 
-            return recast_backward(None, FLOAT64)
+            return recast_derived(None, FLOAT64)
+
+        def second_order(checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
+            return derived(lambda bridge: bridge._differentiated(checked, outputs))
+
+        def transformed(transform: Transform) -> Kernel | None:
+            is_possible = (
+                self.adapter.has_modes if isinstance(transform, Jvp | Vmap) else self.adapter.mutable
+            )
+            return derived(lambda bridge: bridge._transformed(transform)) if is_possible else None
 
         return Kernel(
             name,
@@ -115,6 +126,8 @@ class Bridge:
             contiguous=contiguous or not self.adapter.keeps_memory,
             autograd=True,
             second_order=second_order,
+            transformed=transformed,
+            dirty_memory=self.adapter.dirty_memory,
             recast=recast if self.adapter.recasts else None,
             reseeded=self._reseeded,
             autocast=lambda inputs: self.adapter.autocast_dtype(partial(self.forward, inputs)),
@@ -250,6 +263,16 @@ class Bridge:
 
     def _drawing(self, draw: int) -> Named:
         return self.reseeded(draw) if self.reseeded else self.function
+
+    def _transformed(self, transform: Transform) -> Bridge:
+        def changed(function: Named) -> Named:
+            return partial(applied, transform, self.adapter, function, self.held)
+
+        bridge = replace(
+            self, function=changed(self.function), reseeded=lambda draw: changed(self._drawing(draw))
+        )
+        # These two are calls of their own, which no backward follows.
+        return replace(bridge, tracks=False) if isinstance(transform, Jvp | Vmap) else bridge
 
     def _differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Bridge:
         """The backward as a function of its own, of the inputs and the cotangents."""

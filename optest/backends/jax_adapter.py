@@ -24,7 +24,7 @@ __unittest = True
 class Jax(Adapter):
     name = "jax"
     mutable = False
-    differentiates_host_values = True
+    differentiates_host_values = has_modes = True
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
@@ -103,6 +103,16 @@ class Jax(Adapter):
         # JAX's complex cotangents and gradients are the conjugates of PyTorch's.
         (gradients,) = backward({n: _cotangent(c, outputs[n]) for n, c in cotangents.items()})
         return {name: _conjugate(gradient) for name, gradient in gradients.items() if name in reached}
+
+    def jvp(self, function: Named, inputs: Tensors, tangents: Tensors) -> Tensors:
+        primals = {name: inputs[name] for name in tangents}
+        _, found = jax.jvp(lambda moving: function(inputs | moving), (primals,), (tangents,))
+        return {name: tangent for name, tangent in found.items() if tangent.dtype != jax.dtypes.float0}
+
+    def vmap(self, function: Named, inputs: Tensors, axes: Mapping[str, int]) -> Tensors:
+        batched = jax.vmap(lambda members: function(inputs | members), (dict(axes),))
+        outputs: Tensors = batched({name: inputs[name] for name in axes})
+        return outputs
 
 
 def _watched(reached: set[str]) -> Named:

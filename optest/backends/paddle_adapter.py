@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,7 @@ import paddle
 from optest.backends import paddle_static
 from optest.backends.adapter import Adapter, Loan, Named, Notes, Tensors
 from optest.backends.devices import device_of, parse_device
+from optest.core.dirty import dirtied
 from optest.core.dtypes import BFLOAT16, FLOAT8S, KNOWN, Array, DType
 from optest.core.kernel import Arrays, Forward
 from optest.core.memory import MemoryLayout, block_of
@@ -171,6 +172,17 @@ class Paddle(Adapter):
         )
         found = zip(leaves, gradients, strict=True)
         return {name: _dense(gradient, leaves[name]) for name, gradient in found if gradient is not None}
+
+    def pull_back(self, outputs: list[Any], inputs: list[Any], cotangent: float) -> None:
+        douts = [paddle.full(out.shape, cotangent, "float32").astype(out.dtype) for out in outputs]
+        paddle.grad(_distinct(outputs), inputs, douts, allow_unused=True, retain_graph=True)
+
+    def dirty_memory(self) -> AbstractContextManager[object]:
+        return dirtied(paddle, _soiled)
+
+
+def _soiled(tensor: Any) -> Any:
+    return paddle.full_like(tensor, float("nan")) if tensor.is_floating_point() else tensor
 
 
 @cache

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from optest.backends import torch_compile
 from optest.backends.adapter import Adapter, Loan, Named, Notes, Tensors
@@ -41,7 +43,7 @@ class _Alias(torch.autograd.Function):  # type: ignore[misc]
 class Torch(Adapter):
     name = "torch"
     keeps_strides = keeps_memory = True
-    recasts = True
+    recasts = has_modes = True
     module_types = (torch.nn.Module,)
 
     def is_tensor(self, value: Any) -> bool:
@@ -186,6 +188,53 @@ class Torch(Adapter):
             return {}
         gradients = self._grad(list(live.values()), list(leaves.values()), douts, graph)
         return {name: g for name, g in zip(leaves, gradients, strict=True) if g is not None}
+
+    def jvp(self, function: Named, inputs: Tensors, tangents: Tensors) -> Tensors:
+        # Unlike torch.func.jvp, dual tensors also suit a Function whose forward takes the context.
+        with forward_ad.dual_level():
+            with warnings.catch_warnings():  # the first one loads scripted functions, which are deprecated
+                warnings.simplefilter("ignore", DeprecationWarning)
+                duals = {name: forward_ad.make_dual(inputs[name], v.clone()) for name, v in tangents.items()}
+            outputs = function(inputs | duals)
+            pairs = {
+                name: forward_ad.unpack_dual(out)
+                for name, out in outputs.items()
+                if out.is_floating_point() or out.is_complex()
+            }
+        if all(tangent is None for _, tangent in pairs.values()):
+            raise NotImplementedError("no output has a tangent")
+        # A tangent that is known to be zero has no memory.
+        return {name: torch.zeros_like(out) if t is None else t.clone() for name, (out, t) in pairs.items()}
+
+    def vmap(self, function: Named, inputs: Tensors, axes: Mapping[str, int]) -> Tensors:
+        batched = torch.func.vmap(
+            lambda members: function(inputs | members), (dict(axes),), randomness="same"
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            outputs: Tensors = batched({name: inputs[name] for name in axes})
+        return outputs
+
+    def pull_back(self, outputs: list[Any], inputs: list[Any], cotangent: float) -> None:
+        douts = [torch.full_like(output, cotangent) for output in outputs]
+        torch.autograd.grad(outputs, inputs, douts, retain_graph=True, allow_unused=True)
+
+    @contextmanager
+    def dirty_memory(self) -> Iterator[None]:
+        # In its deterministic mode PyTorch fills what it allocates, in extensions and on any device.
+        # The public switch would import the compiler.
+        was = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        filled = torch.utils.deterministic.fill_uninitialized_memory
+        try:
+            torch.utils.deterministic.fill_uninitialized_memory = True
+            torch._C._set_deterministic_algorithms(True, warn_only=True)
+            yield
+        finally:
+            torch._C._set_deterministic_algorithms(was[0], warn_only=was[1])
+            torch.utils.deterministic.fill_uninitialized_memory = filled
 
     def signatures(self, function: Any) -> list[inspect.Signature]:
         if hasattr(function, "_schema"):

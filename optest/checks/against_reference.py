@@ -10,6 +10,7 @@ from optest.checks.evaluation import Evaluation, Point
 from optest.checks.flat import Flat
 from optest.checks.gradient import backward_run, gradient_values
 from optest.checks.gradient_values import Reference, Run, reference_run
+from optest.checks.modes import Modes
 from optest.checks.output import Outputs
 from optest.checks.reference import (
     blaming_the_reference,
@@ -35,7 +36,11 @@ COTANGENT_SCALE = 4
 
 def check_against(sample: Sample, kernel: Kernel, reference: Kernel, options: CompareOptions) -> Result:
     result = run_check("reference", sample, kernel, partial(_check, reference, options))
+    if not result.failure and (others := tuple(mode for mode in options.modes if mode != "reverse")):
+        result = _modes(sample, kernel, reference, options, result).check(others, result)
     if options.order == 1 or result.failure:
+        return result
+    if not result.inputs and not any(tally.size for tally in result.tallies):
         return result
     if not result.inputs:
         raise ValueError("order=2 needs a gradient, but the kernel gives none")
@@ -44,8 +49,29 @@ def check_against(sample: Sample, kernel: Kernel, reference: Kernel, options: Co
     return _second_order(sample, kernel, reference, options, result)
 
 
+def _modes(
+    sample: Sample, kernel: Kernel, reference: Kernel, options: CompareOptions, plain: Result
+) -> Modes:
+    gradient, outputs = options.gradient, plain.outputs
+    checked = plain.inputs or (gradient.checked if gradient else ())
+    differentiable = tuple(name for name in outputs if gradient and name in (gradient.outputs or outputs))
+    optional = options.optional.difference(plain.inputs)
+    return Modes(
+        sample,
+        kernel,
+        reference,
+        checked,
+        outputs,
+        differentiable,
+        options.loosening,
+        optional,
+        options.max_calls,
+    )
+
+
 def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: Result) -> Result:
-    stream, gradient, inputs = Stream(runner.sample.seed), options.gradient, runner.sample.inputs
+    stream, inputs = Stream(runner.sample.seed), runner.sample.inputs
+    gradient = options.gradient if "reverse" in options.modes else None
     runner.max_calls = options.max_calls or runner.max_calls
     with blaming_the_reference():
         truth = widest_run(reference, runner, gradient.checked if gradient else ())
@@ -91,15 +117,9 @@ def _outputs(
 ) -> Result:
     if not any(out.size for out in run.values.values()):
         result = extended(result, weaknesses=["the outputs are empty, so only the contract was checked"])
-    outputs = Outputs(run, OutputOptions(equal_nan=True), stream)
-    try:
-        return outputs.against(truth, result)
-    except Failed as failed:
-        if not options.user_tolerance:
-            raise
-        weakness = f"it passes only thanks to {options.user_tolerance}: {failed.failure.summary}"
-    loosened = replace(outputs, loosened=(options.max_relative_error or 0, options.atol or 0))
-    return extended(loosened.against(truth, result), weaknesses=[weakness], allowances=["user tolerance"])
+    return Outputs(run, OutputOptions(equal_nan=True, loosening=options.loosening), stream).against(
+        truth, result
+    )
 
 
 def _gradients(
@@ -107,10 +127,13 @@ def _gradients(
 ) -> Result:
     runner, gradient = run.runner, options.gradient
     assert gradient
-    floating = [name for name, out in run.values.items() if dtypes.is_floating(out.dtype) and out.size]
+    floating = [name for name, out in run.values.items() if dtypes.is_floating(out.dtype)]
+    # Where all are empty, a gradient must still be written: it is zero.
+    floating = [name for name in floating if run.values[name].size] or floating
     outputs = tuple(name for name in floating if name in (gradient.outputs or floating))
     required = [name for name in gradient.checked if name not in options.optional]
-    if not any(out.size for out in run.values.values()):
+    is_empty = not any(out.size for out in run.values.values())
+    if is_empty and not (outputs and any(run.point.inputs[name].size for name in gradient.checked)):
         return result
     try:
         if not outputs:
@@ -128,6 +151,8 @@ def _gradients(
         if isinstance(error, Failed) or not lacks_gradient(error) or (required and not options.is_named):
             raise
         return _without_gradient(options, result)
+    if is_empty:
+        return replace(gradient_values(narrow, gradient, None, stream, result), weaknesses=result.weaknesses)
     given = [name for name in gradient.checked if name not in runner.omitted]
     if not given and (options.is_named or not required):
         # A JAX function that can be differentiated, and gives nothing, has stopped its gradient.
@@ -229,6 +254,7 @@ def _second_order(
                 optional=frozenset(),
                 parameters=frozenset(),
                 is_named=False,
+                modes=("reverse",),
                 max_calls=options.max_calls and max(options.max_calls - spent, 1),
             ),
         ),

@@ -20,11 +20,25 @@ from optest.core.kernel import Kernel, Sample
 from optest.core.result import Result, extended, noted
 from optest.core.runner import Runner, raised_by
 
+_OTHER_CONVENTION = (
+    "{} is symmetric, and the two may only share its gradient between the triangles differently; "
+    "if that is meant, let both take the symmetric part first"
+)
+
 
 def adjusted(
-    check: Callable[[Wrap], Result], sample: Sample, kernel: Kernel, checked: Sequence[str], *, may_mask: bool
+    check: Callable[[Wrap], Result],
+    sample: Sample,
+    kernel: Kernel,
+    checked: Sequence[str],
+    *,
+    may_mask: bool,
+    is_defined: bool,
 ) -> Result:
-    """``check`` wraps all its kernels in what it is handed. With ``may_mask``, outputs may be left out."""
+    """``check`` wraps all its kernels in what it is handed. With ``may_mask``, outputs may be left out.
+
+    If ``is_defined``, a reference says what the gradient is, in every direction.
+    """
     made: list[Adjustment] = []
     spent = 0
 
@@ -61,7 +75,11 @@ def adjusted(
         failure = result.failure
         is_in_values = failure and (failure.kind != "contract" or failure.index is not None)
         if failure and is_in_values and finds(partial(test, checked=checked, failure=failure)):
-            spent, result = spent + result.calls, check(wrap)
+            if is_defined and test is symmetric_inputs:
+                made.pop()
+                result = noted(result, [_OTHER_CONVENTION.format(failure.tensor)])
+            else:
+                spent, result = spent + result.calls, check(wrap)
     result = replace(result, calls=result.calls + spent)
     result = noted(result, [adjustment.weakness for adjustment in made])
     return result if result.failure else extended(result, allowances=[each.allowance for each in made])

@@ -9,6 +9,7 @@ import numpy as np
 from optest.checks.accounting import NO_FINITE_OUTPUT
 from optest.checks.evidence import WrongFormula
 from optest.checks.flat import Flat
+from optest.checks.tied_gradients import tie_failure
 from optest.core.kernel import grad_name
 from optest.core.options import GradOptions
 from optest.core.progress import counted
@@ -38,10 +39,7 @@ def check_formula(flat: Flat, at: Linearization, options: GradOptions, source: s
             failure = replace(failure, notes=(note, *failure.notes))
         raise Failed(failure) from None
     if options.ties == "strict" and (tie := check_ties(at)):
-        failure = _element_failure(flat, at, tie, source)
-        summary = f"the gradients of tied elements of {failure.tensor} do not add up to their common slope"
-        note = "Both values are sums over the tied elements. Share a tie, or give it to one element."
-        raise Failed(replace(failure, summary=summary, notes=(note,), evidence=None))
+        raise Failed(tie_failure(_element_failure(flat, at, tie, source)))
     weaknesses = [f"{names[k]}: {doubt}" for k, doubt in covered.doubts]
     tallies = [_tally(flat, at, covered, k, name) for k, name in enumerate(names)]
     for name, tally in zip(names, tallies, strict=True):

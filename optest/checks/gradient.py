@@ -9,13 +9,16 @@ from functools import partial
 import numpy as np
 
 from optest.checks.contract import backward_contract, forward_contract
+from optest.checks.evaluation import Evaluation, Point
 from optest.checks.evidence import WrongFormula, WrongShape
 from optest.checks.flat import Flat, floating_outputs
 from optest.checks.gradient_values import Reference, Run, Values
+from optest.checks.modes import Modes
+from optest.checks.output import Outputs
 from optest.checks.running import run_check
 from optest.core.errors import ContractError
 from optest.core.kernel import Arrays, Kernel, Sample
-from optest.core.options import GradOptions
+from optest.core.options import GradOptions, OutputOptions
 from optest.core.progress import require_affordable
 from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import Runner
@@ -28,7 +31,30 @@ from optest.numerics.streams import Stream
 def check_gradient(
     sample: Sample, kernel: Kernel, options: GradOptions, reference: Reference | None = None
 ) -> Result:
-    return run_check("gradient", sample, kernel, partial(_check, options, reference), options.checked)
+    is_reverse = "reverse" in options.modes
+    body = partial(_check, options, reference) if is_reverse else partial(_without_backward, options)
+    result = run_check("gradient", sample, kernel, body, options.checked * is_reverse, is_whole=is_reverse)
+    if result.failure or options.modes == ("reverse",):
+        return result
+    # Only a test's own reference says what the derivative is. Another kernel of the op is differenced.
+    theirs = reference.kernel if reference and reference.always else None
+    theirs = theirs if reference and reference.trusted else theirs and replace(theirs, backward=None)
+    modes = Modes(sample, kernel, theirs, options.checked, result.outputs, result.outputs, options.loosening)
+    result = modes.check(options.modes, result)
+    return replace(result, inputs=options.checked) if "forward" in options.modes else result
+
+
+def _without_backward(options: GradOptions, runner: Runner, result: Result) -> Result:
+    """Forward's contract and precision, ahead of the other modes."""
+    stream, contract = Stream(runner.sample.seed), forward_contract(runner, options.in_place)
+    outs = contract.first_call()
+    names = floating_outputs(outs, options.outputs, runner)
+    result = contract.second_call(outs, stream, replace(result, outputs=names))
+    run = Evaluation(runner, Point(runner.sample.inputs), outs, {name: outs[name] for name in names})
+    if options.with_outputs and run.widened:
+        settings = OutputOptions(equal_nan=True, loosening=options.loosening)
+        result = Outputs(run, settings, stream.of("output")).against(run.widened, result)
+    return result
 
 
 def _check(options: GradOptions, reference: Reference | None, runner: Runner, result: Result) -> Result:
@@ -89,10 +115,10 @@ def gradient_values(
     try:
         return values.check(result)
     except Failed as failed:
-        if not (options.user_tolerance and values.tolerance.allowances.use("user tolerance")):
+        if not (options.loosening and values.tolerance.allowances.use("user tolerance")):
             raise
         weakness = _loosened(failed.failure, options)
-    loose = Tolerance(values.tolerance.precision, options.max_relative_error or 0.0, options.atol or 0.0)
+    loose = Tolerance(values.tolerance.precision, *options.loosening.amounts)
     result = extended(result, weaknesses=[weakness], allowances=["user tolerance"])
     return replace(values, tolerance=loose).check(result)
 
@@ -112,4 +138,4 @@ def _loosened(failure: Failure, options: GradOptions) -> str:
         error = abs(failure.actual - failure.expected) / abs(failure.expected)
     what = f"{'the gradient of ' * (failure.kind != 'output')}{failure.tensor}{list(failure.index or ())}"
     found = f"{what} has a relative error of {error:.2g}"
-    return f"it passes only thanks to {options.user_tolerance}: {found}"
+    return f"it passes only thanks to {options.loosening}: {found}"

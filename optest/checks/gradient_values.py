@@ -22,6 +22,7 @@ from optest.checks.output import Outputs
 from optest.checks.precision import PrecisionCheck
 from optest.checks.randomness import draw_differently
 from optest.checks.reference import undefined, widest_run
+from optest.checks.tied_gradients import check_tied_gradients
 from optest.checks.zero_gradient import without_zero_gradients
 from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array, is_floating
@@ -249,7 +250,16 @@ class Values:
         if self.reference and self.reference.trusted and check.basis == "reference" and not all_finite(due):
             lost = undefined(x.views(actual), x.views(due), self.narrow.flat.inputs, of_gradients=True)
             result = extended(result, weaknesses=list(lost))
-        return extended(check.check(cotangent, actual, due, result), compared=[check.source])
+        result = check.check(cotangent, actual, due, result)
+        if (
+            check.basis == "reference"
+            and self.options.ties == "strict"
+            and "crossed kink" in result.allowances
+        ):
+            ours = Evaluation.of_gradient(self.narrow.flat, cotangent, actual)
+            theirs = Evaluation.of_gradient(truth.flat, cotangent, due)
+            check_tied_gradients(ours, theirs, check.source, self.stream.of("ties"))
+        return extended(result, compared=[check.source])
 
     def _outputs(self, truth: Run, result: Result) -> Result:
         """An output that is not finite gets no cotangent, so it must have a reason not to be."""

@@ -18,6 +18,7 @@ from optest.checks.kernel_errors import KernelErrors
 from optest.checks.randomness import OTHER_NUMBERS, draw_differently
 from optest.core import dtypes
 from optest.core.allowances import Allowances
+from optest.core.errors import NoTruth
 from optest.core.fatal import tolerated
 from optest.core.kernel import Arrays, copies
 from optest.core.precision import FP32, TF32, Precision, float8_only, narrowest, precision_of
@@ -267,7 +268,7 @@ class Judgement:
                 off = f"the reference is itself off by {figures.reference:.0%} in {what}"
                 return f"in {self.precision.name} {off}, too much to judge by: {hidden} could pass"
             if name in runs.inaccurate({name: judge.actual - judge.truth - runs.own_error[name]}):
-                raise ValueError(OTHER_NUMBERS)
+                raise NoTruth(OTHER_NUMBERS)
             return f"the reference draws other random numbers in float64, so {hidden} in {what} could pass"
         if self.precision is not subject.precision:
             return f"the reference gives {what} in {self.precision.name}, so it was compared only that finely"
@@ -282,7 +283,7 @@ class Judgement:
         subject = self.subject
         if self.basis in ("own", "reference") and draw_differently(subject, self.wide_run()):
             if self.basis == "reference":
-                raise ValueError(OTHER_NUMBERS)
+                raise NoTruth(OTHER_NUMBERS)
             if not subject.is_gradient:
                 weakness = "forward draws other random numbers in a wider dtype, so it was not compared"
                 return extended(result, weaknesses=[weakness])

@@ -53,7 +53,7 @@ def _check(
         if wide := forward.run.widened:
             result = forward.against(wide, result)
         unchecked = "the formula was not checked: give the test `outputs` or a `reference`"
-        result = extended(result, weaknesses=[None if has_peers else unchecked])
+        result = extended(result, weaknesses=[unchecked] * (options.needs_formula and not has_peers))
         if has_peers:
             sizes = ((name, out.size, int(np.isfinite(out).sum())) for name, out in outs.items())
             result = extended(result, outputs=outs, tallies=[Tally(*counts) for counts in sizes])
@@ -94,6 +94,17 @@ class Outputs:
 
     def against(self, wide: Evaluation, result: Result) -> Result:
         """``wide`` is a reference's widest run, or the kernel's own."""
+        loosening = self.options.loosening
+        try:
+            return self._against(wide, result)
+        except Failed as failed:
+            if not loosening:
+                raise
+            weakness = f"it passes only thanks to {loosening}: {failed.failure.summary}"
+        result = replace(self, loosened=loosening.amounts)._against(wide, result)
+        return extended(result, weaknesses=[weakness], allowances=["user tolerance"])
+
+    def _against(self, wide: Evaluation, result: Result) -> Result:
         is_own = wide.runner is self.run.runner
         source = f"{narrowest(wide.point.inputs).dtype} forward" if is_own else wide.runner.kernel.name
         names = self._matched(wide.values, source, required=False)

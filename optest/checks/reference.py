@@ -11,7 +11,7 @@ import numpy as np
 from optest.checks.evaluation import Evaluation, Point
 from optest.core import dtypes
 from optest.core.dtypes import Array, DType
-from optest.core.errors import ContractError
+from optest.core.errors import ContractError, NoTruth, OtherShape
 from optest.core.fatal import describe, is_fatal, tolerated
 from optest.core.kernel import Arrays, Kernel, Sample, copies
 from optest.core.precision import FP32, FP64, Precision, arithmetic_of
@@ -110,7 +110,7 @@ def blaming_the_reference() -> Iterator[None]:
     except Exception as error:
         if is_fatal(error) or (isinstance(error, TypeError) and isinstance(error.__context__, ContractError)):
             raise
-        raise ValueError(f"the reference raised {describe(error)}") from error
+        raise NoTruth(f"the reference raised {describe(error)}") from error
 
 
 def require_alike(ours: Arrays, theirs: Arrays) -> None:
@@ -124,7 +124,7 @@ def require_alike(ours: Arrays, theirs: Arrays) -> None:
         )
     for name, out in ours.items():
         if out.shape != theirs[name].shape:
-            raise ValueError(
+            raise OtherShape(
                 f"the reference and the kernel differ in the shape of {name}: "
                 f"the reference gives {theirs[name].shape}, and the kernel {out.shape}"
             )
@@ -144,7 +144,7 @@ def undefined(actual: Arrays, truth: Arrays, inputs: Arrays, *, of_gradients: bo
         bad = lost if is_void and not (of_gradients or inherited) else bad
         if bad.any():
             index = tuple(int(i) for i in np.argwhere(bad)[0])
-            raise ValueError(
+            raise NoTruth(
                 f"the reference is not finite in {bad.sum():,} of {bad.size:,} elements of {what}: at "
                 f"{list(index)} it gives {values[index]}, and the kernel {ours[index]}. "
                 "Use inputs in its domain, or a reference that is finite there"

@@ -20,8 +20,13 @@ def run_check(
     kernel: Kernel,
     body: Callable[[Runner, Result], Result],
     checked: tuple[str, ...] = (),
+    *,
+    is_whole: bool = True,
 ) -> Result:
-    """``body`` adds what it finds to the result that it is handed, or raises ``Failed``."""
+    """``body`` adds what it finds to the result that it is handed, or raises ``Failed``.
+
+    Unless it ``is_whole``, other checks follow, and it need not have verified anything.
+    """
     result = Result(check, sample.op, sample.dtype.name, kernel.name, checked)
     with Runner(kernel, sample) as runner:
         try:
@@ -35,4 +40,5 @@ def run_check(
     ran = tuple(dict.fromkeys(dtype.name for dtype in runner.ran))
     result = extended(result, refusals=[refusal.text for refusal in runner.refusals])
     result = noted(result, (*kernel.caveats, *kernel.remarks) if result.failure else kernel.caveats)
-    return accounted(replace(result, calls=result.calls + runner.calls, dtypes=ran))
+    result = replace(result, calls=result.calls + runner.calls, dtypes=ran)
+    return accounted(result) if is_whole else result

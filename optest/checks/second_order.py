@@ -28,6 +28,7 @@ def check_second_order(sample: Sample, kernel: Kernel, options: GradOptions, fir
             checked=(*options.checked, *cotangents),
             outputs=tuple(map(grad_name, options.checked)),
             ties="any",
+            modes=("reverse",),
             may_vanish=True,
             cotangents=None,
             expected=None,

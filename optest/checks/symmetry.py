@@ -15,10 +15,8 @@ from optest.core.result import Failure
 from optest.core.runner import Runner
 from optest.numerics.sizes import finite
 from optest.numerics.streams import Stream
+from optest.numerics.structure import ROUNDINGS, hermitian, is_symmetric
 
-# A product such as ``a @ a.T`` is symmetric to this many roundings of its largest element, and in float64,
-# where the matrix may have been inverted or made in float32, to the second share.
-ROUNDINGS, LEAST_SHARE = 4, 2.0**-20
 # A gradient has been through solves, and is symmetric only to this share.
 GRADIENT_SHARE = 2.0**-12
 # A triangle is moved by one of these shares of the largest element, or by a few roundings.
@@ -27,7 +25,7 @@ STEPS = (2.0**-8, 2.0**-16, 2.0**-28, 2.0**-40)
 
 def symmetric_inputs(runner: Runner, checked: Sequence[str], failure: Failure) -> Adjustment | None:
     inputs = runner.sample.inputs
-    symmetric = [name for name in checked if _is_symmetric(inputs[name])]
+    symmetric = [name for name in checked if is_symmetric(inputs[name])]
     if failure.kind in ("output", "contract") or failure.tensor not in symmetric:
         return None
     names = list(_meant(runner, symmetric))
@@ -37,7 +35,7 @@ def symmetric_inputs(runner: Runner, checked: Sequence[str], failure: Failure) -
     def confined(given: Arrays) -> Arrays:
         """A call at the test's own values gets the very arrays, so that the contract still sees them."""
         steps = {name: doubled(given[name]) - doubled(inputs[name]) for name in names}
-        moved = {n: doubled(inputs[n]) + _hermitian(finite(step)) for n, step in steps.items() if step.any()}
+        moved = {n: doubled(inputs[n]) + hermitian(finite(step)) for n, step in steps.items() if step.any()}
         return given | {name: array.astype(given[name].dtype) for name, array in moved.items()}
 
     def forward(run: Forward) -> Forward:
@@ -48,7 +46,7 @@ def symmetric_inputs(runner: Runner, checked: Sequence[str], failure: Failure) -
             assert kernel.backward
             found = kernel.backward(douts, outs, confined(given))
             gradients = {n: g for n in names if (g := found.get(n)) is not None}
-            return found | {n: _hermitian(doubled(g)).astype(g.dtype) for n, g in gradients.items()}
+            return found | {n: hermitian(doubled(g)).astype(g.dtype) for n, g in gradients.items()}
 
         return run
 
@@ -70,7 +68,7 @@ def _meant(runner: Runner, names: Sequence[str]) -> Iterator[str]:
         x = doubled(inputs[name])
         upper = np.triu(stream.signed(x.size).reshape(x.shape), 1) * (np.abs(finite(x)).max() or 1)
         gradient = gradients[name]
-        is_alike = gradient.any() and _is_symmetric(gradient, GRADIENT_SHARE)
+        is_alike = gradient.any() and is_symmetric(gradient, GRADIENT_SHARE)
         if is_alike or _reads_a_triangle(flat, name, upper, gradient):
             yield name
 
@@ -90,15 +88,3 @@ def _reads_a_triangle(flat: Flat, name: str, upper: Array, gradient: Array) -> b
     ignored = [out is not None and np.array_equal(flat.y.pack(out), flat.origin.y) for out in moved]
     is_in_both = all(gradient[triangle != 0].any() for triangle in (upper, lower))
     return all(out is None for out in moved) or (sum(ignored) == 1 and is_in_both)
-
-
-def _is_symmetric(array: Array, least_share: float = LEAST_SHARE) -> bool:
-    if array.ndim < 2 or not 1 < array.shape[-1] == array.shape[-2] or not array.size:
-        return False
-    values, share = finite(doubled(array)), max(ROUNDINGS * precision_of(array.dtype).eps, least_share)
-    return bool(np.abs(values - _hermitian(values)).max() <= share * np.abs(values).max())
-
-
-def _hermitian(array: Array) -> Array:
-    part: Array = array / 2 + array.swapaxes(-1, -2).conj() / 2
-    return part

@@ -76,7 +76,7 @@ def read_flags(
     valid = (*ACTIVE_FLAGS, *INERT_FLAGS, *positions)
     for name, value in by_name.items():
         if name not in valid:
-            own = inspect.signature(check).parameters.keys() - {"self", "modes", "flags"}
+            own = inspect.signature(check).parameters.keys() - {"self", "by_position", "flags"}
             near = [*sorted(own), *valid]
             raise TypeError(unknown("keyword", name, near, f"of {method}()"))
         if name in flags:

@@ -37,12 +37,12 @@ def check_output_with_place(
     rtol: float | None = None,
     no_check_set: Names | None = None,
     equal_nan: bool | None = None,
-    *modes: object,
+    *by_position: object,
     implementations: Names | None = None,
     **flags: object,
 ) -> Result:
     """``check_output`` for the implementations on ``place``."""
-    declared = _declaration(self, check_output_with_place, modes, flags)
+    declared = _declaration(self, check_output_with_place, by_position, flags)
     options = declared.output_options(atol, rtol, no_check_set, equal_nan)
     return run(declared.plan("output", options, implementations, device_of(place)))
 
@@ -59,14 +59,14 @@ def check_grad_with_place(
     max_relative_error: float | None = None,
     user_defined_grads: UserArrays | None = None,
     user_defined_grad_outputs: UserArrays | None = None,
-    *modes: object,
+    *by_position: object,
     exhaustive: bool = False,
     ties: Ties = "any",
     implementations: Names | None = None,
     **flags: object,
 ) -> Result:
     """``check_grad`` for the implementations on ``place``."""
-    declared = _declaration(self, check_grad_with_place, modes, flags)
+    declared = _declaration(self, check_grad_with_place, by_position, flags)
     options = declared.grad_options(
         *(inputs_to_check, output_names, no_grad_set, user_defined_grads, user_defined_grad_outputs),
         delta=numeric_grad_delta,
@@ -83,11 +83,11 @@ def check_output_customized(
     self: TestCase,
     checker: Callable[[list[Array]], object],
     custom_place: object = None,
-    *modes: object,
+    *by_position: object,
     **flags: object,
 ) -> None:
     """Hand ``checker`` each implementation's outputs, as one list sorted by length."""
-    read_flags(check_output_customized, modes, flags)
+    read_flags(check_output_customized, by_position, flags)
     if not callable(checker):
         raise TypeError(f"checker must be a function of the list of outputs, not {checker!r}")
     for arrays in _outputs(self, custom_place):
@@ -96,9 +96,13 @@ def check_output_customized(
 
 @without_own_frames
 def check_output_with_place_customized(
-    self: TestCase, checker: Callable[[list[Array]], object], place: object, *modes: object, **flags: object
+    self: TestCase,
+    checker: Callable[[list[Array]], object],
+    place: object,
+    *by_position: object,
+    **flags: object,
 ) -> None:
-    check_output_customized(self, checker, place, *modes, **flags)
+    check_output_customized(self, checker, place, *by_position, **flags)
 
 
 @without_own_frames
@@ -188,9 +192,9 @@ def _values(gradient: Any) -> Array:
 
 
 def _declaration(
-    test: TestCase, check: Function, modes: Sequence[object], flags: Mapping[str, object]
+    test: TestCase, check: Function, by_position: Sequence[object], flags: Mapping[str, object]
 ) -> Declaration:
-    return adapted(test, read_flags(check, modes, flags))
+    return adapted(test, read_flags(check, by_position, flags))
 
 
 def _kernels_only(test: TestCase) -> Declaration:

@@ -57,6 +57,8 @@ Allowance: TypeAlias = Literal[
     "unmasked rows",
     "other numbers",
     "other backward",
+    # In a sweep.
+    "made-up case",
     # In either comparison.
     "undefined output",
     "user tolerance",

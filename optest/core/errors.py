@@ -42,6 +42,18 @@ class ContractError(Exception):
         self.tensor, self.returned = tensor, returned
 
 
+class NoTruth(ValueError):
+    """At these inputs the reference gives nothing to judge by."""
+
+
+class OtherShape(ValueError):
+    """An output has another shape than the reference's."""
+
+
+class ModeMissing(ValueError):
+    """The kernel cannot be called in a mode that the test names."""
+
+
 def lacks_gradient(error: Exception) -> bool:
     """Whether ``error`` says that there is no backward, and not that a backward is broken."""
     return bool(_NO_GRADIENT.search(f"{type(error).__name__}: {text_of(error)}"))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from optest.core.allowances import Allowance
+from optest.core.dirty import dirty_numpy
 from optest.core.dtypes import Array, DType, is_floating, with_precision
 from optest.core.fatal import describe
 from optest.core.memory import Layouts
 from optest.core.precision import Precision
+from optest.core.transforms import Transform
 
 Arrays: TypeAlias = dict[str, Array]
 Direction: TypeAlias = Literal["forward", "backward"]
@@ -63,6 +66,10 @@ class Kernel:
     by_position: bool = False  # a registered op as a plain call's reference: its outputs have other names
     may_omit: bool = False  # a None gradient means zero for this NumPy function too
     second_order: Callable[[Sequence[str], Sequence[str]], Kernel] | None = None
+    # None where its framework has no such way to call it.
+    transformed: Callable[[Transform], Kernel | None] = lambda transform: None
+    # While it lasts, memory that the kernel allocates and does not clear holds NaNs.
+    dirty_memory: Callable[[], AbstractContextManager[object]] = dirty_numpy
     # A backward rule runs the op's own forward, so its outputs show nothing new.
     borrows_forward: bool = False
     # The same function in another arithmetic (None: as written), for a test in this dtype.
@@ -89,10 +96,16 @@ class Kernel:
     def differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
         """``second_order``, with all that the user has declared of this kernel."""
         assert self.second_order
-        declared = "dtypes", "contiguous", "in_place", "precision", "layouts"
-        return replace(
-            self.second_order(checked, outputs), **{name: getattr(self, name) for name in declared}
-        )
+        return self._declaring(self.second_order(checked, outputs))
+
+    def under(self, transform: Transform) -> Kernel | None:
+        """``transformed``, with all that the user has declared of this kernel."""
+        derived = self.transformed(transform)
+        return derived and self._declaring(derived)
+
+    def _declaring(self, derived: Kernel) -> Kernel:
+        declared = "name", "dtypes", "contiguous", "in_place", "precision", "layouts"
+        return replace(derived, **{name: getattr(self, name) for name in declared})
 
     @property
     def has_tensor_cores(self) -> bool:
@@ -120,6 +133,7 @@ class Sample:
     exact: frozenset[str] = frozenset()
     # The inputs as declared, for those that the test's dtype cast.
     originals: Arrays = field(default_factory=dict)
+    held: frozenset[str] = frozenset()  # the inputs that are no arguments, such as a module's parameters
 
     def without_exact(self, inputs: Arrays) -> Arrays:
         """Those of ``inputs`` whose precision a kernel may work in."""

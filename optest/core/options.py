@@ -15,6 +15,8 @@ from optest.core.errors import name_list, unknown
 from optest.core.kernel import Arrays, InPlace
 
 Ties: TypeAlias = Literal["any", "strict"]
+Mode: TypeAlias = Literal["reverse", "forward", "vmap"]
+MODES: tuple[Mode, ...] = get_args(Mode)
 # One array for each of some names: in their order, or by name.
 UserArrays: TypeAlias = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
 
@@ -27,6 +29,12 @@ def require_number(name: str, value: object, *, positive: bool = False) -> None:
     if not isfinite(value) or value < 0 or (positive and value == 0):
         rule = "positive" if positive else "non-negative"
         raise ValueError(f"{name} must be a finite, {rule} number, not {value!r}")
+
+
+def require_count(name: str, value: object) -> None:
+    require_number(name, value, positive=True)
+    if not isinstance(value, Integral | None):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
 
 
 def switch(name: str, value: object) -> bool:
@@ -43,6 +51,51 @@ def read_in_place(value: object) -> InPlace:
     return switch("in_place", value)
 
 
+def read_modes(modes: object) -> tuple[Mode, ...]:
+    """A user's ``modes=``, in the order in which they are checked."""
+    named = ["reverse"] if modes is None else name_list(modes, "modes")
+    for mode in named:
+        if mode not in MODES:
+            raise ValueError(unknown("mode", mode, MODES))
+    return tuple(mode for mode in MODES if mode in named)
+
+
+def require_order(order: object, modes: Sequence[Mode] = MODES) -> None:
+    if isinstance(order, bool) or order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, not {order!r}")
+    if order == 2 and "reverse" not in modes:
+        raise ValueError('order=2 checks the gradient of the backward, so it needs the mode "reverse"')
+
+
+def require_ties(ties: object) -> None:
+    if ties not in get_args(Ties):
+        raise ValueError(unknown("value of ties", ties, get_args(Ties)))
+
+
+@dataclass(frozen=True)
+class Loosening:
+    """A user's tolerance. It is tried only after a failure, and a pass that needs it is weak."""
+
+    max_relative_error: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        require_number("max_relative_error", self.max_relative_error)
+        require_number("atol", self.atol)
+
+    def __str__(self) -> str:
+        """As the test wrote it. Empty if it gave none."""
+        given = {"max_relative_error": self.max_relative_error, "atol": self.atol}
+        return " and ".join(f"{name}={value:g}" for name, value in given.items() if value)
+
+    def __bool__(self) -> bool:
+        return bool(self.max_relative_error or self.atol)
+
+    @property
+    def amounts(self) -> tuple[float, float]:
+        return self.max_relative_error or 0.0, self.atol or 0.0
+
+
 @dataclass(frozen=True)
 class OutputOptions:
     atol: float | None = None
@@ -51,6 +104,8 @@ class OutputOptions:
     equal_nan: bool = False
     expected: Arrays | None = None  # the test's values
     is_stable: bool = False  # the order of tied indices is part of the result
+    loosening: Loosening = Loosening()
+    needs_formula: bool = True  # false where a gradient check goes with it, so that it may lack a truth
 
     def __post_init__(self) -> None:
         require_number("atol", self.atol)
@@ -72,23 +127,23 @@ class GradOptions:
     may_vanish: bool = False  # a zero gradient is no weakness, as for a linear op's second derivative
     cotangents: Arrays | None = None  # the user's, one for each of ``outputs``
     expected: Arrays | None = None  # the user's gradients: for those cotangents, or of the outputs' mean
+    modes: tuple[Mode, ...] = ("reverse",)
 
     def __post_init__(self) -> None:
-        require_number("max_relative_error", self.max_relative_error)
-        require_number("atol", self.atol)
+        Loosening(self.max_relative_error, self.atol)
         require_number("numeric_grad_delta", self.delta, positive=True)
         switch("exhaustive", self.exhaustive)
-        if self.ties not in get_args(Ties):
-            raise ValueError(unknown("value of ties", self.ties, get_args(Ties)))
+        require_ties(self.ties)
+        if not self.modes:
+            raise ValueError("modes is empty, so there is no gradient to check; name at least one")
         if not self.checked:
             raise ValueError("inputs_to_check is empty: name at least one input whose gradient to check")
         if self.outputs is not None and not self.outputs:
             raise ValueError("output_names is empty: name at least one output")
 
     @property
-    def user_tolerance(self) -> str:
-        """As the test wrote it. Empty if it gave none."""
-        return _tolerance_text(self.max_relative_error, self.atol)
+    def loosening(self) -> Loosening:
+        return Loosening(self.max_relative_error, self.atol)
 
 
 @dataclass(frozen=True)
@@ -103,22 +158,9 @@ class CompareOptions:
     is_named: bool = False  # whether the user asked for gradients in so many words
     parameters: frozenset[str] = frozenset()  # the inputs that a module holds
     order: int = 1
-    max_relative_error: float | None = None
-    atol: float | None = None
+    loosening: Loosening = Loosening()
     max_calls: int | None = None
+    modes: tuple[Mode, ...] = ("reverse",)
 
     def __post_init__(self) -> None:
-        require_number("max_relative_error", self.max_relative_error)
-        require_number("atol", self.atol)
-        require_number("max_calls", self.max_calls, positive=True)
-        if not isinstance(self.max_calls, Integral | None):
-            raise TypeError(f"max_calls must be a whole number, not {self.max_calls!r}")
-
-    @property
-    def user_tolerance(self) -> str:
-        return _tolerance_text(self.max_relative_error, self.atol)
-
-
-def _tolerance_text(max_relative_error: float | None, atol: float | None) -> str:
-    given = {"max_relative_error": max_relative_error, "atol": atol}
-    return " and ".join(f"{name}={value:g}" for name, value in given.items() if value)
+        require_count("max_calls", self.max_calls)

@@ -15,7 +15,7 @@ class Origin:
     """The test that a check belongs to."""
 
     test: str
-    replay: Callable[[], str]  # the command that runs it again
+    replay: Callable[[str], str]  # the command that runs it again: all of it, or one case of its sweep
 
 
 @dataclass(frozen=True)

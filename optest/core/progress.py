@@ -1,4 +1,4 @@
-"""Work that costs kernel calls per element: a limit on it, and a progress line on a terminal."""
+"""Long work, such as kernel calls for each element: a limit on it, and a progress line on a terminal."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def require_affordable(what: str, calls: int, seconds_a_call: float) -> None:
         )
 
 
-def counted(what: str, total: int) -> Iterator[int]:
+def counted(what: str, total: int, unit: str = "elements") -> Iterator[int]:
     """``range(total)``, with a line on a terminal once it runs long."""
     start = time.monotonic()
     due, shown = start + QUIET_SECONDS, False
@@ -37,7 +37,7 @@ def counted(what: str, total: int) -> Iterator[int]:
         for done in range(total):
             if terminal and done and (now := time.monotonic()) >= due:
                 left = _duration((now - start) * (total - done) / done)
-                print(f"\r{what}: {done:,} of {total:,} elements, {left} left\x1b[K", end="", file=sys.stderr)
+                print(f"\r{what}: {done:,} of {total:,} {unit}, {left} left\x1b[K", end="", file=sys.stderr)
                 sys.stderr.flush()
                 due, shown = now + REFRESH_SECONDS, True
             yield done

@@ -10,7 +10,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from optest.core.allowances import Allowance
 from optest.core.dtypes import Array
 
-CheckName: TypeAlias = Literal["output", "gradient", "double gradient", "comparison", "edges", "reference"]
+CheckName: TypeAlias = Literal[
+    "output", "gradient", "double gradient", "comparison", "edges", "reference", "sweep"
+]
 FailureKind: TypeAlias = Literal["contract", "formula", "precision", "output"]
 Status: TypeAlias = Literal["passed", "failed", "weak", "not run"]
 
@@ -45,6 +47,14 @@ class Tally(NamedTuple):
     is_independent: bool = True  # the truth was not the kernel's own wider run
 
 
+class Occasion(NamedTuple):
+    """Of a sweep's failure."""
+
+    pattern: str  # what the failing cases have in common; empty if there was only one case
+    checksum: str  # of the smallest one's inputs
+    case: str  # the value of OPTEST_CASE that replays it
+
+
 @dataclass(frozen=True)
 class Failure:
     """Where and how a kernel is wrong."""
@@ -66,6 +76,7 @@ class Failure:
     # The absolute error over the tensor, or over blocks of it. It may call the kernels.
     error_map: Callable[[], Array] | None = field(default=None, repr=False, compare=False)
     evidence: Evidence | None = field(default=None, repr=False, compare=False)
+    occasion: Occasion | None = None
 
 
 class Failed(Exception):
@@ -102,8 +113,12 @@ class Result:
     # By tensor, such as "out" or "x@GRAD", for those that were compared with a reference or a wider run.
     errors: Mapping[str, TensorError] = field(default_factory=dict, repr=False, hash=False)
     uniform_resolution: float | None = None  # the same as ``resolution``, for an error in all elements alike
-    refusals: tuple[str, ...] = ()  # the exceptions that ended runs in wider dtypes
+    refusals: tuple[str, ...] = ()  # the exceptions that ended runs in wider dtypes, or a sweep's cases
     tallies: tuple[Tally, ...] = field(default=(), repr=False)
+    # Of a sweep: the cases that were judged, those that were not and why, and each distinct failure.
+    cases: int = 0
+    left_out: tuple[str, ...] = ()
+    faults: tuple[Failure, ...] = field(default=(), repr=False)
 
     @property
     def verified(self) -> dict[str, int]:
@@ -126,7 +141,10 @@ class Result:
         return replace(self, **coarsest)
 
     def __str__(self) -> str:
-        head = f"{self.op} [{self.dtype}, {self.implementation}]: {self.status}"
+        head = (
+            f"{self.op} [{self.dtype}, {self.implementation}]: {self.status}"
+            + f" in {self.cases} cases" * (self.cases > 1)
+        )
         rows: list[tuple[str, ...]] = [("tensor", "error", "reference's", "would catch")] * bool(self.errors)
         rows += [(name, *(f"{x:.1e}" for x in row)) for name, row in self.errors.items()]
         width = max((len(row[0]) for row in rows), default=0)
@@ -139,7 +157,8 @@ class Result:
         if self.resolution is not None and self.uniform_resolution is not None:
             alike, alone = f"{self.uniform_resolution:.1e}", f"{self.resolution:.1e}"
             caught = [f"would catch a relative error of {alike} in all elements alike, or {alone} in one"]
-        return "\n  ".join([head, *table, *caught, *reasons, *self.refusals])
+        left_out = (f"left out: {text}" for text in self.left_out)
+        return "\n  ".join([head, *table, *caught, *reasons, *self.refusals, *left_out])
 
 
 def extended(result: Result, **items: Iterable[object]) -> Result:
@@ -158,3 +177,16 @@ def noted(result: Result, caveats: Iterable[str | None]) -> Result:
         return extended(result, weaknesses=caveats)
     said = (*result.failure.notes, *(f"Note that {caveat}." for caveat in caveats if caveat))
     return replace(result, failure=replace(result.failure, notes=said))
+
+
+def joined(first: Result, other: Result) -> Result:
+    """Two passes of one kernel as one. Where both have figures for a tensor, those of ``first`` stand."""
+    errors = {**first.errors, **other.errors, **first.errors}
+    kinks, unverified = first.kinks + other.kinks, first.unverified + other.unverified
+    result = replace(first, errors=errors, kinks=kinks, unverified=unverified)
+    lists = ("inputs", "compared", "dtypes", "weaknesses", "allowances", "refusals", "tallies")
+    return extended(result.no_finer_than(other), **{name: getattr(other, name) for name in lists})
+
+
+def prefixed(failure: Failure, occasion: str) -> Failure:
+    return replace(failure, summary=occasion + failure.summary)

@@ -90,7 +90,7 @@ class Declaration:
 
     def grad_options(
         self,
-        inputs_to_check: Names,
+        inputs_to_check: Names | None,
         output_names: Names | None,
         no_grad_set: Names | None = None,
         user_defined_grads: Any = None,
@@ -104,6 +104,8 @@ class Declaration:
         if atol is not None and self.atol is not None:
             raise TypeError("check_grad() got two values for 'atol'")
         call, read = self.call, partial(arrays.user_arrays, decode=self.decode)
+        if inputs_to_check is None:
+            inputs_to_check = names.differentiable_inputs(call, no_grad_set)
         checked = names.checked_inputs(call, inputs_to_check, no_grad_set)
         outputs = None if output_names is None else names.output_names(call, output_names, "output_names")
         return GradOptions(

@@ -17,7 +17,7 @@ from optest.core.fatal import describe, is_fatal, tolerated
 from optest.core.kernel import Arrays, copies
 from optest.core.options import CompareOptions
 from optest.core.plan import Plan
-from optest.core.result import Result, extended
+from optest.core.result import Result, extended, joined
 from optest.core.runner import Runner
 from optest.numerics.streams import Stream
 
@@ -151,13 +151,4 @@ def _weakened(result: Result, text: str) -> Result:
 
 
 def _joined(first: Result, other: Result) -> Result:
-    if other.failure:
-        return other
-    result = replace(
-        first,
-        errors={**other.errors, **first.errors},
-        kinks=first.kinks + other.kinks,
-        unverified=first.unverified + other.unverified,
-    )
-    lists = ("inputs", "weaknesses", "allowances", "refusals", "tallies")
-    return extended(result.no_finer_than(other), **{name: getattr(other, name) for name in lists})
+    return other if other.failure else joined(first, other)

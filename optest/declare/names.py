@@ -36,13 +36,19 @@ def checked_inputs(call: Call, names: Any, no_grad_set: Any) -> tuple[str, ...]:
     return checked
 
 
-def differentiable_inputs(call: Call, no_grad_set: Any) -> tuple[str, ...]:
+def floating_inputs(call: Call, no_grad_set: Any) -> tuple[str, ...]:
     """Every floating input that is neither exact nor in ``no_grad_set``."""
     sample = call.sample
     left_out = sample.exact.union(_unwanted(call, no_grad_set))
-    names = tuple(n for n, a in sample.inputs.items() if dtypes.is_floating(a.dtype) and n not in left_out)
-    if not names:
-        raise ValueError(f"op {sample.op!r} has no floating input left whose gradients could be compared")
+    return tuple(n for n, a in sample.inputs.items() if dtypes.is_floating(a.dtype) and n not in left_out)
+
+
+def differentiable_inputs(call: Call, no_grad_set: Any) -> tuple[str, ...]:
+    """The default of ``inputs_to_check``."""
+    if not (names := floating_inputs(call, no_grad_set)):
+        raise ValueError(
+            f"op {call.sample.op!r} has no floating input left whose gradients could be compared"
+        )
     return names
 
 

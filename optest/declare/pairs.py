@@ -71,6 +71,23 @@ def bind_pair(
     return bound, theirs, tuple(weaknesses)
 
 
+def bind_alone(
+    arguments: Arguments, adapter: Adapter | None, function: Function | Op, seed: int
+) -> tuple[Kernel, Arrays, frozenset[str]]:
+    """Forward of ``function`` as a reference, the inputs, and those that modules hold. Nothing is called."""
+    if adapter:
+        call = FrameworkCall(arguments, adapter, seed, (), function)
+        inputs, names, held = call.inputs, call.paths, frozenset(call.inputs.keys() - set(call.in_arguments))
+    else:
+        inputs, held = bind_numpy(arguments, None, ()).inputs, frozenset()
+        names = {name: name for name in inputs}
+    if isinstance(function, Op) and function is not arguments.fn:
+        return _of_op(function, arguments, names, inputs), inputs, held
+    if adapter:
+        return call.bridge(function, (), is_reference=True).kernel("reference"), inputs, held
+    return numpy_kernel("reference", arguments, function, None, inputs), inputs, held
+
+
 def made_by(reference: Function, arguments: Arguments) -> tuple[Adapter | None, DType]:
     """For a call with no array, as of a table's maker: the framework and the dtype of what it returns."""
     args, kwargs = arguments.filler({})({})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 import unittest
 from collections.abc import Iterator, Sequence
@@ -45,30 +46,35 @@ def origin_of_call(door: str) -> Origin:
     return Origin(_pytests_word() or door, partial(replay_command, None))
 
 
-def replay_command(own: unittest.TestCase | None) -> str:
+def replay_command(own: unittest.TestCase | None, case: str = "") -> str:
     """For the test that is running. ``own`` made the check, but may be only that test's helper."""
     if not _launches and (item := whereabouts.pytest_item()):
-        return command(replay_pytest.arguments_for(item))
+        return command(replay_pytest.arguments_for(item), case=case)
     if test := whereabouts.unittest_case():
-        return command_for(test)
+        return command_for(test, case)
     if name := _pytests_word():  # in a process that a test started
-        return command(["-m", "pytest", name])
+        return command(["-m", "pytest", name], case=case)
     if own:
-        return command_for(own)
-    return f"To replay, set OPTEST_SEED={base_seed()} and pass the same arguments."
+        return command_for(own, case)
+    chosen = f" OPTEST_CASE={shlex.quote(case)}" * bool(case)
+    return f"To replay, set OPTEST_SEED={base_seed()}{chosen} and pass the same arguments."
 
 
-def command_for(test: unittest.TestCase) -> str:
+def command_for(test: unittest.TestCase, case: str = "") -> str:
     """Under unittest or ``optest run``. A test that these cannot name is replayed with all the others."""
     launch = _launches[-1] if _launches else _unittest()
     if found := replay_unittest.arguments_for(test, launch.folder):
-        return command([*launch.runner, *found[0]], found[1])
-    return command(launch.whole or [*launch.runner, test.id()])
+        return command([*launch.runner, *found[0]], found[1], case=case)
+    return command(launch.whole or [*launch.runner, test.id()], case=case)
 
 
-def command(arguments: Sequence[str], on_path: str | None = None, seed: int | None = None) -> str:
+def command(
+    arguments: Sequence[str], on_path: str | None = None, seed: int | None = None, case: str = ""
+) -> str:
     settings = {"OPTEST_SEED": str(base_seed() if seed is None else seed)}
     settings |= {name: value for name in _SETTINGS if (value := os.environ.get(name, "").strip())}
+    if case:
+        settings["OPTEST_CASE"] = case
     if on_path:
         folders = dict.fromkeys([on_path, *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
         settings["PYTHONPATH"] = os.pathsep.join(filter(None, folders))

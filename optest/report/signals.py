@@ -117,9 +117,10 @@ def _summary(results: Sequence[Result]) -> Result:
         kinks=max(result.kinks for result in ran),
         unverified=max(result.unverified for result in ran),
         calls=sum(result.calls for result in ran),
+        cases=sum(result.cases for result in ran),
         implementations=tuple(results),
         errors=_worst_errors(ran),
         tallies=min(ran, key=lambda result: sum(result.verified.values())).tallies,
     ).no_finer_than(*ran)
-    lists = ("compared", "dtypes", "weaknesses", "allowances", "refusals")
+    lists = ("compared", "dtypes", "weaknesses", "allowances", "refusals", "left_out")
     return extended(total, **{name: [item for r in ran for item in getattr(r, name)] for name in lists})

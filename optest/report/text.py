@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import cmath
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from optest.core.kernel import Arrays
 from optest.core.op import OWN_KERNEL, RULE
@@ -23,8 +24,11 @@ def failure_text(results: Sequence[Result], inputs: Arrays, origin: Origin) -> s
     head = [f"{len(failed)} implementations failed: {names}"] * (len(failed) > 1)
     others = [f"{r.implementation} ({r.not_run or 'passed'})" for r in results if not r.failure]
     tail = [f"  others: {'; '.join(others)}"] * bool(others)
+    if any(result.faults for result in failed):
+        *lines, last = (line for result in failed for line in _faults(result, results, origin))
+        return "\n".join([*head, *lines, *tail, last])
     tail.append(f"  seed {base_seed()}, checksum of the inputs {checksum(inputs)}")
-    tail.append(origin.replay())
+    tail.append(origin.replay(""))
     room = MOST_LINES - len(head) - len(tail)
     body = [line for result in failed for line in _block(result, results, max(room // len(failed), 1))]
     return "\n".join([*head, *body[:room], *tail])
@@ -55,6 +59,20 @@ def _refusals(result: Result) -> list[str]:
 def _title(result: Result) -> str:
     which = "" if result.implementation == OWN_KERNEL else f", {result.implementation}"
     return f"{result.op} [{result.dtype}{which}]"
+
+
+def _faults(result: Result, everyone: Sequence[Result], origin: Origin) -> Iterator[str]:
+    """Of a sweep. Each ends with its own replay line, and all but the first are brief."""
+    for k, failure in enumerate(result.faults):
+        assert failure.occasion
+        pattern, inputs, case = failure.occasion
+        brief = replace(failure, errors=None, extent=None, allowed=None, notes=()) if k else failure
+        title, *details = _block(replace(result, failure=brief, refusals=()), everyone, MOST_LINES)
+        yield f"Also, {title}" if k else title
+        yield from [f"  pattern: {pattern}"] * bool(pattern)
+        yield from details
+        yield f"  seed {base_seed()}, checksum of the inputs {inputs}"
+        yield origin.replay(case)
 
 
 def _block(result: Result, everyone: Sequence[Result], room: int) -> list[str]:

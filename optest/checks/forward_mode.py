@@ -1,0 +1,245 @@
+"""Forward mode: the outputs' tangents against a reference's, or against differences of forward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from optest.checks.evaluation import Evaluation, Point
+from optest.checks.flat import Flat
+from optest.checks.given_values import mixed_limit
+from optest.checks.judgement import Basis, Judgement
+from optest.checks.reference import by_position, widest_run
+from optest.checks.running import run_check
+from optest.core.allowances import Allowances
+from optest.core.dtypes import Array, doubled
+from optest.core.fatal import tolerated
+from optest.core.kernel import Arrays, Kernel, Sample
+from optest.core.options import Loosening
+from optest.core.result import Failed, Result, extended
+from optest.core.runner import Runner
+from optest.core.transforms import Jvp, tangent_name
+from optest.numerics.directional import Line, Slopes
+from optest.numerics.judge import Term
+from optest.numerics.linearization import input_scale
+from optest.numerics.sizes import finite, norm
+from optest.numerics.streams import COTANGENT, Stream
+from optest.numerics.structure import hermitian, is_symmetric
+
+# A 16-bit kernel may approximate its function. Its tangents may then be this many eps off forward's slopes.
+APPROXIMATION = 1 / 16
+# A reference's tangents are the truth if a dot-product test with its backward holds to this share of the
+# square root of eps. Its differences must do so to the second share.
+CONSISTENT, SAME_FUNCTION = 1.0, 0.01
+
+
+def check_forward_mode(
+    sample: Sample,
+    kernel: Kernel,
+    reference: Kernel | None,
+    moving: tuple[str, ...],
+    outputs: tuple[str, ...],
+    loosening: Loosening,
+    max_calls: int,
+) -> Result:
+    """For random tangents on the inputs ``moving``."""
+    stream, jvp = Stream(sample.seed).of(f"forward mode/{moving}"), kernel.under(Jvp(moving))
+    assert jvp
+    tangents = {tangent_name(name): _tangent(sample.inputs[name], stream) for name in moving}
+    check = partial(_ForwardMode.check, kernel, reference, moving, outputs, loosening, stream, max_calls)
+    return run_check("reference", replace(sample, inputs=sample.inputs | tangents), jvp, check)
+
+
+def _tangent(x: Array, stream: Stream) -> Array:
+    parts = [COTANGENT * stream.signed(x.size).reshape(x.shape) for _ in range(1 + (x.dtype.kind == "c"))]
+    drawn = parts[0] + 1j * parts[1] if x.dtype.kind == "c" else parts[0]
+    # A function of symmetric matrices has a derivative only among those.
+    return np.asarray(hermitian(drawn) if is_symmetric(x) else drawn).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class _ForwardMode:
+    run: Evaluation  # the tangents in the test's dtype
+    kernel: Kernel
+    reference: Kernel | None
+    moving: tuple[str, ...]
+    outputs: tuple[str, ...]
+    loosening: Loosening
+    stream: Stream
+
+    @classmethod
+    def check(
+        cls,
+        kernel: Kernel,
+        reference: Kernel | None,
+        moving: tuple[str, ...],
+        outputs: tuple[str, ...],
+        loosening: Loosening,
+        stream: Stream,
+        max_calls: int,
+        runner: Runner,
+        result: Result,
+    ) -> Result:
+        runner.max_calls = max_calls
+        found = runner.outputs(runner.sample.inputs)
+        outputs = tuple(name for name in outputs if tangent_name(name) in found)
+        run = Evaluation(
+            runner, Point(runner.sample.inputs), found, {n: found[n] for n in map(tangent_name, outputs)}
+        )
+        result = replace(result, outputs=tuple(run.values))
+        mode = cls(run, kernel, reference, moving, outputs, Loosening(), stream)
+        try:
+            return mode._judged(result)
+        except Failed as failed:
+            if not loosening:
+                raise
+            weakness = f"it passes only thanks to {loosening}: {failed.failure.summary}"
+        result = replace(mode, loosening=loosening)._judged(result)
+        return extended(result, weaknesses=[weakness], allowances=["user tolerance"])
+
+    def _judged(self, result: Result) -> Result:
+        if not any(tangent.size for tangent in self.run.values.values()):
+            return result
+        if truth := self._references_tangents():
+            with suppress(Failed):
+                return self._compared(self.run, truth.doubled, truth, "reference", "reference", result)
+            single = self._single(truth.doubled)
+            return self._compared(self.run, single, truth, "reference", "reference", result)
+        # Without a reference, the formula is checked in the widest precision, and then the test's own.
+        wide = None if self.reference else self.run.widened
+        result = self._against_differences(wide or self.run, result)
+        if not wide:
+            return result
+        source = f"{wide.precision.name} forward mode"
+        return self._compared(self.run, wide.doubled, wide, "own", source, result)
+
+    def _references_tangents(self) -> Evaluation | None:
+        """A framework's own rule may be wrong, so it must agree with the reference's backward."""
+        with tolerated():
+            if jvp := self.reference and self.reference.under(Jvp(self.moving)):
+                truth = widest_run(jvp, self.run.runner, self.moving).only(self.run.values)
+                is_consistent = self._agrees_with_backward(
+                    truth.doubled, CONSISTENT * self._flat.precision.eps**0.5
+                )
+                return truth if is_consistent else None
+        return None
+
+    def _agrees_with_backward(self, tangents: Arrays, share: float) -> bool:
+        """The dot-product test, where the reference has a backward and the values are finite."""
+        flat, packed = self._flat, self._packed(tangents)
+        cotangent = flat.drawn_cotangent(self.stream.of("dot")) * np.isfinite(packed + flat.origin.y)
+        with tolerated():
+            pulled = flat.origin.vjp(cotangent) * self._direction if flat.runner.kernel.backward else None
+            if pulled is not None and np.isfinite(pulled).all():
+                pushed = cotangent * finite(packed)
+                return bool(abs(pulled.sum() - pushed.sum()) <= share * (norm(pulled) + norm(pushed)))
+        return True
+
+    def _against_differences(self, subject: Evaluation, result: Result) -> Result:
+        precision, analytic = self.run.precision, self._packed(subject.doubled)
+        share = APPROXIMATION * precision.eps if precision.width == "half" else precision.gradient_error
+        limits = self._packed(
+            {n: mixed_limit(t, share, share) for n, t in subject.doubled.items()}, both=True
+        )
+        slopes = self._slopes(self._direction, analytic, limits)
+        truth = self._unpacked(slopes.value)
+        slack = {
+            name: np.abs(error) + mixed_limit(truth[name], share, share)
+            for name, error in self._unpacked(slopes.error).items()
+        }
+        source = (
+            "differences of the reference" if self.reference else f"differences in {self._flat.x.dtypes[0]}"
+        )
+        compare = partial(
+            self._compared, subject, wide=subject, basis="differences", source=source, result=result
+        )
+        with suppress(Failed):
+            return compare(truth, slack=slack)
+        truth = self._single(truth)
+        is_exact = slopes.error <= SAME_FUNCTION * np.abs(slopes.value).max(initial=0, where=slopes.error > 0)
+        exact = self._unpacked(np.where(is_exact, self._packed(truth), np.nan))
+        if self.reference and not self._agrees_with_backward(exact, SAME_FUNCTION):
+            weakness = "the reference has no forward mode, and its gradient is not its slope, so tangents were not compared"
+            return extended(result, weaknesses=[weakness])
+        return compare(truth, slack=slack)
+
+    def _single(self, truth: Arrays) -> Arrays:
+        """With NaN where an output has no derivative: its slopes along two directions then do not add up."""
+        packed, part = self._packed(truth), self._direction * self.stream.signed(self._direction.size)
+        if any(is_symmetric(self._flat.inputs[name]) for name in self.moving):
+            views = self._flat.x.views(part)
+            part = self._flat.x.pack(
+                {n: hermitian(v) if is_symmetric(self._flat.inputs[n]) else v for n, v in views.items()}
+            )
+        whole, *parts = (
+            self._slopes(direction, packed, np.zeros(packed.size))
+            for direction in (self._direction, part, self._direction - part)
+        )
+        gap, allowed = whole.value - sum(p.value for p in parts), whole.error + sum(p.error for p in parts)
+        rounding = self._flat.precision.eps**0.5 * sum(np.abs(p.value) for p in parts)
+        return self._unpacked(np.where(np.abs(gap) <= allowed + rounding, packed, np.nan))
+
+    def _slopes(self, direction: Array, analytic: Array, enough: Array) -> Slopes:
+        flat = self._flat
+        scale = min(input_scale(flat.origin.x[part]) for part in flat.function.inputs)
+        line = Line(
+            lambda t: flat.value(flat.origin.x + t * direction), flat.origin.y, scale, flat.precision.eps
+        )
+        return line.slopes(analytic, enough)
+
+    def _compared(
+        self,
+        subject: Evaluation,
+        truth: Arrays,
+        wide: Evaluation,
+        basis: Basis,
+        source: str,
+        result: Result,
+        slack: Arrays | None = None,
+    ) -> Result:
+        # An output that is not finite has no tangent.
+        defined = self._unpacked(np.where(np.isfinite(self._flat.origin.y), 1.0, np.nan))
+        truth = {name: np.where(np.isfinite(defined[name]), values, np.nan) for name, values in truth.items()}
+        terms, allowances = list(self._slack(truth, slack)), Allowances()
+        judgement = Judgement(subject, truth, lambda: wide, basis, source, self.stream, allowances, terms)
+        found = judgement.check(replace(result, tallies=()))
+        tallies = [tally._replace(is_shipped=subject is self.run) for tally in found.tallies]
+        return extended(replace(found, tallies=(*result.tallies, *tallies)), compared=[source])
+
+    def _slack(self, truth: Arrays, own: Arrays | None) -> Iterator[Term]:
+        relative, absolute = self.loosening.amounts
+        if own or self.loosening:
+            loose = {
+                name: mixed_limit(values, relative, relative, absolute) for name, values in truth.items()
+            }
+            yield Term(None, "slack", {name: loose[name] + (own[name] if own else 0) for name in truth})
+
+    @cached_property
+    def _flat(self) -> Flat:
+        """The function that is differenced, in its widest precision."""
+        runner = self.run.runner
+        wide = widest_run(self.reference or replace(self.kernel, recast=None), runner, self.moving)
+        if wide.runner.kernel.by_position:
+            wide = by_position(
+                wide, list(Runner(self.kernel, runner.sample, runner).outputs(runner.sample.inputs))
+            )
+        return Flat(wide.runner, wide.point.inputs, wide.outs, self.moving, self.outputs)
+
+    @cached_property
+    def _direction(self) -> Array:
+        return self._flat.x.pack({name: self.run.point.inputs[tangent_name(name)] for name in self.moving})
+
+    def _packed(self, tangents: Arrays, *, both: bool = False) -> Array:
+        """With ``both``, real values stand for both parts of a complex element."""
+        y = self._flat.y
+        factors = {
+            n: 1 + 1j if both and dtype.kind == "c" else 1 for n, dtype in zip(y.names, y.dtypes, strict=True)
+        }
+        return y.pack({name: doubled(tangents[tangent_name(name)]) * factors[name] for name in y.names})
+
+    def _unpacked(self, vector: Array) -> Arrays:
+        return {tangent_name(name): view for name, view in self._flat.y.views(vector).items()}

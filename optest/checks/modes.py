@@ -1,0 +1,130 @@
+"""The modes beyond reverse, each as several checks whose results join that of the plain call."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from optest.checks.batching import check_batched, members_of, placements
+from optest.checks.forward_mode import check_forward_mode
+from optest.core.errors import ModeMissing
+from optest.core.fatal import describe, is_fatal
+from optest.core.kernel import Kernel, Sample
+from optest.core.options import Loosening, Mode
+from optest.core.result import Result, extended, joined, prefixed
+from optest.core.runner import OutOfCalls, raised_by
+from optest.core.transforms import Jvp, Transform, Vmap
+
+# Of a long list of inputs, only the first few also get a tangent one at a time.
+MOST_ALONE = 4
+
+_WORDS = {"forward": "forward mode", "vmap": "vmap"}
+_ANY: dict[Mode, Transform] = {"forward": Jvp(()), "vmap": Vmap({})}
+
+# What one check is, in words, and that check for a limit of calls.
+_Trial = tuple[str, Callable[[int], Result]]
+
+
+def has_mode(kernel: Kernel, mode: Mode) -> bool:
+    """Whether its framework has. The kernel may still raise."""
+    return kernel.backward is not None if mode == "reverse" else kernel.transformed(_ANY[mode]) is not None
+
+
+def missing(mode: Mode, reason: str = "only PyTorch and JAX have it") -> ModeMissing:
+    return ModeMissing(f"{_WORDS[mode]} was asked for, but the kernel has none: {reason}")
+
+
+@dataclass(frozen=True)
+class Modes:
+    """``outputs`` are those to compare, and ``differentiable`` those among them that must have a tangent."""
+
+    sample: Sample
+    kernel: Kernel
+    reference: Kernel | None
+    checked: tuple[str, ...]
+    outputs: tuple[str, ...]
+    differentiable: tuple[str, ...]
+    loosening: Loosening
+    optional: frozenset[str] = frozenset()  # checked inputs that the kernel may take as constants
+    max_calls: int | None = None
+
+    def check(self, modes: tuple[Mode, ...], result: Result) -> Result:
+        for mode in (mode for mode in modes if mode != "reverse"):
+            if not has_mode(self.kernel, mode):
+                raise missing(mode)
+            result = self._each(mode, self._forward() if mode == "forward" else self._vmap(), result)
+            if result.failure:
+                break
+        return result
+
+    def _each(self, mode: Mode, trials: Iterator[_Trial], result: Result) -> Result:
+        """A kernel has a mode if any call in it runs. The others are then refusals."""
+        refused: dict[str, Exception] = {}
+        passed: list[Result] = []
+        for what, trial in trials:
+            try:
+                found = trial((self.max_calls or sys.maxsize) - result.calls)
+            except OutOfCalls:
+                return extended(
+                    result, weaknesses=[f"max_calls={self.max_calls} left some of {_WORDS[mode]} unchecked"]
+                )
+            except Exception as error:
+                if is_fatal(error) or raised_by(error).kernel != self.kernel.name:
+                    raise
+                refused[what] = error
+                continue
+            if found.failure:
+                failure = prefixed(found.failure, f"{what}, ")
+                return replace(result, failure=failure, weaknesses=(), calls=result.calls + found.calls)
+            passed.append(found)
+            # Each tensor keeps the figures of the plain call.
+            kept = {"errors": {}, "tallies": ()} if mode == "vmap" and result.verified else {}
+            found = replace(found, compared=tuple(f"{c} ({_WORDS[mode]})" for c in found.compared), **kept)  # type: ignore[arg-type]
+            result = replace(joined(result, found), calls=result.calls + found.calls)
+        if refused and not passed:
+            raise missing(mode, f"it raised {describe(error := next(iter(refused.values())))}") from error
+        if refused and not (mode == "forward" and self.optional):
+            what, error = next(iter(refused.items()))
+            others = f", and {len(refused) - 1} more such calls" * (len(refused) > 1)
+            result = extended(
+                result, weaknesses=[f"the kernel refused a call {what} ({describe(error)}){others}"]
+            )
+        tallies = [tally for found in passed for tally in found.tallies if tally.size]
+        if mode == "forward" and tallies and all(tally.is_zero for tally in tallies) and not result.inputs:
+            return extended(
+                result, weaknesses=["the tangents are zero at these inputs, so a wrong factor would pass"]
+            )
+        return result
+
+    def _forward(self) -> Iterator[_Trial]:
+        # By itself an input's part cannot hide behind the others', and their tangents are absent, not zero.
+        alone = [(name,) for name in self.checked[:MOST_ALONE]]
+        for moving in dict.fromkeys([*alone, self.checked]):
+            if any(self.sample.inputs[name].size for name in moving):
+                arguments = (
+                    self.sample,
+                    self.kernel,
+                    self.reference,
+                    moving,
+                    self.differentiable,
+                    self.loosening,
+                )
+                yield f"in forward mode along {', '.join(moving)}", partial(check_forward_mode, *arguments)
+
+    def _vmap(self) -> Iterator[_Trial]:
+        sample, definition = self.sample, self.reference or self.kernel
+        arguments = {name: array for name, array in sample.inputs.items() if name not in sample.held}
+        members = cache(partial(members_of, sample, definition, list(arguments)))
+
+        def trial(axes: dict[str, int], calls: int) -> Result:
+            return check_batched(
+                sample, self.kernel, definition, members(), axes, self.outputs, self.loosening, calls
+            )
+
+        if not arguments:
+            raise missing("vmap", "it has no tensor among its arguments")
+        for axes in placements(arguments):
+            over = ", ".join(f"axis {axis} of {name}" for name, axis in axes.items())
+            yield f"under vmap over {over}", partial(trial, axes)

@@ -1,0 +1,172 @@
+"""The sweep of an ``OpTest``: one for each implementation of its op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+from optest.backends.adapter import tidied
+from optest.checks.modes import has_mode, missing
+from optest.core.errors import Names
+from optest.core.kernel import Kernel
+from optest.core.op import OWN_KERNEL
+from optest.core.options import Loosening, Mode, OutputOptions, Ties, require_order, require_ties
+from optest.core.plan import Plan
+from optest.core.precision import PrecisionLike
+from optest.core.result import Result
+from optest.declare import names
+from optest.declare.declaration import Declaration
+from optest.ops import BUILTINS
+from optest.run import checked, verdict
+from optest.sweeping.resampling import resampled_space
+from optest.sweeping.subject import Draft, Settings, Space, Subject, numbers_among, read_attrs
+from optest.sweeping.sweeper import sweep_kernel
+
+__unittest = True
+
+
+@dataclass(frozen=True)
+class DeclaredSweep:
+    """The fields after the first are ``check_sweep``'s parameters."""
+
+    declare: Callable[[Mapping[str, Any]], Declaration]  # the test's, with some other attrs
+    inputs_to_check: Names | None
+    output_names: Names | None
+    no_grad_set: Names | None
+    settings: Settings
+    order: int
+    ties: Ties
+    implementations: Names | None
+    device: str | None
+    precision: PrecisionLike | None
+    loosening: Loosening
+    in_place: bool | Names | None = None
+
+    def run(self, sizes: object = None, attrs: object = None) -> Result:
+        with tidied():
+            return self._run(sizes, attrs)
+
+    def _run(self, sizes: object, attrs: object) -> Result:
+        require_order(self.order, self._modes[:1] if self.settings.modes is not None else ("reverse",))
+        require_ties(self.ties)
+        listed = read_attrs(attrs)
+        declared = self.declare({name: values[0] for name, values in listed.items()})
+        whole = self._able(declared)
+        results: list[Result] = []
+        for kernel in whole.kernels:
+            # What is wrong is no measure of the others.
+            trusts_own = not any(r.failure and r.implementation == OWN_KERNEL for r in results)
+            draft = partial(self._draft, kernel.name, trusts_own)
+            if self.settings.is_edges:
+                only = draft({})
+                space, drafted = Space(), lambda *_, only=only: only
+            else:
+                space, drafted = resampled_space(draft, sizes, listed)
+            # A built-in op raises only where its arguments are wrong.
+            is_defined = whole.reference or (
+                whole.own
+                and trusts_own
+                and (kernel.name != OWN_KERNEL or BUILTINS.get(declared.op.name) is declared.op)
+            )
+            varied = (
+                self._inputs(declared) if self.inputs_to_check is not None or self.settings.is_edges else None
+            )
+            results.append(
+                sweep_kernel(Subject(space, drafted, not is_defined, varied or None), self.settings)
+            )
+        return verdict(replace(whole, check=results[0].check), results)
+
+    @property
+    def _modes(self) -> tuple[Mode, ...]:
+        """Those of the plain cases. The other modes are cases of their own."""
+        named = self.settings.modes
+        return ("reverse",) if named is None or "reverse" in named else named[:1]
+
+    def _able(self, declared: Declaration) -> Plan:
+        """The output check's plan, less the kernels that cannot run."""
+        whole = self._output_plan(declared, has_gradient=True)
+        for mode in self.settings.modes or ():
+            if mode != "reverse" and not any(has_mode(kernel, mode) for kernel in whole.kernels):
+                raise missing(mode)
+        if self.order == 2 and not any(kernel.second_order for kernel in whole.kernels):
+            checked(self._gradient_plan(declared, self._inputs(declared)))  # which says why
+        if not any(kernel.may_lack_dtype for kernel in whole.kernels):
+            return whole
+        inputs = self._inputs(declared)
+        plans = [
+            whole,
+            *(
+                [self._gradient_plan(declared, inputs)]
+                if inputs and all(k.backward for k in whole.kernels)
+                else []
+            ),
+        ]
+        not_run = dict(item for plan in plans for item in checked(plan)[0].not_run)
+        able = tuple(kernel for kernel in whole.kernels if kernel.name not in not_run)
+        return replace(whole, kernels=able, not_run=tuple(not_run.items()))
+
+    def _draft(self, implementation: str, trusts_own: bool, attrs: Mapping[str, Any]) -> Draft:
+        declared = self.declare(attrs)
+        whole = self._output_plan(declared, has_gradient=True)
+        kernel = next(kernel for kernel in whole.kernels if kernel.name == implementation)
+        own = whole.own if trusts_own else None
+
+        @cache
+        def plans() -> Sequence[Plan]:
+            inputs = self._inputs(declared)
+            has_gradient = bool(inputs) and any(has_mode(kernel, mode) for mode in self._modes)
+            # A backward rule runs the op's own forward, so its outputs show nothing new.
+            found = (
+                []
+                if kernel.borrows_forward and has_gradient
+                else [self._output_plan(declared, has_gradient=has_gradient)]
+            )
+            found += [self._gradient_plan(declared, inputs, kernel)] if has_gradient else []
+            return [replace(plan, kernels=(kernel,), own=plan.own and own, not_run=()) for plan in found]
+
+        numbers = numbers_among(declared.call.attrs.values())
+        return Draft(declared.call.sample, whole.reference or own or kernel, plans, numbers)
+
+    def _inputs(self, declared: Declaration) -> tuple[str, ...]:
+        if self.inputs_to_check is not None:
+            return names.checked_inputs(declared.call, self.inputs_to_check, self.no_grad_set)
+        return names.floating_inputs(declared.call, self.no_grad_set)
+
+    def _output_plan(self, declared: Declaration, *, has_gradient: bool) -> Plan:
+        call, skipped = declared.call, list[str]()
+        if self.output_names is not None:
+            wanted = names.output_names(call, self.output_names, "output_names")
+            every = (
+                name for slot in call.op.outputs for name in call.output_names.get(slot.name, (slot.name,))
+            )
+            skipped = [name for name in every if not any(name in (w, w.partition("[")[0]) for w in wanted)]
+        options = (
+            declared.output_options(None, None, skipped, True)
+            if not has_gradient
+            else OutputOptions(skipped=frozenset(skipped), equal_nan=True)
+        )
+        options = replace(options, loosening=self.loosening, needs_formula=not has_gradient)
+        plan = declared.plan("output", options, self.implementations, self.device, self.precision)
+        if self.order == 2:  # a composite rule is then among the implementations
+            second = self._gradient_plan(declared, self._inputs(declared))
+            plan = replace(plan, kernels=second.kernels, not_run=second.not_run)
+        # With a gradient to check, the op's forward is the definition, and its rule is not.
+        return replace(plan, forward_rule=None) if has_gradient else plan
+
+    def _gradient_plan(
+        self, declared: Declaration, inputs: tuple[str, ...], kernel: Kernel | None = None
+    ) -> Plan:
+        options = declared.grad_options(
+            inputs,
+            self.output_names,
+            in_place=self.in_place,
+            max_relative_error=self.loosening.max_relative_error,
+            atol=self.loosening.atol,
+            ties=self.ties,
+            modes=self._modes,
+        )
+        is_second = self.order == 2 and (kernel is None or kernel.second_order)
+        check = "double gradient" if is_second else "gradient"
+        return declared.plan(check, options, self.implementations, self.device, self.precision)  # type: ignore[arg-type]

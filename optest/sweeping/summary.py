@@ -1,0 +1,142 @@
+"""What a sweep's cases add up to: what was judged, what was left out, and what is worth a warning."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from optest.core.result import Result, extended
+from optest.sweeping.case import Case
+from optest.sweeping.subject import Settings, Subject
+from optest.sweeping.trials import Outcome, Status
+
+_REASONS: dict[Status, str] = {
+    "not made": "for which make raised",
+    "too large": "over max_elements",
+    "outside": "that the reference does not take, or where it is not finite",
+    "other meaning": "where the reference computes something else at that rank",
+    "ill-conditioned": "where rounding alone may decide",
+    "overflow": "where the kernel overflows, as the reference does in that dtype",
+    "unconfirmed": "that failed narrowly, and passed on other data",
+    "no broadcast": "where the kernel is wrong for an argument that only the reference broadcasts",
+    "nothing compared": "with nothing to compare",
+}
+# These allowances come with a weakness that holds for the kernel, and not only for one case's data.
+_TELLING = ("user tolerance", "coarser arithmetic")
+
+
+@dataclass(frozen=True)
+class Summary:
+    subject: Subject
+    settings: Settings
+    outcomes: Mapping[Case, Outcome]
+
+    def result(self, first: Result) -> Result:
+        """``first`` is the ordinary case's."""
+        judged = {
+            c: o.result for c, o in self.outcomes.items() if o.status in ("passed", "failed") and o.result
+        }
+        others = [result for case, result in judged.items() if case != self.subject.space.ordinary]
+        result = replace(
+            first,
+            check="edges" if self.settings.is_edges else "sweep",
+            compared=tuple(dict.fromkeys(name for case in judged for name in self._varied(case))),
+            calls=sum(outcome.result.calls for outcome in self.outcomes.values() if outcome.result),
+            kinks=max(each.kinks for each in (first, *others)),
+            cases=len(judged),
+            left_out=tuple(self._left_out()),
+        )
+        tallies = [tally._replace(gap=None) for each in others for tally in each.tallies if tally.verified]
+        best = {tally.tensor: tally for tally in sorted(tallies, key=lambda t: t.verified * t.is_independent)}
+        result = extended(
+            result, tallies=best.values(), allowances=(a for each in others for a in each.allowances)
+        )
+        # The ordinary data may leave a gradient zero that another case has shown.
+        mended = {
+            tally.gap for tally in first.tallies if not tally.verified and result.verified.get(tally.tensor)
+        }
+        result = replace(result, weaknesses=tuple(text for text in first.weaknesses if text not in mended))
+        return extended(result, weaknesses=self._weaknesses(first, len(others)), refusals=self._refusals())
+
+    def _varied(self, case: Case) -> Iterator[str]:
+        ordinary = self.subject.space.ordinary
+        yield from ["sizes"] * (case.sizes != ordinary.sizes) + ["attrs"] * (case.attrs != ordinary.attrs)
+        yield from filter(None, (case.variation, case.way))
+
+    def _with(self, status: Status) -> list[Case]:
+        return [case for case, outcome in self.outcomes.items() if outcome.status == status]
+
+    def _listed(self, cases: list[Case], reason: str) -> str:
+        detail, words = self.outcomes[cases[0]].detail, self.subject.space.words(cases[0])
+        count = f"{len(cases)} cases {reason}, such as" if len(cases) > 1 else f"1 case {reason}:"
+        return f"{count} {words}" + f" ({detail})" * bool(detail)
+
+    def _left_out(self) -> Iterator[str]:
+        for status, reason in _REASONS.items():
+            if cases := self._with(status):
+                is_own = self.subject.is_own_definition
+                yield self._listed(
+                    cases, reason.replace("the reference", "the float64 forward") if is_own else reason
+                )
+
+    def _refusals(self) -> list[str]:
+        """One line for each kind of variation that the kernel refused."""
+        groups: dict[object, list[Case]] = {}
+        for case in self._with("refused"):
+            groups.setdefault((case.is_empty, case.rank, bool(case.values), case.way), []).append(case)
+        return [self._listed(cases, "that the kernel refused") for cases in groups.values()]
+
+    def _weaknesses(self, first: Result, others: int) -> Iterator[str]:
+        if not others:
+            yield "no variation was judged: each leaves the op's domain, or has nothing to be compared with"
+        yield from self._refused()
+        yield from self._never_judged()
+        for status in ("overflow", "no broadcast"):
+            if cases := self._with(status):
+                yield f"there {'are' if cases[1:] else 'is'} {self._listed(cases, _REASONS[status])}; if that is meant, name it in skip"
+        if cases := [case for case in self._with("not made") if not case.is_empty]:
+            advice = "if it takes only some sizes, list those in sizes"
+            yield f"there {'are' if cases[1:] else 'is'} {self._listed(cases, _REASONS['not made'])}; {advice}"
+        for allowance in (name for name in _TELLING if name not in first.allowances):
+            for case, outcome in self.outcomes.items():
+                # At hard values, an error like TF32's may be that of another formula.
+                is_telling = outcome.status == "passed" and (allowance == "user tolerance" or not case.values)
+                if is_telling and outcome.result and allowance in outcome.result.allowances:
+                    said = [
+                        w
+                        for w in outcome.result.weaknesses
+                        if "passes only thanks" in w or "only as accurate" in w
+                    ]
+                    yield from (f"with {self.subject.space.words(case)}, {text}" for text in said[:1])
+                    break
+
+    def _refused(self) -> Iterator[str]:
+        refused = self._with("refused")
+        tried = [*refused, *self._with("passed"), *self._with("failed")]
+        sized = [
+            [c for c in cases if c == c.plain and "sizes" in self._varied(c)] for cases in (refused, tried)
+        ]
+        advice = "if that is meant, list the sizes that it takes in sizes, or name the variation in skip"
+        for what, (some, of) in (("cases", (refused, tried)), ("cases of other sizes", sized)):
+            if 2 * len(some) > len(of):
+                yield f"the kernel refused most {what}, {len(some)} of {len(of)}; {advice}"
+                return
+        # With no reference, an exception may be the right answer.
+        if refused and not self.subject.is_own_definition:
+            yield f"the kernel refused {len(refused)} of {len(tried)} cases that the reference takes; {advice}"
+
+    def _never_judged(self) -> Iterator[str]:
+        """Values that the test lists were meant to be checked."""
+        space, judged = self.subject.space, [*self._with("passed"), *self._with("failed")]
+        listed = [(name, str(size), (name, size)) for name, sizes in space.allowed.items() for size in sizes]
+        attrs = [
+            (n, space.attr_text(n, i), (n, i))
+            for n, values in space.attrs.items()
+            for i in range(len(values))
+        ]
+        for field, items in (("sizes", listed), ("attrs", attrs)):
+            for name, text, pair in items:
+                tried = [case for case in self.outcomes if pair in getattr(case, field)]
+                if tried and not any(pair in getattr(case, field) for case in judged):
+                    outcome = self.outcomes[tried[0]]
+                    yield f"no case with {name}={text} was judged ({outcome.detail or outcome.status})"
