@@ -15,7 +15,7 @@ from optest.checks.comparison import compare_gradients
 from optest.checks.gradient import check_gradient
 from optest.checks.gradient_values import Reference
 from optest.checks.lacked_dtype import lacked_dtype
-from optest.checks.modes import has_mode, missing
+from optest.checks.modes import check_modes, has_mode, missing
 from optest.checks.output import check_output
 from optest.checks.second_order import check_second_order
 from optest.core.allowances import Allowances
@@ -52,7 +52,7 @@ def checked(plan: Plan) -> tuple[Plan, list[Result]]:
 
 def _checked(plan: Plan) -> tuple[Plan, list[Result]]:
     if isinstance(plan.options, CompareOptions):
-        return plan, [_adjusted(plan, plan.kernels[0], None)]
+        return plan, [_in_each_mode(plan, plan.kernels[0], None)]
     if plan.own and not _can_judge(plan.own, plan.sample):
         plan = replace(plan, own=None)
 
@@ -156,17 +156,31 @@ def _each_kernel(plan: Plan) -> Iterator[Result]:
 
 
 def _corrected(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
-    result = _adjusted(plan, kernel, standard)
+    result = _in_each_mode(plan, kernel, standard)
     correction = kernel.corrected() if result.failure and kernel.corrected else None
     if not (correction and Allowances().offers(correction.allowance)):
         return result
     if isinstance(plan.options, OutputOptions):
         plan = replace(plan, options=replace(plan.options, rtol=max(plan.options.rtol or 0, correction.rtol)))
     with tolerated():
-        again = _adjusted(plan, replace(correction.kernel, precision=kernel.precision), standard)
+        again = _in_each_mode(plan, replace(correction.kernel, precision=kernel.precision), standard)
         if not again.failure:
             return extended(again, weaknesses=[correction.weakness], allowances=[correction.allowance])
     return result
+
+
+def _in_each_mode(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
+    options, reference = plan.options, plan.reference
+    if isinstance(options, OutputOptions) or set(options.modes) <= {"reverse"}:
+        return _adjusted(plan, kernel, standard)
+    if isinstance(options, GradOptions):
+        # Beside kernels that have a mode, one whose framework lacks it is checked in the others.
+        options = replace(options, modes=tuple(mode for mode in options.modes if has_mode(kernel, mode)))
+        # Only a test's reference with a gradient says what the derivative is. Other kernels are differenced.
+        if not (reference and reference.backward):
+            reference = standard and replace(standard, backward=None)
+    result = _adjusted(replace(plan, options=options), kernel, standard)
+    return result if result.failure else check_modes(plan.sample, kernel, reference, options, result)
 
 
 def _adjusted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
@@ -210,8 +224,6 @@ def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     reference = Reference(standard, always=True) if standard else fallback
     if plan.reference and plan.reference.backward:  # then it says what the gradient is
         reference = Reference(plan.reference, always=True, trusted=True)
-    # Beside kernels that have a mode, one whose framework lacks it is checked in the others.
-    options = replace(options, modes=tuple(mode for mode in options.modes if has_mode(kernel, mode)))
     result = check_gradient(sample, kernel, options, reference)
     # Differencing a backward says little until the backward itself is right.
     if plan.check == "double gradient" and not result.failure:

@@ -10,7 +10,6 @@ from optest.checks.evaluation import Evaluation, Point
 from optest.checks.flat import Flat
 from optest.checks.gradient import backward_run, gradient_values
 from optest.checks.gradient_values import Reference, Run, reference_run
-from optest.checks.modes import Modes
 from optest.checks.output import Outputs
 from optest.checks.reference import (
     blaming_the_reference,
@@ -23,7 +22,7 @@ from optest.checks.reference import (
 from optest.checks.running import run_check
 from optest.checks.second_order import backward_of, with_cotangents
 from optest.core import dtypes
-from optest.core.errors import lacks_gradient, unknown
+from optest.core.errors import NoTruth, lacks_gradient, unknown
 from optest.core.kernel import Arrays, Kernel, Sample, grad_name
 from optest.core.options import CompareOptions, OutputOptions
 from optest.core.result import Failed, Failure, Result, extended
@@ -36,8 +35,6 @@ COTANGENT_SCALE = 4
 
 def check_against(sample: Sample, kernel: Kernel, reference: Kernel, options: CompareOptions) -> Result:
     result = run_check("reference", sample, kernel, partial(_check, reference, options))
-    if not result.failure and (others := tuple(mode for mode in options.modes if mode != "reverse")):
-        result = _modes(sample, kernel, reference, options, result).check(others, result)
     if options.order == 1 or result.failure:
         return result
     if not result.inputs and not any(tally.size for tally in result.tallies):
@@ -47,26 +44,6 @@ def check_against(sample: Sample, kernel: Kernel, reference: Kernel, options: Co
     if options.max_calls and options.max_calls <= result.calls:
         return extended(result, weaknesses=[f"max_calls={options.max_calls} left the second order unchecked"])
     return _second_order(sample, kernel, reference, options, result)
-
-
-def _modes(
-    sample: Sample, kernel: Kernel, reference: Kernel, options: CompareOptions, plain: Result
-) -> Modes:
-    gradient, outputs = options.gradient, plain.outputs
-    checked = plain.inputs or (gradient.checked if gradient else ())
-    differentiable = tuple(name for name in outputs if gradient and name in (gradient.outputs or outputs))
-    optional = options.optional.difference(plain.inputs)
-    return Modes(
-        sample,
-        kernel,
-        reference,
-        checked,
-        outputs,
-        differentiable,
-        options.loosening,
-        optional,
-        options.max_calls,
-    )
 
 
 def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: Result) -> Result:
@@ -152,6 +129,10 @@ def _gradients(
             raise
         return _without_gradient(options, result)
     if is_empty:
+        with blaming_the_reference():
+            due = reference_run(truth, narrow).gradient
+        if due is not None and due.any():
+            raise NoTruth("the reference's outputs are empty, but its gradient is not zero")
         return replace(gradient_values(narrow, gradient, None, stream, result), weaknesses=result.weaknesses)
     given = [name for name in gradient.checked if name not in runner.omitted]
     if not given and (options.is_named or not required):

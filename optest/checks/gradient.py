@@ -13,7 +13,6 @@ from optest.checks.evaluation import Evaluation, Point
 from optest.checks.evidence import WrongFormula, WrongShape
 from optest.checks.flat import Flat, floating_outputs
 from optest.checks.gradient_values import Reference, Run, Values
-from optest.checks.modes import Modes
 from optest.checks.output import Outputs
 from optest.checks.running import run_check
 from optest.core.errors import ContractError
@@ -31,17 +30,9 @@ from optest.numerics.streams import Stream
 def check_gradient(
     sample: Sample, kernel: Kernel, options: GradOptions, reference: Reference | None = None
 ) -> Result:
-    is_reverse = "reverse" in options.modes
-    body = partial(_check, options, reference) if is_reverse else partial(_without_backward, options)
-    result = run_check("gradient", sample, kernel, body, options.checked * is_reverse, is_whole=is_reverse)
-    if result.failure or options.modes == ("reverse",):
-        return result
-    # Only a test's own reference says what the derivative is. Another kernel of the op is differenced.
-    theirs = reference.kernel if reference and reference.always else None
-    theirs = theirs if reference and reference.trusted else theirs and replace(theirs, backward=None)
-    modes = Modes(sample, kernel, theirs, options.checked, result.outputs, result.outputs, options.loosening)
-    result = modes.check(options.modes, result)
-    return replace(result, inputs=options.checked) if "forward" in options.modes else result
+    if "reverse" not in options.modes:
+        return run_check("gradient", sample, kernel, partial(_without_backward, options), is_whole=False)
+    return run_check("gradient", sample, kernel, partial(_check, options, reference), options.checked)
 
 
 def _without_backward(options: GradOptions, runner: Runner, result: Result) -> Result:

@@ -22,7 +22,7 @@ from optest.checks.output import Outputs
 from optest.checks.precision import PrecisionCheck
 from optest.checks.randomness import draw_differently
 from optest.checks.reference import undefined, widest_run
-from optest.checks.tied_gradients import check_tied_gradients
+from optest.checks.tied_gradients import TiedGradients
 from optest.checks.zero_gradient import without_zero_gradients
 from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array, is_floating
@@ -239,9 +239,7 @@ class Values:
         ] * is_double
         check = PrecisionCheck(narrow.flat, narrow.flat, self.tolerance, stream, "differences", source)
         result = check.compare(cotangent, narrow.gradient_for(cotangent), truth, result, slack)
-        asks_more = (
-            is_double or options.exhaustive or options.ties == "strict" or options.cotangents is not None
-        )
+        asks_more = is_double or options.exhaustive or options.cotangents is not None
         return extended(result, compared=[source]), asks_more or not all_finite(truth)
 
     def _precision(self, check: PrecisionCheck, truth: Run, result: Result) -> Result:
@@ -258,7 +256,7 @@ class Values:
         ):
             ours = Evaluation.of_gradient(self.narrow.flat, cotangent, actual)
             theirs = Evaluation.of_gradient(truth.flat, cotangent, due)
-            check_tied_gradients(ours, theirs, check.source, self.stream.of("ties"))
+            TiedGradients(ours, theirs, self.stream.of("ties")).require_sums(check.source)
         return extended(result, compared=[check.source])
 
     def _outputs(self, truth: Run, result: Result) -> Result:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from optest.checks.evaluation import Evaluation
+from optest.checks.tied_gradients import TiedGradients
 from optest.core.dtypes import Array
 from optest.core.kernel import Arrays
 from optest.core.precision import FP64, Precision
@@ -58,6 +59,9 @@ class Jumps:
                 yield Term("crossed kink", "jump", {n: CROSSED**0.5 * sum(j) for n, j in jumps.items()})
             # An intermediate such as x + 1 rounds a small element on the scale of the large ones.
             yield from map(self.subgradients, (NEAR_ZERO, 1.0))
+            # No sample finds every way to share the ties of windows that overlap.
+            ties = TiedGradients(self.subject, self.reference, self.stream)
+            yield Term("sum of a tie", "slack", ties.shared_otherwise())
         elif self.precision is not FP64:
             yield from self._outputs()
 

@@ -12,7 +12,7 @@ from optest.checks.forward_mode import check_forward_mode
 from optest.core.errors import ModeMissing
 from optest.core.fatal import describe, is_fatal
 from optest.core.kernel import Kernel, Sample
-from optest.core.options import Loosening, Mode
+from optest.core.options import CompareOptions, GradOptions, Loosening, Mode
 from optest.core.result import Result, extended, joined, prefixed
 from optest.core.runner import OutOfCalls, raised_by
 from optest.core.transforms import Jvp, Transform, Vmap
@@ -36,8 +36,28 @@ def missing(mode: Mode, reason: str = "only PyTorch and JAX have it") -> ModeMis
     return ModeMissing(f"{_WORDS[mode]} was asked for, but the kernel has none: {reason}")
 
 
+def check_modes(
+    sample: Sample,
+    kernel: Kernel,
+    reference: Kernel | None,
+    options: GradOptions | CompareOptions,
+    plain: Result,
+) -> Result:
+    """``plain`` is the passed check of the plain call, with its backward if that was asked for."""
+    gradient = options.gradient if isinstance(options, CompareOptions) else options
+    checked, outputs = plain.inputs or (gradient.checked if gradient else ()), plain.outputs
+    if isinstance(options, CompareOptions):
+        differentiable = tuple(name for name in outputs if gradient and name in (gradient.outputs or outputs))
+        limits = options.optional.difference(plain.inputs), options.max_calls
+    else:
+        differentiable, limits = outputs, (frozenset(), None)
+    modes = _Modes(sample, kernel, reference, checked, outputs, differentiable, options.loosening, *limits)
+    result = modes.check(options.modes, plain)
+    return replace(result, inputs=checked) if "forward" in options.modes else result
+
+
 @dataclass(frozen=True)
-class Modes:
+class _Modes:
     """``outputs`` are those to compare, and ``differentiable`` those among them that must have a tangent."""
 
     sample: Sample
@@ -52,8 +72,6 @@ class Modes:
 
     def check(self, modes: tuple[Mode, ...], result: Result) -> Result:
         for mode in (mode for mode in modes if mode != "reverse"):
-            if not has_mode(self.kernel, mode):
-                raise missing(mode)
             result = self._each(mode, self._forward() if mode == "forward" else self._vmap(), result)
             if result.failure:
                 break

@@ -33,7 +33,8 @@ def check_output(
     sample: Sample, kernel: Kernel, options: OutputOptions, references: Sequence[Kernel], has_peers: bool
 ) -> Result:
     """``has_peers`` says that other kernels are compared with this one, which checks its formula."""
-    return run_check("output", sample, kernel, partial(_check, options, references, has_peers))
+    body = partial(_check, options, references, has_peers)
+    return run_check("output", sample, kernel, body, is_whole=options.needs_formula)
 
 
 def _check(

@@ -11,7 +11,7 @@ import numpy as np
 from optest.checks.evaluation import Evaluation, Point
 from optest.core import dtypes
 from optest.core.dtypes import Array, DType
-from optest.core.errors import ContractError, NoTruth, OtherShape
+from optest.core.errors import ContractError, NoTruth, OtherOutputs, OtherShape
 from optest.core.fatal import describe, is_fatal, tolerated
 from optest.core.kernel import Arrays, Kernel, Sample, copies
 from optest.core.precision import FP32, FP64, Precision, arithmetic_of
@@ -118,7 +118,7 @@ def require_alike(ours: Arrays, theirs: Arrays) -> None:
         raise TypeError("the reference returned no tensor")
     if ours.keys() != theirs.keys():
         kind = "number" if len(ours) != len(theirs) else "nesting"
-        raise TypeError(
+        raise OtherOutputs(
             f"the reference and the kernel differ in the {kind} of their outputs: "
             f"the reference returns {', '.join(theirs)}, and the kernel {', '.join(ours) or 'no tensor'}"
         )

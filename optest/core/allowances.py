@@ -41,6 +41,7 @@ Allowance: TypeAlias = Literal[
     "saturation",
     "own constants",
     "crossed kink",
+    "sum of a tie",
     "crossed jump",
     "overflow",
     "mixed precision",

@@ -50,6 +50,10 @@ class OtherShape(ValueError):
     """An output has another shape than the reference's."""
 
 
+class OtherOutputs(TypeError):
+    """The outputs differ from the reference's in their number or their nesting."""
+
+
 class ModeMissing(ValueError):
     """The kernel cannot be called in a mode that the test names."""
 

@@ -78,8 +78,10 @@ class Interval:
         differs = (np.diff(self.analytic[order]) != 0) | (np.diff(self.x[order]) != 0)
         starts = np.flatnonzero(np.r_[True, differs])
         counts = np.diff(np.r_[starts, order.size])
-        self.low[order] = np.repeat(np.minimum.reduceat(self.low[order], starts), counts)
-        self.high[order] = np.repeat(np.maximum.reduceat(self.high[order], starts), counts)
+        # Where no member's gradient jumps, they are equal by chance, as in a symmetric matrix.
+        is_tie = np.repeat(np.logical_or.reduceat((self.width > self.slack)[order], starts), counts)
+        self.low[order[is_tie]] = np.repeat(np.minimum.reduceat(self.low[order], starts), counts)[is_tie]
+        self.high[order[is_tie]] = np.repeat(np.maximum.reduceat(self.high[order], starts), counts)[is_tie]
         inside = self.excess(self.outside) <= 0
         if inside.any() and allowances.use("shared tie"):
             self.outside = self.outside[~inside]

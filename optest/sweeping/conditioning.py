@@ -6,7 +6,7 @@ So it measures what a rounding of the arguments does to the truth, and asks for 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -33,6 +33,8 @@ MARGIN = 8
 OTHER_FORMULA = 16
 # In eps of float32 at most: what is left of terms that cancel. A result below this has vanished.
 CANCELLED = 64
+# At extreme values, any element may be off by this many eps of the largest.
+LARGE_TERMS = 2
 # Within this factor of the dtype's largest value, an intermediate may overflow.
 NEAR_LARGEST = 16
 # A change is a jump if a move that is this many times shorter keeps the second share of it.
@@ -73,12 +75,29 @@ class _WrongTensor:
         allowed = self.limit + MARGIN * (smooth + _rms(smooth)) + residue + 2 * jumps
         if precision.width != "half":
             allowed = allowed + OTHER_FORMULA * precision.gradient_error * (np.abs(finite(self.truth)) + size)
+        if is_extreme:
+            allowed = allowed + self._of_large_terms(stream)
         noise = max(_rms(smooth), 0 if self.own_error is None else _rms(self.own_error))
         if size > residue and noise <= share * size:
             return "clear" if (self.error > allowed).any() else "marginal"
         # Rounding is as large as the result, and may grow faster than its slope. Only a gross error shows.
-        is_gross = (self.error > allowed + share * terms).any()
-        return "clear" if is_gross and not (is_extreme and noise > share * size) else "ill-conditioned"
+        scale = size if is_extreme else max(size, terms)
+        is_gross = noise <= share * scale and (self.error > allowed + share * max(size, terms)).any()
+        return "clear" if is_gross else "ill-conditioned"
+
+    def _of_large_terms(self, stream: Stream) -> float:
+        """What is left where huge terms cancel."""
+        largest = LARGE_TERMS * self.precision.eps * float(np.abs(finite(self.truth)).max(initial=0))
+        if not self.subject.is_gradient:
+            return largest
+        # Backward may form the outputs again, or a softmax inside them, and multiply that by the other inputs.
+        wide, shares = self.wide, [0.0]
+        outs = {name: wide.outs[name] for name in wide.point.douts}
+        forward = Evaluation(wide.runner, Point(wide.point.inputs), wide.outs, outs)
+        for name, out in forward.doubled.items():
+            of_output = replace(self, name=name, subject=forward, wide=forward, truth=out)
+            shares.append(float(of_output._response(stream)[0].max(initial=0)) / (_rms(out) or 1))
+        return largest + max(shares) * self._terms(but=self.name)
 
     def _not_finite(self, is_extreme: bool) -> Weight:
         values, wide = self.subject.values, self.wide
@@ -109,9 +128,12 @@ class _WrongTensor:
             factors = self._factors(stream, keeps_ties)
             up, down = (self._change(factors, side) for side in (step, -step))
             change = np.minimum(up, down)
-            if is_double:
-                change = change * (self._change(factors, step / SHORTER) <= KEPT * change)
+            near = self._change(factors, step / SHORTER) if is_double else np.zeros(())
+            change = change * (near <= KEPT * change)
             smooth = np.maximum(smooth, change * (level / step))
+            # In float64, what changes on both sides of a move of a few roundings is the truth's own noise.
+            if keeps_ties and self.precision is FP64:
+                smooth = np.maximum(smooth, np.minimum(*(self._change(factors, s) for s in (level, -level))))
             if keeps_ties and step == level and not self.subject.is_gradient:
                 jumps = np.maximum(jumps, np.maximum(up, down) - change)
         # A threshold that the op fixes, such as floor's, is crossed by any common factor, and is no rounding.
@@ -145,10 +167,11 @@ class _WrongTensor:
         base = self.wide.doubled[self.name]
         return np.abs(finite(np.asarray((found[self.name] if found else base) - base)))
 
-    def _terms(self) -> float:
+    def _terms(self, but: str = "") -> float:
         """How large the terms of one element may be, however they cancel."""
         point = self.subject.point
-        largest = max([1.0, *(_rms(doubled(a)) for a in point.inputs.values() if is_floating(a.dtype))])
+        floating = (a for name, a in point.inputs.items() if is_floating(a.dtype) and name != but)
+        largest = max([1.0, *(_rms(doubled(array)) for array in floating)])
         if not point.douts:
             return largest
         whole = norm(np.array([_rms(doubled(dout)) * dout.size**0.5 for dout in point.douts.values()]))

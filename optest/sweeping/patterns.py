@@ -9,15 +9,24 @@ from itertools import combinations
 from operator import and_
 from typing import NamedTuple
 
-from optest.sweeping.case import Case
+from optest.sweeping.case import Case, Way
 from optest.sweeping.subject import Space
 
 MOST_CONDITIONS = 3
 # Against the failing cases that a pattern covers: what a passing one costs, and what one more condition does.
-EXCEPTION, CONDITION = 4, 0.9
+EXCEPTION, CONDITION = 1, 0.9
+# Where the data decides too, a pass says little, and a condition must rule out many to be worth naming.
+SPORADIC_EXCEPTION, SPORADIC_CONDITION = 0.5, 3
 MODULI = tuple(2**k for k in range(1, 12))
 # A pattern names no more variations than this.
 MOST_NAMED = 4
+
+_WAYS = {
+    "forward mode": "in forward mode",
+    "vmap": "under vmap",
+    "two backwards": "in a second backward",
+    "interleaved calls": "with another call before backward",
+}
 
 
 class Condition(NamedTuple):
@@ -28,6 +37,8 @@ class Condition(NamedTuple):
 @dataclass(frozen=True)
 class Pattern:
     conditions: tuple[Condition, ...]
+    way: Way = ""
+    is_sporadic: bool = False  # other data of the same sizes may pass
 
     def covers(self, case: Case) -> bool:
         return all(condition.holds(case) for condition in self.conditions)
@@ -35,13 +46,31 @@ class Pattern:
     def words(self, failing: Sequence[Case], passing: Sequence[Case]) -> str:
         wrong, right = (sum(map(self.covers, cases)) for cases in (failing, passing))
         count = f"{wrong} of {wrong + right} such cases fail" if wrong + right > 1 else "the only such case"
-        if not self.conditions:
-            return f"wrong whatever was varied ({count})"
-        where = " and ".join(condition.text for condition in self.conditions)
-        return f"wrong where {where} ({count}; {len(passing) - right} others pass)"
+        # The list of variations comes last, where it is easiest to read.
+        where = " and ".join(
+            sorted((c.text for c in self.conditions), key=lambda text: text.startswith("the data"))
+        )
+        parts = [
+            "wrong",
+            _WAYS.get(self.way, self.way),
+            "for some values" * self.is_sporadic,
+            where and f"where {where}",
+        ]
+        if not (where or self.is_sporadic):
+            parts.append(
+                "nearly always"
+                if right
+                else "whatever else was varied"
+                if self.way
+                else "whatever was varied"
+            )
+        others = f"; {len(passing) - right} without that pass" * (len(passing) > right)
+        return f"{' '.join(filter(None, parts))} ({count}{others})"
 
 
-def pattern_of(space: Space, smallest: Case, failing: Sequence[Case], passing: Sequence[Case]) -> Pattern:
+def pattern_of(
+    space: Space, smallest: Case, failing: Sequence[Case], passing: Sequence[Case], *, is_sporadic: bool
+) -> Pattern:
     """The few conditions that hold for ``smallest``, for most of ``failing``, and for hardly any of ``passing``."""
     cases = [*failing, *passing]
     wrong, every = (1 << len(failing)) - 1, (1 << len(cases)) - 1
@@ -51,13 +80,21 @@ def pattern_of(space: Space, smallest: Case, failing: Sequence[Case], passing: S
         if condition.holds(smallest):
             by_cases.setdefault(sum(condition.holds(case) << i for i, case in enumerate(cases)), condition)
 
+    costs = (
+        (SPORADIC_EXCEPTION, SPORADIC_CONDITION) if is_sporadic or smallest.values else (EXCEPTION, CONDITION)
+    )
+
     def score(chosen: tuple[int, ...]) -> float:
         covered = reduce(and_, chosen, every)
         exceptions = (covered & ~wrong).bit_count()
-        return (covered & wrong).bit_count() - EXCEPTION * exceptions - CONDITION * len(chosen)
+        return (covered & wrong).bit_count() - costs[0] * exceptions - costs[1] * len(chosen)
 
-    choices = (chosen for count in range(MOST_CONDITIONS + 1) for chosen in combinations(by_cases, count))
-    return Pattern(tuple(by_cases[covered] for covered in max(choices, key=score)))
+    # The variation is the first condition, and is always named.
+    first, others = list(by_cases)[: bool(smallest.variation)], list(by_cases)[bool(smallest.variation) :]
+    choices = (
+        (*first, *more) for count in range(MOST_CONDITIONS + 1) for more in combinations(others, count)
+    )
+    return Pattern(tuple(by_cases[covered] for covered in max(choices, key=score)), smallest.way, is_sporadic)
 
 
 def _conditions(space: Space, smallest: Case, failing: Sequence[Case]) -> Iterator[Condition]:
@@ -66,10 +103,12 @@ def _conditions(space: Space, smallest: Case, failing: Sequence[Case]) -> Iterat
             case for case in (smallest, *failing) if bool(case.rank) == bool(smallest.rank) and case.variation
         ]
         names = list(dict.fromkeys(case.variation for case in alike))
-        more = f", or {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
-        yield Condition(
-            f"the data has {', or '.join(names[:MOST_NAMED])}{more}", lambda case: case.variation in names
-        )
+        kinds = list(dict.fromkeys(case.rank or case.values for case in alike))
+        if len(kinds) > MOST_NAMED + 1:
+            kinds[MOST_NAMED:] = [f"{len(kinds) - MOST_NAMED} more variations"]
+        *listed, last = kinds
+        text = f"{', '.join(listed)} or {last}" if listed else last
+        yield Condition(f"the data has {text}", lambda case: case.variation in names)
     for name, place in smallest.attrs:
         yield from _of_attr(space, name, place)
     for name, size in smallest.sizes:

@@ -56,6 +56,22 @@ def resampled_space(
     return Space(own, allowed, attrs, elements), at
 
 
+def redrawn(sample: Sample, like: Sample, seed: int) -> Sample:
+    """With other floating values, which are drawn from those of ``like``."""
+    rng, inputs = np.random.default_rng([sample.seed, seed]), dict(sample.inputs)
+    for name, array in sample.without_exact(sample.inputs).items():
+        pool = like.inputs[name]
+        if (
+            is_floating(array.dtype)
+            and pool.size
+            and array.size
+            and pool.ndim == array.ndim
+            and not are_whole(pool)
+        ):
+            inputs[name] = _values_like(pool, array.shape, rng)
+    return replace(sample, inputs=inputs)
+
+
 def _resampled(sample: Sample, lengths: Mapping[int, int]) -> Sample:
     rng = np.random.default_rng([sample.seed, *lengths.keys(), *lengths.values()])
     axes = {n for array in sample.inputs.values() if is_floating(array.dtype) for n in array.shape}
@@ -83,8 +99,10 @@ def _like(
         and (indices := _indices(array, shape, lengths, axes, rng)) is not None
     ):
         return indices
-    if shape == array.shape:
-        return array
+    return array if shape == array.shape else _values_like(array, shape, rng)
+
+
+def _values_like(array: Array, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     structure, values = Structure.of(array), doubled(array) if is_floating(array.dtype) else array
     pool = values[structure.free(array.shape)]
     draw = partial(_drawn, shape=shape, rng=rng)

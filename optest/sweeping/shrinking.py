@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from optest.core.result import Failure
 from optest.sweeping.case import Case
 from optest.sweeping.patterns import Pattern, pattern_of
 from optest.sweeping.subject import Space
 from optest.sweeping.trials import Outcome
+from optest.sweeping.ways import MODE_OF
 
 MOST_FAULTS = 4
 # Further cases that the search for one fault's smallest may run.
@@ -28,54 +31,78 @@ class Search:
     space: Space
     outcomes: Mapping[Case, Outcome]  # ``run`` adds to them
     run: Callable[[Case], Outcome]
+    passes_on_other_data: Callable[[Case], bool]
     _found: list[tuple[Case, Pattern]] = field(default_factory=list)
+    _explored: frozenset[Case] = frozenset()  # the cases from before the search
     _trials: int = 0
 
     def faults(self) -> Iterator[Fault]:
         """The plainest first."""
+        self._explored = frozenset(self.outcomes)
         while len(self._found) < MOST_FAULTS and (left := self.unexplained()):
             smallest = self._shrunk(min(left, key=self._complexity))
-            failing = [c for c in self.unexplained() if c.way == smallest.way and self._is_alike(c, smallest)]
+            is_sporadic = (
+                not smallest.variation
+                and self._is_of_values(smallest)
+                and self.passes_on_other_data(smallest)
+            )
+            # Ordinary data has then met a hard value by chance, and the variation that has it says more.
+            if is_sporadic and (named := [case for case in self._alike(smallest) if case.values]):
+                smallest = self._shrunk(min(named, key=self._complexity))
+            failing = [
+                case
+                for case in self._alike(smallest)
+                if case.variation or not (is_sporadic and smallest.values)
+            ]
             passing = [c for c, o in self.outcomes.items() if o.status == "passed" and _tells(c, smallest)]
-            pattern = pattern_of(self.space, smallest, failing, passing)
-            self._found.append((smallest, pattern))
+            pattern = pattern_of(
+                self.space, smallest, failing, passing, is_sporadic=is_sporadic and not smallest.values
+            )
+            # Where the data decides, the conditions on sizes are no sharp limits.
+            sure = (
+                Pattern(pattern.conditions[: not is_sporadic]) if is_sporadic or smallest.values else pattern
+            )
+            self._found.append((smallest, sure))
             yield Fault(smallest, pattern.words(failing, passing) if passing or len(failing) > 1 else "")
 
     def unexplained(self) -> list[Case]:
-        return [
-            c
-            for c, outcome in self.outcomes.items()
-            if outcome.status == "failed" and not self._is_explained(c)
-        ]
+        return [case for case in self._failing() if case in self._explored]
+
+    def _failing(self) -> list[Case]:
+        failed = (case for case, outcome in self.outcomes.items() if outcome.status == "failed")
+        return [case for case in failed if not self._is_explained(case)]
 
     def _is_explained(self, case: Case) -> bool:
-        """A wrong output spoils every way of calling. A wrong gradient leaves the other modes to be checked."""
-        return any(
-            pattern.covers(case)
-            and (
-                case.way == smallest.way
-                or self._is_alike(case, smallest)
-                or (not smallest.way and self._symptom(smallest)[0])
-            )
-            for smallest, pattern in self._found
-        )
+        """A wrong output spoils everything that follows it. A wrong gradient spoils the orders of calls."""
+        for smallest, pattern in self._found:
+            is_output, is_plain = self._is_output(smallest), not smallest.way
+            is_same_way = case.way == smallest.way or (is_plain and (is_output or case.way not in MODE_OF))
+            is_same_pass = is_output == self._is_output(case) or (is_output and pattern.conditions)
+            if is_same_way and (is_same_pass or case.way != smallest.way) and pattern.covers(case):
+                return True
+        return False
+
+    def _alike(self, smallest: Case) -> list[Case]:
+        same_way = (case for case in self._failing() if case.way == smallest.way)
+        return [case for case in same_way if self._is_output(case) == self._is_output(smallest)]
 
     def _complexity(self, case: Case) -> tuple[bool, bool, bool, float]:
         return bool(case.way), bool(case.variation), case.is_empty, self.space.elements(dict(case.sizes))
 
-    def _symptom(self, case: Case) -> tuple[bool, str | None]:
-        """Whether the outputs are what is wrong, and which tensor."""
+    def _failure(self, case: Case) -> Failure:
         result = self.outcomes[case].result
         assert result and result.failure
-        return result.failure.kind == "output", result.failure.tensor
+        return result.failure
 
-    def _is_alike(self, case: Case, other: Case) -> bool:
-        return self._symptom(case)[0] == self._symptom(other)[0] and (
-            case.way == other.way
-            or (self._symptom(case) == self._symptom(other)
-            and not other.way
-            and case.way not in ("forward mode", "vmap"))
+    def _is_output(self, case: Case) -> bool:
+        """Whether forward is what is wrong."""
+        failure = self._failure(case)
+        return failure.kind == "output" or (
+            failure.kind == "contract" and not re.search("backward|gradient", failure.summary)
         )
+
+    def _is_of_values(self, case: Case) -> bool:
+        return self._failure(case).kind != "contract" and not case.is_empty
 
     def _shrunk(self, case: Case) -> Case:
         self._trials, before = MOST_TRIALS, None
@@ -110,9 +137,7 @@ class Search:
             self._trials -= 1
             self.run(case)
         is_failed = self.outcomes[case].status == "failed"
-        return (
-            is_failed and self._symptom(case)[0] == self._symptom(other)[0] and not self._is_explained(case)
-        )
+        return is_failed and self._is_output(case) == self._is_output(other) and not self._is_explained(case)
 
 
 def _tells(passed: Case, smallest: Case) -> bool:

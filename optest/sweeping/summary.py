@@ -72,8 +72,11 @@ class Summary:
         return f"{count} {words}" + f" ({detail})" * bool(detail)
 
     def _left_out(self) -> Iterator[str]:
+        tried = (case for status in ("passed", "failed", "refused") for case in self._with(status))
+        ranks = {"a column shape", *(case.rank for case in tried if case.rank == "a leading axis")}
         for status, reason in _REASONS.items():
-            if cases := self._with(status):
+            # Which inputs share a leading axis is a guess, and only one has to be right.
+            if cases := [case for case in self._with(status) if case.rank not in ranks]:
                 is_own = self.subject.is_own_definition
                 yield self._listed(
                     cases, reason.replace("the reference", "the float64 forward") if is_own else reason
@@ -83,7 +86,9 @@ class Summary:
         """One line for each kind of variation that the kernel refused."""
         groups: dict[object, list[Case]] = {}
         for case in self._with("refused"):
-            groups.setdefault((case.is_empty, case.rank, bool(case.values), case.way), []).append(case)
+            groups.setdefault(
+                "empty" if case.is_empty else (case.rank, bool(case.values), case.way), []
+            ).append(case)
         return [self._listed(cases, "that the kernel refused") for cases in groups.values()]
 
     def _weaknesses(self, first: Result, others: int) -> Iterator[str]:
@@ -121,9 +126,10 @@ class Summary:
             if 2 * len(some) > len(of):
                 yield f"the kernel refused most {what}, {len(some)} of {len(of)}; {advice}"
                 return
-        # With no reference, an exception may be the right answer.
-        if refused and not self.subject.is_own_definition:
-            yield f"the kernel refused {len(refused)} of {len(tried)} cases that the reference takes; {advice}"
+        # With no reference, an exception may be the right answer. So it is to a call that no test declares.
+        due = [case for case in refused if not case.rank and case.way != "two backwards"]
+        if due and not self.subject.is_own_definition:
+            yield f"the kernel refused {len(due)} of {len(tried)} cases that the reference takes; {advice}"
 
     def _never_judged(self) -> Iterator[str]:
         """Values that the test lists were meant to be checked."""

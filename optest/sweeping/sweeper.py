@@ -49,7 +49,7 @@ class _Sweep:
             self._explore(first.op)
         result = Summary(self.subject, self.settings, dict(self.outcomes)).result(first)
         result = extended(result, left_out=[*self._unreached(), *self.notes])
-        search = Search(space, self.outcomes, self._run)
+        search = Search(space, self.outcomes, self._run, self.trials.passes_on_other_data)
         failures = [self._failure(fault, name) for fault in search.faults()]
         if more := len(search.unexplained()):
             note = f"{more} more {'cases fail' if more > 1 else 'case fails'} in other ways."
@@ -87,8 +87,19 @@ class _Sweep:
         yield from schedule.sizes()
         yield from schedule.attrs()
         if self.outcomes[usual].status != "passed":
-            self.notes.append("other ranks, values, modes and orders of calls, since the ordinary case fails")
-            return
+            # Each would fail for the same reason, so they are made at the nearest sizes that pass.
+            passed = [
+                c
+                for c, o in self.outcomes.items()
+                if o.status == "passed" and not c.is_empty and c == c.plain
+            ]
+            if not passed:
+                self.notes.append(
+                    "other ranks, values, modes and orders of calls, since no plain case passes"
+                )
+                return
+            usual = self.trials.usual = max(passed, key=self._elements)
+            schedule = replace(schedule, usual=usual)
         if not self.settings.is_edges:
             yield from schedule.ranks(self.trials.draft(usual).sample)
         yield from self._values(schedule, usual)
@@ -97,7 +108,7 @@ class _Sweep:
 
     def _crossed(self, schedule: Schedule) -> Iterator[Case]:
         """Two kinds of variation at once. Hard values that failed or did not count are not tried again."""
-        usual, passed = schedule.usual, [case for case, o in self.outcomes.items() if o.status == "passed"]
+        usual, passed = self.trials.usual, [case for case, o in self.outcomes.items() if o.status == "passed"]
         if replace(usual, way="forward mode") in passed:
             yield from (
                 replace(case, way="forward mode") for case in passed if case.values and case.plain == usual
@@ -199,8 +210,13 @@ class _Sweep:
         with self.trials.draft(case.plain).scope():
             failure = diagnose(outcome.result).failure
         assert failure
+        if case.rank:
+            failure = replace(
+                failure, notes=(*failure.notes, 'If it is meant for one rank only, pass skip=["rank"].')
+            )
         order = "at second order, " * (outcome.result.check == "double gradient")
-        words = space.words(case) or "the test's own inputs"
+        # The failure of a mode names it.
+        words = space.words(replace(case, way="") if case.way in MODE_OF else case) or "the test's own inputs"
         occasion = Occasion(fault.pattern, outcome.checksum, case.token(name))
         return replace(prefixed(failure, f"with {words}, {order}"), occasion=occasion, evidence=None)
 

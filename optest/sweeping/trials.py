@@ -9,10 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Literal, TypeAlias
 
 from optest.checks.unwritten import unwritten
-from optest.core.errors import ModeMissing, NoTruth, OtherShape
+from optest.core.errors import ModeMissing, NoTruth, OtherOutputs, OtherShape
 from optest.core.fatal import describe, is_fatal
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.plan import Plan
@@ -27,6 +28,7 @@ from optest.sweeping.case import Case
 from optest.sweeping.conditioning import weigh
 from optest.sweeping.domain import Domain, between_guards, defined_outputs
 from optest.sweeping.ranks import keeps_its_meaning, reranked
+from optest.sweeping.resampling import redrawn
 from optest.sweeping.subject import Draft, NotMade, Settings, Subject
 from optest.sweeping.variations import BY_NAME, varied
 from optest.sweeping.ways import checked_inputs, in_way
@@ -52,8 +54,11 @@ Status: TypeAlias = Literal[
 
 # A marginal failure counts if this many other draws of the data fail too.
 CONFIRMATIONS = 3
+# A fault is put down to its sizes if this many other draws of the data fail too.
+REDRAWS = 4
 # Outputs may have this many times the elements that the inputs may.
 LARGER_OUTPUTS = 4
+LONGEST_DETAIL = 140
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,11 @@ class Outcome:
 
 class _Skipped(Exception):
     def __init__(self, status: Status, detail: str = "") -> None:
-        self.outcome = Outcome(status, detail=detail, was_confined=status == "outside")
+        self.outcome = Outcome(
+            status,
+            detail=shorten(detail, LONGEST_DETAIL, placeholder=" ..."),
+            was_confined=status == "outside",
+        )
 
 
 @dataclass
@@ -169,7 +178,9 @@ class Trials:
             return self._checked(case, plans, sample)
         except NoTruth as error:
             raise _Skipped("outside", str(error)) from None
-        except OtherShape as error:
+        except (OtherShape, OtherOutputs) as error:
+            if case.is_empty:  # a sum of no blocks may be a bare 0, which is one way to refuse
+                raise _Skipped("refused", str(error)) from None
             return self._failed(Failure("contract", str(error)))
         except ModeMissing as error:
             if self.settings.modes and case.plain == self.usual and not case.variation:
@@ -256,6 +267,17 @@ class Trials:
             if not failure:
                 return False
         return True
+
+    def passes_on_other_data(self, case: Case) -> bool:
+        """Whether a case that fails does so for some values only."""
+        with warnings.catch_warnings(), suppress(NotMade, _Skipped):
+            warnings.simplefilter("ignore")
+            pool, draft = self.draft(self.subject.space.ordinary).sample, self.draft(case.plain)
+            for seed in range(REDRAWS if pool.inputs.keys() == draft.sample.inputs.keys() else 0):
+                with draft.scope():
+                    if not self._attempt(case, draft, redrawn(draft.sample, pool, seed)).failure:
+                        return True
+        return False
 
     def _larger(self, case: Case) -> Case:
         if case.sizes != self.usual.sizes:

@@ -67,7 +67,6 @@ class TestBadInput(Case):
             ("inputs_to_check", ["x"], ValueError, "did you mean 'X'"),
             ("inputs_to_check", ["Index"], TypeError, "'Index' has the integer dtype"),
             ("inputs_to_check", [X], TypeError, "must be a name"),
-            ("inputs_to_check", None, TypeError, "must be a name"),
             ("output_names", [], ValueError, "output_names is empty"),
             ("output_names", "Output", ValueError, "did you mean 'Out'"),
             ("no_grad_set", {"X"}, ValueError, "both in inputs_to_check and in no_grad_set"),

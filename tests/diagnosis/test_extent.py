@@ -289,7 +289,7 @@ class TestMessage(Diagnosed):
             "formula", "wrong", "X", (0,), 1, 2, 0.1, extent="all", cause="why", notes=("n",) * 30
         )
         results = [Result("gradient", "f", "float64", f"form{i}", failure=failure) for i in range(int(count))]
-        lines = failure_text(results, {}, Origin("test", lambda: "replay")).splitlines()
+        lines = failure_text(results, {}, Origin("test", lambda case: "replay")).splitlines()
         self.assertLessEqual(len(lines), 20)
         self.assertEqual(lines[-1], "replay")
         self.assertEqual(lines.count("  cause: why"), int(count) if int(count) <= 3 else 0)
