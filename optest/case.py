@@ -216,7 +216,7 @@ class OpTest(SeededCase):
         precision: PrecisionLike | None = None,
         **flags: object,
     ) -> Result:
-        """Check outputs and gradients at other sizes, ranks, attrs, values and orders of calls, as ``sweep`` does.
+        """Check outputs and gradients at other sizes, ranks, attrs, values and orders of calls.
 
         Axes of equal length count as one size, which has the name of the first, such as ``"X.shape[1]"``.
         ``attrs`` lists the values of some attrs, and the others stay as the test declares them.

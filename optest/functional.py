@@ -170,13 +170,13 @@ def sweep(
 ) -> Result:
     """``compare`` at the sizes, ranks, attrs, values and orders of calls that a test would not think of.
 
-    A failure gives the smallest case that fails, what the failing cases have in common, and a line to replay it.
+    A failure gives the smallest case that fails, what the failing ones have in common, and a replay line.
 
     Args:
         reference: as for ``compare``. With None, each case gets ``gradcheck``.
         make: a function of the sizes that returns the arguments. Or the arguments themselves: axes of equal
             length then count as one size, and the data is resampled.
-        sizes: each size's ordinary value, or a list of its only values. By default ``make``'s integer defaults.
+        sizes: each size's ordinary value, or a list of its only values. The others are ``make``'s defaults.
         attrs: each keyword's values, the ordinary one first.
         skip: variations to leave out, such as "empty" or "ties", or groups of them, such as "rank".
         max_cases, max_elements: the most cases, and the most elements in the inputs of one.

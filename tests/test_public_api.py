@@ -91,7 +91,10 @@ def broken(released, function):
     """The parameters for which a call that suited ``released`` would fail now, or mean something else."""
     old, new = (
         # No call can name a parameter with one star.
-        {"*" if p.kind is p.VAR_POSITIONAL else name: p for name, p in inspect.signature(f).parameters.items()}
+        {
+            "*" if p.kind is p.VAR_POSITIONAL else name: p
+            for name, p in inspect.signature(f).parameters.items()
+        }
         for f in (eval(f"lambda {released}: 0"), function)
     )
     found = [name for name, p in new.items() if name not in old and p.default is p.empty]

@@ -22,7 +22,7 @@ from optest.checks.reference import (
 from optest.checks.running import run_check
 from optest.checks.second_order import backward_of, with_cotangents
 from optest.core import dtypes
-from optest.core.errors import NoTruth, lacks_gradient, unknown
+from optest.core.errors import ModeMissing, NoTruth, lacks_gradient, unknown
 from optest.core.kernel import Arrays, Kernel, Sample, grad_name
 from optest.core.options import CompareOptions, OutputOptions
 from optest.core.result import Failed, Failure, Result, extended
@@ -172,7 +172,7 @@ def _has_gradient(truth: Evaluation, output: str, checked: tuple[str, ...], stre
 
 def _without_gradient(options: CompareOptions, result: Result) -> Result:
     if options.is_named:
-        raise ValueError(
+        raise ModeMissing(
             "a gradient was asked for, but the kernel gives none; modes=[] compares outputs only"
         )
     return result

@@ -74,7 +74,7 @@ def check_batched(
     stacked = {
         n: np.ascontiguousarray(np.stack([member[n] for member in members], axis)) for n, axis in axes.items()
     }
-    loop = replace(_looped(definition, axes), name=name)
+    loop = _looped(definition, axes, name)
 
     def check(runner: Runner, result: Result) -> Result:
         runner.max_calls, inputs = max_calls, runner.sample.inputs
@@ -100,7 +100,7 @@ def _other(array: Array, k: int, stream: Stream) -> Array:
     )
 
 
-def _looped(kernel: Kernel, axes: Mapping[str, int]) -> Kernel:
+def _looped(kernel: Kernel, axes: Mapping[str, int], name: str) -> Kernel:
     def each(inputs: Arrays) -> Iterator[Arrays]:
         for k in range(MEMBERS):
             yield {
@@ -108,16 +108,17 @@ def _looped(kernel: Kernel, axes: Mapping[str, int]) -> Kernel:
             }
 
     def run(forward: Forward, inputs: Arrays) -> Arrays:
-        outs = [{name: np.array(out) for name, out in forward(member).items()} for member in each(inputs)]
-        return {name: np.stack([out[name] for out in outs]) for name in outs[0]}
+        outs = [{n: np.array(out) for n, out in forward(member).items()} for member in each(inputs)]
+        return {n: np.stack([out[n] for out in outs]) for n in outs[0]}
 
     def recast(arithmetic: Arithmetic | None, dtype: DType) -> Kernel:
         assert kernel.recast
-        return _looped(kernel.recast(arithmetic, dtype), axes)
+        return _looped(kernel.recast(arithmetic, dtype), axes, name)
 
     reseeded = kernel.reseeded
     return replace(
         kernel,
+        name=name,
         forward=partial(run, kernel.forward),
         backward=None,
         recast=kernel.recast and recast,

@@ -20,13 +20,14 @@ from optest.core.dtypes import Array, doubled
 from optest.core.fatal import tolerated
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import Loosening
+from optest.core.precision import Precision
 from optest.core.result import Failed, Result, extended
 from optest.core.runner import Runner
 from optest.core.transforms import Jvp, tangent_name
 from optest.numerics.directional import Line, Slopes
 from optest.numerics.judge import Term
 from optest.numerics.linearization import input_scale
-from optest.numerics.sizes import finite, norm
+from optest.numerics.sizes import finite, norm, rms
 from optest.numerics.streams import COTANGENT, Stream
 from optest.numerics.structure import hermitian, is_symmetric
 
@@ -35,23 +36,61 @@ APPROXIMATION = 1 / 16
 # A reference's tangents are the truth if a dot-product test with its backward holds to this share of the
 # square root of eps. Its differences must do so to the second share.
 CONSISTENT, SAME_FUNCTION = 1.0, 0.01
+# Terms have cancelled if less than this share of them is left. Rounding then leaves so many eps of them.
+VANISHED, CANCELLED = 2.0**-14, 16
+# Outputs with fewer elements than the first get so many draws of the tangents.
+FEW_OUTPUTS, MOST_DRAWS = 16, 3
+
+_NO_TRUTH = "the reference has no forward mode, and its gradient is not its slope, so no tangent was compared"
 
 
-def check_forward_mode(
-    sample: Sample,
-    kernel: Kernel,
-    reference: Kernel | None,
-    moving: tuple[str, ...],
-    outputs: tuple[str, ...],
-    loosening: Loosening,
-    max_calls: int,
-) -> Result:
+@dataclass(frozen=True)
+class ForwardMode:
     """For random tangents on the inputs ``moving``."""
-    stream, jvp = Stream(sample.seed).of(f"forward mode/{moving}"), kernel.under(Jvp(moving))
-    assert jvp
-    tangents = {tangent_name(name): _tangent(sample.inputs[name], stream) for name in moving}
-    check = partial(_ForwardMode.check, kernel, reference, moving, outputs, loosening, stream, max_calls)
-    return run_check("reference", replace(sample, inputs=sample.inputs | tangents), jvp, check)
+
+    sample: Sample
+    kernel: Kernel
+    reference: Kernel | None
+    moving: tuple[str, ...]
+    outputs: tuple[str, ...]
+    loosening: Loosening
+
+    def check(self, max_calls: int) -> Result:
+        """A few outputs get several draws: one tangent may hide an error, or cancel to nothing."""
+        stream, found = Stream(self.sample.seed).of(f"forward mode/{self.moving}"), list[Result]()
+        while not found or (len(found) < MOST_DRAWS and sum(t.size for t in found[0].tallies) < FEW_OUTPUTS):
+            calls = sum(result.calls for result in found)
+            found.append(result := self._draw(stream, max_calls - calls))
+            if result.failure:
+                return replace(result, calls=calls + result.calls)
+        best = min(found, key=lambda result: (len(result.weaknesses), result.resolution or 0))
+        needy = (
+            result for result in found if {"user tolerance", "coarser arithmetic"} & {*result.allowances}
+        )
+        return replace(next(needy, best), calls=sum(result.calls for result in found))
+
+    def _draw(self, stream: Stream, max_calls: int) -> Result:
+        jvp, inputs = self.kernel.under(Jvp(self.moving)), self.sample.inputs
+        assert jvp
+        inputs = inputs | {tangent_name(name): _tangent(inputs[name], stream) for name in self.moving}
+
+        def body(runner: Runner, result: Result) -> Result:
+            runner.max_calls = max_calls
+            found = runner.outputs(inputs)
+            outputs = tuple(name for name in self.outputs if tangent_name(name) in found)
+            run = Evaluation(runner, Point(inputs), found, {n: found[n] for n in map(tangent_name, outputs)})
+            tangents = _Tangents(run, self.kernel, self.reference, self.moving, outputs, Loosening(), stream)
+            result = replace(result, outputs=tuple(run.values))
+            try:
+                return tangents.judged(result)
+            except Failed as failed:
+                if not self.loosening:
+                    raise
+                weakness = f"it passes only thanks to {self.loosening}: {failed.failure.summary}"
+            result = replace(tangents, loosening=self.loosening).judged(result)
+            return extended(result, weaknesses=[weakness], allowances=["user tolerance"])
+
+        return run_check("reference", replace(self.sample, inputs=inputs), jvp, body)
 
 
 def _tangent(x: Array, stream: Stream) -> Array:
@@ -62,7 +101,7 @@ def _tangent(x: Array, stream: Stream) -> Array:
 
 
 @dataclass(frozen=True)
-class _ForwardMode:
+class _Tangents:
     run: Evaluation  # the tangents in the test's dtype
     kernel: Kernel
     reference: Kernel | None
@@ -71,37 +110,7 @@ class _ForwardMode:
     loosening: Loosening
     stream: Stream
 
-    @classmethod
-    def check(
-        cls,
-        kernel: Kernel,
-        reference: Kernel | None,
-        moving: tuple[str, ...],
-        outputs: tuple[str, ...],
-        loosening: Loosening,
-        stream: Stream,
-        max_calls: int,
-        runner: Runner,
-        result: Result,
-    ) -> Result:
-        runner.max_calls = max_calls
-        found = runner.outputs(runner.sample.inputs)
-        outputs = tuple(name for name in outputs if tangent_name(name) in found)
-        run = Evaluation(
-            runner, Point(runner.sample.inputs), found, {n: found[n] for n in map(tangent_name, outputs)}
-        )
-        result = replace(result, outputs=tuple(run.values))
-        mode = cls(run, kernel, reference, moving, outputs, Loosening(), stream)
-        try:
-            return mode._judged(result)
-        except Failed as failed:
-            if not loosening:
-                raise
-            weakness = f"it passes only thanks to {loosening}: {failed.failure.summary}"
-        result = replace(mode, loosening=loosening)._judged(result)
-        return extended(result, weaknesses=[weakness], allowances=["user tolerance"])
-
-    def _judged(self, result: Result) -> Result:
+    def judged(self, result: Result) -> Result:
         if not any(tangent.size for tangent in self.run.values.values()):
             return result
         if truth := self._references_tangents():
@@ -115,7 +124,13 @@ class _ForwardMode:
         if not wide:
             return result
         source = f"{wide.precision.name} forward mode"
-        return self._compared(self.run, wide.doubled, wide, "own", source, result)
+        # As for a gradient, how much the test's dtype resolves is a figure, and no weakness.
+        judged = self._compared(self.run, wide.doubled, wide, "own", source, result)
+        return (
+            judged
+            if "coarser arithmetic" in judged.allowances
+            else replace(judged, weaknesses=result.weaknesses)
+        )
 
     def _references_tangents(self) -> Evaluation | None:
         """A framework's own rule may be wrong, so it must agree with the reference's backward."""
@@ -163,8 +178,7 @@ class _ForwardMode:
         is_exact = slopes.error <= SAME_FUNCTION * np.abs(slopes.value).max(initial=0, where=slopes.error > 0)
         exact = self._unpacked(np.where(is_exact, self._packed(truth), np.nan))
         if self.reference and not self._agrees_with_backward(exact, SAME_FUNCTION):
-            weakness = "the reference has no forward mode, and its gradient is not its slope, so tangents were not compared"
-            return extended(result, weaknesses=[weakness])
+            return extended(result, weaknesses=[_NO_TRUTH])
         return compare(truth, slack=slack)
 
     def _single(self, truth: Arrays) -> Arrays:
@@ -185,9 +199,11 @@ class _ForwardMode:
 
     def _slopes(self, direction: Array, analytic: Array, enough: Array) -> Slopes:
         flat = self._flat
-        scale = min(input_scale(flat.origin.x[part]) for part in flat.function.inputs)
         line = Line(
-            lambda t: flat.value(flat.origin.x + t * direction), flat.origin.y, scale, flat.precision.eps
+            lambda t: flat.value(flat.origin.x + t * direction),
+            flat.origin.y,
+            self._scale,
+            flat.precision.eps,
         )
         return line.slopes(analytic, enough)
 
@@ -204,11 +220,23 @@ class _ForwardMode:
         # An output that is not finite has no tangent.
         defined = self._unpacked(np.where(np.isfinite(self._flat.origin.y), 1.0, np.nan))
         truth = {name: np.where(np.isfinite(defined[name]), values, np.nan) for name, values in truth.items()}
-        terms, allowances = list(self._slack(truth, slack)), Allowances()
+        terms, allowances = (
+            [*self._slack(truth, slack), *self._cancelled(truth, subject.precision)],
+            Allowances(),
+        )
         judgement = Judgement(subject, truth, lambda: wide, basis, source, self.stream, allowances, terms)
         found = judgement.check(replace(result, tallies=()))
         tallies = [tally._replace(is_shipped=subject is self.run) for tally in found.tallies]
         return extended(replace(found, tallies=(*result.tallies, *tallies)), compared=[source])
+
+    def _cancelled(self, truth: Arrays, precision: Precision) -> Iterator[Term]:
+        """Tangents that are zero throughout, as a normalised scalar's, keep their terms' rounding."""
+        amounts = {}
+        for name, out in self._unpacked(self._flat.origin.y).items():
+            terms = (rms(np.abs(out).reshape(-1)) or 1) / min(self._scale, 1)
+            if np.abs(finite(truth[name])).max(initial=0) <= min(precision.eps, VANISHED) * terms:
+                amounts[name] = CANCELLED * precision.eps * terms
+        yield from [Term("cancellation", "slack", amounts)] * bool(amounts)
 
     def _slack(self, truth: Arrays, own: Arrays | None) -> Iterator[Term]:
         relative, absolute = self.loosening.amounts
@@ -228,6 +256,10 @@ class _ForwardMode:
                 wide, list(Runner(self.kernel, runner.sample, runner).outputs(runner.sample.inputs))
             )
         return Flat(wide.runner, wide.point.inputs, wide.outs, self.moving, self.outputs)
+
+    @cached_property
+    def _scale(self) -> float:
+        return min(input_scale(self._flat.origin.x[part]) for part in self._flat.function.inputs)
 
     @cached_property
     def _direction(self) -> Array:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from optest.checks.batching import check_batched, members_of, placements
-from optest.checks.forward_mode import check_forward_mode
+from optest.checks.forward_mode import ForwardMode
 from optest.core.errors import ModeMissing
 from optest.core.fatal import describe, is_fatal
 from optest.core.kernel import Kernel, Sample
@@ -72,16 +72,18 @@ class _Modes:
 
     def check(self, modes: tuple[Mode, ...], result: Result) -> Result:
         for mode in (mode for mode in modes if mode != "reverse"):
-            result = self._each(mode, self._forward() if mode == "forward" else self._vmap(), result)
+            result = self._each(mode, result)
             if result.failure:
                 break
         return result
 
-    def _each(self, mode: Mode, trials: Iterator[_Trial], result: Result) -> Result:
+    def _each(self, mode: Mode, result: Result) -> Result:
         """A kernel has a mode if any call in it runs. The others are then refusals."""
         refused: dict[str, Exception] = {}
         passed: list[Result] = []
-        for what, trial in trials:
+        last = ""
+        for what, trial in self._forward(refused) if mode == "forward" else self._vmap():
+            last = what
             try:
                 found = trial((self.max_calls or sys.maxsize) - result.calls)
             except OutOfCalls:
@@ -97,18 +99,19 @@ class _Modes:
                 failure = prefixed(found.failure, f"{what}, ")
                 return replace(result, failure=failure, weaknesses=(), calls=result.calls + found.calls)
             passed.append(found)
-            # Each tensor keeps the figures of the plain call.
-            kept = {"errors": {}, "tallies": ()} if mode == "vmap" and result.verified else {}
-            found = replace(found, compared=tuple(f"{c} ({_WORDS[mode]})" for c in found.compared), **kept)  # type: ignore[arg-type]
+            if mode == "vmap" and result.verified:  # each tensor keeps the figures of the plain call
+                found = replace(found, errors={}, tallies=())
+            found = replace(found, compared=tuple(f"{source} ({_WORDS[mode]})" for source in found.compared))
             result = replace(joined(result, found), calls=result.calls + found.calls)
-        if refused and not passed:
-            raise missing(mode, f"it raised {describe(error := next(iter(refused.values())))}") from error
-        if refused and not (mode == "forward" and self.optional):
-            what, error = next(iter(refused.items()))
+        for what, raised in list(refused.items())[:1]:
+            if not passed:
+                raise missing(mode, f"it raised {describe(raised)}") from raised
+            # An input that has no tangent by itself has been judged with the others, if they ran together.
+            if mode == "forward" and (last not in refused or self.optional):
+                break
             others = f", and {len(refused) - 1} more such calls" * (len(refused) > 1)
-            result = extended(
-                result, weaknesses=[f"the kernel refused a call {what} ({describe(error)}){others}"]
-            )
+            weakness = f"the kernel refused a call {what} ({describe(raised)}){others}"
+            result = extended(result, weaknesses=[weakness])
         tallies = [tally for found in passed for tally in found.tallies if tally.size]
         if mode == "forward" and tallies and all(tally.is_zero for tally in tallies) and not result.inputs:
             return extended(
@@ -116,20 +119,21 @@ class _Modes:
             )
         return result
 
-    def _forward(self) -> Iterator[_Trial]:
-        # By itself an input's part cannot hide behind the others', and their tangents are absent, not zero.
-        alone = [(name,) for name in self.checked[:MOST_ALONE]]
-        for moving in dict.fromkeys([*alone, self.checked]):
-            if any(self.sample.inputs[name].size for name in moving):
-                arguments = (
-                    self.sample,
-                    self.kernel,
-                    self.reference,
-                    moving,
-                    self.differentiable,
-                    self.loosening,
-                )
-                yield f"in forward mode along {', '.join(moving)}", partial(check_forward_mode, *arguments)
+    def _forward(self, refused: Collection[str]) -> Iterator[_Trial]:
+        """Alone, an input's part cannot hide behind the others', whose tangents are absent and not zero."""
+
+        def trial(moving: tuple[str, ...]) -> _Trial:
+            mode = ForwardMode(
+                self.sample, self.kernel, self.reference, moving, self.differentiable, self.loosening
+            )
+            return f"in forward mode along {', '.join(moving)}", mode.check
+
+        names = [name for name in self.checked if self.sample.inputs[name].size]
+        alone = [name for k, name in enumerate(names) if k < MOST_ALONE or name in self.optional]
+        yield from (trial((name,)) for name in alone)
+        together = tuple(n for n in names if n not in self.optional or trial((n,))[0] not in refused)
+        if len(together) > 1:
+            yield trial(together)
 
     def _vmap(self) -> Iterator[_Trial]:
         sample, definition = self.sample, self.reference or self.kernel

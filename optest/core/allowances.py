@@ -59,7 +59,7 @@ Allowance: TypeAlias = Literal[
     "other numbers",
     "other backward",
     # In a sweep.
-    "made-up case",
+    "ill-conditioned case",
     # In either comparison.
     "undefined output",
     "user tolerance",

@@ -96,7 +96,7 @@ class PlainCall:
     @cached_property
     def name(self) -> str:
         """The same in every run, as the seed is made from it."""
-        fn = getattr(self.fn, "func", self.fn)
+        fn: Any = getattr(self.fn, "func", self.fn)
         name = getattr(fn, "__name__", None)
         if name == "apply" and isinstance(getattr(fn, "__self__", None), type):
             return str(fn.__self__.__name__)

@@ -74,7 +74,9 @@ class Line:
         is_other &= (errors < RESOLVED * np.abs(values)) & (np.abs(values - analytic) <= errors)
         other = np.argmin(np.where(is_other, errors, np.inf), axis=0)[None]
         is_taken = is_other.any(0) & (np.abs(value - analytic) > error)
-        is_single = np.isfinite(error) & (kink <= error + self.eps**0.5 * np.abs(value))
+        # At a jump no step gives a slope, and the best of them is as large as its error.
+        is_resolved = error <= RESOLVED * np.abs(value) + self.eps**0.25 * size / self.scale
+        is_single = is_resolved & (kink <= error + self.eps**0.5 * np.abs(value))
         value, error = (
             np.where(is_taken, np.take_along_axis(a, other, 0)[0], own)
             for a, own in ((values, value), (errors, error))

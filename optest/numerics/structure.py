@@ -76,7 +76,7 @@ class Structure:
 
 
 def another_draw(array: Array, salt: int) -> Array:
-    """Floating values of the same kind, which keep their signs, zeros and ties. Whole numbers may be labels."""
+    """Like values, with the same signs, zeros and ties. Whole numbers may be labels, and stay."""
     if not is_floating(array.dtype) or are_whole(array):
         return array.copy()
     with np.errstate(all="ignore"):

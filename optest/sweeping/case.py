@@ -56,7 +56,7 @@ class Case:
         return urlencode([(key, text) for key, text in (*fields, ("way", self.way)) if text], safe="[]")
 
     def replayed(self, token: str, sweep: str) -> Case | None:
-        """The case that ``token`` names, where this one is the ordinary case. None if it is another sweep's."""
+        """The case that ``token`` names, if this is the ordinary one. None if it is another sweep's."""
         pairs = parse_qsl(token)
         if "sweep" not in (fields := dict(pairs)):
             raise ValueError(

@@ -6,8 +6,9 @@ So it measures what a rounding of the arguments does to the truth, and asks for 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from optest.numerics.sizes import finite, norm, rms
 from optest.numerics.streams import Stream, by_value
 
 # "clear" counts. "marginal" counts if other data fails too. The others do not, and "overflow" warns.
-Weight: TypeAlias = Literal["clear", "marginal", "ill-conditioned", "overflow"]
+Weight: TypeAlias = Literal["clear", "marginal", "overflow", "ill-conditioned"]
 
 # A clear error is this many times what rounded arguments do, beyond what the judge allows.
 MARGIN = 8
@@ -44,13 +45,17 @@ DRAWS, MOST_CALLS = 4, 200
 
 def weigh(failure: Failure, *, is_extreme: bool) -> Weight:
     """``is_extreme`` says that the values are large enough for a formula to overflow."""
-    if (wrong := _wrong_tensor(failure)) is None:
-        is_noise = isinstance(failure.evidence, Mismatch | WrongFormula) and failure.allowed
-        error = abs((failure.actual or 0) - (failure.expected or 0))
-        return "marginal" if is_noise and error < MARGIN * (failure.allowed or 0) else "clear"
-    with wrong.subject.runner.resumed(MOST_CALLS):
-        weight = wrong.weight(is_extreme)
-    return weight if weight == "clear" or Allowances().offers("made-up case") else "clear"
+    if not Allowances().offers("ill-conditioned case"):
+        return "clear"
+    weights = []
+    for wrong in _wrong_tensors(failure):
+        with wrong.subject.runner.resumed(MOST_CALLS):
+            weights.append(wrong.weight(is_extreme))
+    if weights:
+        return min(weights, key=get_args(Weight).index)
+    is_noise = isinstance(failure.evidence, Mismatch | WrongFormula) and failure.allowed
+    error = abs((failure.actual or 0) - (failure.expected or 0))
+    return "marginal" if is_noise and error < MARGIN * (failure.allowed or 0) else "clear"
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class _WrongTensor:
         noise = max(_rms(smooth), 0 if self.own_error is None else _rms(self.own_error))
         if size > residue and noise <= share * size:
             return "clear" if (self.error > allowed).any() else "marginal"
-        # Rounding is as large as the result, and may grow faster than its slope. Only a gross error shows.
+        # Rounding is as large as the result, and may outgrow its slope. Only a gross error shows.
         scale = size if is_extreme else max(size, terms)
         is_gross = noise <= share * scale and (self.error > allowed + share * max(size, terms)).any()
         return "clear" if is_gross else "ill-conditioned"
@@ -90,7 +95,7 @@ class _WrongTensor:
         largest = LARGE_TERMS * self.precision.eps * float(np.abs(finite(self.truth)).max(initial=0))
         if not self.subject.is_gradient:
             return largest
-        # Backward may form the outputs again, or a softmax inside them, and multiply that by the other inputs.
+        # Backward may form the outputs again, or a softmax inside them, and multiply by the other inputs.
         wide, shares = self.wide, [0.0]
         outs = {name: wide.outs[name] for name in wide.point.douts}
         forward = Evaluation(wide.runner, Point(wide.point.inputs), wide.outs, outs)
@@ -178,18 +183,19 @@ class _WrongTensor:
         return float(largest * whole / max(self.truth.size, 1) ** 0.5)
 
 
-def _wrong_tensor(failure: Failure) -> _WrongTensor | None:
+def _wrong_tensors(failure: Failure) -> Iterator[_WrongTensor]:
     match failure.evidence:
-        case WrongValues(judgement=judgement, settled=settled, name=name):
-            judge, runs = settled.judges[name], settled.model.runs
-            with np.errstate(all="ignore"):
-                error = np.where(judge.error != 0, np.abs(judge.actual - judge.truth), 0)
-                limit = np.asarray(judge.slack if judge.codes else judge.limit)
+        case WrongValues(judgement=judgement, settled=settled):
             with judgement.subject.runner.resumed(MOST_CALLS):
-                wide = judgement.wide_run()
-            own_error = runs.own_error[name] if runs and runs.own_error and not judge.codes else None
-            given = name, judgement.subject, wide, judgement.basis == "reference", judge.precision
-            return _WrongTensor(*given, judge.truth, error, limit, own_error)
+                wide, runs = judgement.wide_run(), settled.model.runs
+            for name in settled.findings:
+                judge = settled.judges[name]
+                with np.errstate(all="ignore"):
+                    error = np.where(judge.error != 0, np.abs(judge.actual - judge.truth), 0)
+                    limit = np.asarray(judge.slack if judge.codes else judge.limit)
+                own_error = runs.own_error[name] if runs and runs.own_error and not judge.codes else None
+                given = name, judgement.subject, wide, judgement.basis == "reference", judge.precision
+                yield _WrongTensor(*given, judge.truth, error, limit, own_error)
         case WrongFormula(flat=flat, at=at) if failure.index is not None and failure.tensor:
             # Differences give the truth for one element. The others are taken to be right.
             run = Evaluation.of_gradient(flat, at.cotangent, at.analytic)
@@ -198,8 +204,7 @@ def _wrong_tensor(failure: Failure) -> _WrongTensor | None:
             error[failure.index] = abs((failure.actual or 0) - (failure.expected or 0))
             truth[failure.index] = failure.expected
             limit = np.asarray(failure.allowed or 0)
-            return _WrongTensor(failure.tensor, run, run, False, flat.precision, truth, error, limit)
-    return None
+            yield _WrongTensor(failure.tensor, run, run, False, flat.precision, truth, error, limit)
 
 
 def _rms(values: Array) -> float:

@@ -1,4 +1,4 @@
-"""Where an op can be judged: its definition is finite in float64, and the test's dtype can hold the result."""
+"""Where an op can be judged: its definition is finite in float64, and the dtype can hold the result."""
 
 from __future__ import annotations
 

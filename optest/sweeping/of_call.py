@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from math import log, prod
 from typing import Any
 
@@ -23,10 +23,10 @@ from optest.declare.plain_call import PlainCall
 from optest.report.text import checksum
 from optest.run import verdict
 from optest.sweeping.case import Sizes
+from optest.sweeping.outcome import Skipped
 from optest.sweeping.resampling import resampled_space
 from optest.sweeping.subject import (
     Draft,
-    NotMade,
     Settings,
     Space,
     Subject,
@@ -60,25 +60,16 @@ def sweep_call(call: PlainCall, make: Any, sizes: object, attrs: object, setting
 def _swept(
     call: PlainCall, make: Any, sizes: object, attrs: Mapping[str, list[Any]], settings: Settings
 ) -> Result:
-    if (
-        callable(make)
-        and not hasattr(make, "shape")
-        and (maker := _Maker.of(call, make, sizes, attrs)).space.sizes
-    ):
+    draft: Callable[[Sizes, Mapping[str, Any]], Draft]
+    if callable(make) and (maker := _Maker.of(call, make, sizes, attrs)).space.sizes:
         space, draft = maker.space, maker.draft
     else:
-        args = _Maker(call, make, Space()).made({}) if callable(make) else make
+        args = maker.made({}) if callable(make) else make
         if not (isinstance(args, tuple | list) or hasattr(args, "shape")):
             raise TypeError(f"make must be a function of the sizes, or a tuple of arguments, not {make!r}")
-        space, draft = resampled_space(lambda values: _draft(call, args, values), sizes, attrs)
-    ordinary = cache(lambda: draft(space.sizes, space.attr_values(space.ordinary)))
-
-    def drafted(sizes: Sizes, values: Mapping[str, Any]) -> Draft:
-        is_ordinary = sizes == space.sizes and all(values[name] is attrs[name][0] for name in attrs)
-        return ordinary() if is_ordinary else draft(sizes, values)
-
-    result = sweep_kernel(Subject(space, drafted, is_own_definition=call.reference is None), settings)
-    return verdict(replace(ordinary().plans()[0], check="sweep"), [result])
+        space, draft = resampled_space(partial(_draft, call, args), sizes, attrs)
+    result, plan = sweep_kernel(Subject(space, draft, is_own_definition=call.reference is None), settings)
+    return verdict(replace(plan, check="sweep"), [result])
 
 
 def _draft(call: PlainCall, args: Any, attrs: Mapping[str, Any]) -> Draft:
@@ -128,7 +119,7 @@ class _Maker:
             if is_fatal(error):
                 raise
             if sizes != self.space.sizes:
-                raise NotMade(describe(error)) from error
+                raise Skipped("not made", describe(error)) from error
             given = ", ".join(f"{name}={size}" for name, size in sizes.items())
             raise ValueError(f"make({given}) raised {describe(error)}") from error
         if args is None:
@@ -153,7 +144,7 @@ class _Maker:
             for other in others:
                 try:
                     looks[other] = self._looks({**ordinary, name: other})
-                except NotMade as error:
+                except Skipped as error:
                     errors.append(error)
                 else:
                     if looks[other][1] != before:

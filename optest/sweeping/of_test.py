@@ -15,7 +15,7 @@ from optest.core.op import OWN_KERNEL
 from optest.core.options import Loosening, Mode, OutputOptions, Ties, require_order, require_ties
 from optest.core.plan import Plan
 from optest.core.precision import PrecisionLike
-from optest.core.result import Result
+from optest.core.result import CheckName, Result
 from optest.declare import names
 from optest.declare.declaration import Declaration
 from optest.ops import BUILTINS
@@ -58,24 +58,14 @@ class DeclaredSweep:
         for kernel in whole.kernels:
             # What is wrong is no measure of the others.
             trusts_own = not any(r.failure and r.implementation == OWN_KERNEL for r in results)
-            draft = partial(self._draft, kernel.name, trusts_own)
-            if self.settings.is_edges:
-                only = draft({})
-                space, drafted = Space(), lambda *_, only=only: only
-            else:
-                space, drafted = resampled_space(draft, sizes, listed)
+            space, draft = resampled_space(partial(self._draft, kernel.name, trusts_own), sizes, listed)
             # A built-in op raises only where its arguments are wrong.
-            is_defined = whole.reference or (
-                whole.own
-                and trusts_own
-                and (kernel.name != OWN_KERNEL or BUILTINS.get(declared.op.name) is declared.op)
-            )
-            varied = (
-                self._inputs(declared) if self.inputs_to_check is not None or self.settings.is_edges else None
-            )
-            results.append(
-                sweep_kernel(Subject(space, drafted, not is_defined, varied or None), self.settings)
-            )
+            is_standard = kernel.name != OWN_KERNEL or BUILTINS.get(declared.op.name) is declared.op
+            is_own_definition = not (whole.reference or (whole.own and trusts_own and is_standard))
+            is_named = self.inputs_to_check is not None or self.no_grad_set or self.settings.is_edges
+            varied = self._inputs(declared) if is_named else ()
+            subject = Subject(Space() if self.settings.is_edges else space, draft, is_own_definition, varied)
+            results.append(sweep_kernel(subject, self.settings)[0])
         return verdict(replace(whole, check=results[0].check), results)
 
     @property
@@ -168,5 +158,5 @@ class DeclaredSweep:
             modes=self._modes,
         )
         is_second = self.order == 2 and (kernel is None or kernel.second_order)
-        check = "double gradient" if is_second else "gradient"
-        return declared.plan(check, options, self.implementations, self.device, self.precision)  # type: ignore[arg-type]
+        check: CheckName = "double gradient" if is_second else "gradient"
+        return declared.plan(check, options, self.implementations, self.device, self.precision)

@@ -71,7 +71,7 @@ class Pattern:
 def pattern_of(
     space: Space, smallest: Case, failing: Sequence[Case], passing: Sequence[Case], *, is_sporadic: bool
 ) -> Pattern:
-    """The few conditions that hold for ``smallest``, for most of ``failing``, and for hardly any of ``passing``."""
+    """A few conditions that hold for ``smallest``, for most of ``failing`` and for few of ``passing``."""
     cases = [*failing, *passing]
     wrong, every = (1 << len(failing)) - 1, (1 << len(cases)) - 1
     # Of conditions that sort the cases alike, the first is the plainest.

@@ -58,7 +58,7 @@ def reranked(sample: Sample, rank: Rank, names: tuple[str, ...]) -> Arrays:
 
 
 def keeps_its_meaning(rank: Rank, before: Arrays, after: Arrays) -> bool:
-    """Of the reference's outputs. One that names an axis by number computes something else at another rank."""
+    """Of the reference's outputs. If it counts axes from the front, another rank is another function."""
     if before.keys() != after.keys():
         return False
     if rank != "a leading axis":

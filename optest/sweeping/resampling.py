@@ -24,7 +24,7 @@ DISCRETE, FEW_VALUES = 1 / 4, 16
 def resampled_space(
     draft: Callable[[Mapping[str, Any]], Draft], sizes: object, attrs: Mapping[str, list[Any]]
 ) -> tuple[Space, Callable[[Sizes, Mapping[str, Any]], Draft]]:
-    """``draft`` is for the test's own arrays. An axis of length 1 stays, and so do those that modules hold."""
+    """``draft`` is for the test's own arrays. An axis of length 1 stays, as do those that modules hold."""
     # By their places, as values need not be hashable.
     drafted = cache(
         lambda places: draft({name: attrs[name][i] for name, i in zip(attrs, places, strict=True)})
@@ -42,7 +42,7 @@ def resampled_space(
 
     def elements(sizes: Sizes) -> float:
         lengths = {own[name]: size for name, size in sizes.items()}
-        return sum(prod(lengths.get(n, n) for n in array.shape) for array in sample.inputs.values())
+        return sum(prod(_shape(array, lengths)) for array in sample.inputs.values())
 
     def at(sizes: Sizes, values: Mapping[str, Any]) -> Draft:
         found = drafted(tuple(next(i for i, v in enumerate(attrs[n]) if v is values[n]) for n in attrs))
@@ -72,12 +72,16 @@ def redrawn(sample: Sample, like: Sample, seed: int) -> Sample:
     return replace(sample, inputs=inputs)
 
 
+def _shape(array: Array, lengths: Mapping[int, int]) -> tuple[int, ...]:
+    return tuple(lengths.get(length, length) for length in map(int, array.shape))
+
+
 def _resampled(sample: Sample, lengths: Mapping[int, int]) -> Sample:
     rng = np.random.default_rng([sample.seed, *lengths.keys(), *lengths.values()])
     axes = {n for array in sample.inputs.values() if is_floating(array.dtype) for n in array.shape}
     inputs: Arrays = {}
     for name, array in sample.inputs.items():
-        shape = tuple(lengths.get(length, length) for length in array.shape)
+        shape = _shape(array, lengths)
         is_exact = name in sample.exact and array.size == 1
         inputs[name] = array if is_exact or name in sample.held else _like(array, shape, lengths, axes, rng)
     return replace(sample, inputs=inputs, originals={})
@@ -140,7 +144,7 @@ def _with_diagonal(like: Array, structure: Structure, values: Array, rng: np.ran
     off = np.where(new_eye, 0, np.where(np.abs(values) < np.abs(diagonal).min(), values, 0))
     own = rng.choice(diagonal.reshape(-1), values.shape[:-1])
     own = own + np.sign(own.real) * np.abs(off).sum(-1)
-    return off + own[..., None] * new_eye
+    return np.asarray(off + own[..., None] * new_eye)
 
 
 def _indices(

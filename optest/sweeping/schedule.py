@@ -1,4 +1,4 @@
-"""Which cases a sweep tries. The first few show which small sizes the kernel takes; the others build on that."""
+"""Which cases a sweep tries. The first few show which small sizes pass, and the others build on that."""
 
 from __future__ import annotations
 
@@ -62,7 +62,8 @@ class Schedule:
     passes: Callable[[Case], bool]  # it runs the case, if that has not been done
 
     def probes(self) -> Iterator[Case]:
-        """Each size by itself: the smallest values, and its neighbours."""
+        """Each attr by itself, and each size: its smallest values, and its neighbours."""
+        yield from self.each_attr(self.usual)
         for name, size in self.usual.sizes:
             values = self.space.allowed.get(name) or (*SMALLEST, size - 1, size + 1)
             yield from (self.usual.sized({name: value}) for value in values if value >= 0)
@@ -177,9 +178,9 @@ class Schedule:
 
 
 def floating_inputs(
-    sample: Sample, checked: Sequence[str], only: Sequence[str] | None
+    sample: Sample, checked: Sequence[str], only: Sequence[str]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those whose values vary freely, and the constants. Whole numbers that have no gradient may be labels."""
+    """Those whose values vary freely, and the constants. Whole numbers with no gradient may be labels."""
     floating = [name for name, array in sample.inputs.items() if is_floating(array.dtype) and array.size]
     data = [
         n for n in floating if n not in sample.exact and (n in checked or not are_whole(sample.inputs[n]))

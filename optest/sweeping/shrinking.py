@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from optest.core.result import Failure
 from optest.sweeping.case import Case
+from optest.sweeping.outcome import Outcome
 from optest.sweeping.patterns import Pattern, pattern_of
 from optest.sweeping.subject import Space
-from optest.sweeping.trials import Outcome
 from optest.sweeping.ways import MODE_OF
 
 MOST_FAULTS = 4
@@ -141,7 +141,7 @@ class Search:
 
 
 def _tells(passed: Case, smallest: Case) -> bool:
-    """Whether a pass is evidence. Zeros, or no elements at all, may hide a fault that has nothing to do with them."""
+    """Whether a pass is evidence. Zeros, or no elements at all, may hide any fault."""
     is_plainer = (not passed.variation or bool(smallest.variation)) and (
         smallest.is_empty or not passed.is_empty
     )

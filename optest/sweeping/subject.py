@@ -35,10 +35,6 @@ GROUPS = {
 }
 
 
-class NotMade(Exception):
-    """There is no data for some sizes. The cause says why."""
-
-
 @dataclass(frozen=True)
 class Draft:
     """One choice of sizes and attrs, before the kernel has been called on it."""
@@ -83,7 +79,7 @@ class Subject:
     space: Space
     draft: Callable[[Sizes, Mapping[str, Any]], Draft]
     is_own_definition: bool  # then an exception may only mean that the case is no valid one
-    varied: tuple[str, ...] | None = None  # the only inputs whose values change, if not all floating ones
+    varied: tuple[str, ...] = ()  # the only inputs whose values change, if not all floating ones
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from optest.core.result import Result, extended
 from optest.sweeping.case import Case
+from optest.sweeping.outcome import Outcome, Status
 from optest.sweeping.subject import Settings, Subject
-from optest.sweeping.trials import Outcome, Status
 
 _REASONS: dict[Status, str] = {
     "not made": "for which make raised",
@@ -20,6 +20,11 @@ _REASONS: dict[Status, str] = {
     "unconfirmed": "that failed narrowly, and passed on other data",
     "no broadcast": "where the kernel is wrong for an argument that only the reference broadcasts",
     "nothing compared": "with nothing to compare",
+}
+_WARNED: dict[Status, str] = {
+    "overflow": "if that is meant, name the variation in skip",
+    "no broadcast": 'if that is meant, pass skip=["a full shape"]',
+    "not made": "if it takes only some sizes, list those in sizes",
 }
 # These allowances come with a weakness that holds for the kernel, and not only for one case's data.
 _TELLING = ("user tolerance", "coarser arithmetic")
@@ -51,6 +56,8 @@ class Summary:
         result = extended(
             result, tallies=best.values(), allowances=(a for each in others for a in each.allowances)
         )
+        if any(map(self._with, ("ill-conditioned", "unconfirmed", "overflow"))):
+            result = extended(result, allowances=["ill-conditioned case"])
         # The ordinary data may leave a gradient zero that another case has shown.
         mended = {
             tally.gap for tally in first.tallies if not tally.verified and result.verified.get(tally.tensor)
@@ -96,12 +103,9 @@ class Summary:
             yield "no variation was judged: each leaves the op's domain, or has nothing to be compared with"
         yield from self._refused()
         yield from self._never_judged()
-        for status in ("overflow", "no broadcast"):
-            if cases := self._with(status):
-                yield f"there {'are' if cases[1:] else 'is'} {self._listed(cases, _REASONS[status])}; if that is meant, name it in skip"
-        if cases := [case for case in self._with("not made") if not case.is_empty]:
-            advice = "if it takes only some sizes, list those in sizes"
-            yield f"there {'are' if cases[1:] else 'is'} {self._listed(cases, _REASONS['not made'])}; {advice}"
+        for status, advice in _WARNED.items():
+            if cases := [case for case in self._with(status) if status != "not made" or not case.is_empty]:
+                yield f"it left out {self._listed(cases, _REASONS[status])}; {advice}"
         for allowance in (name for name in _TELLING if name not in first.allowances):
             for case, outcome in self.outcomes.items():
                 # At hard values, an error like TF32's may be that of another formula.

@@ -59,11 +59,9 @@ class Source:
 class Variation:
     name: str
     make: Callable[[Source], Array]
-    # Of several inputs: all at once, each by itself, or both, since the others' changes could hide its effect.
+    # Of several inputs: all at once, each by itself, or both, where one change could hide another's effect.
     inputs: Literal["together", "alone", "both"] = "together"
-    is_extreme: bool = (
-        False  # any formula overflows somewhere, so a kernel need go no further than its reference
-    )
+    is_extreme: bool = False  # large enough for a formula to overflow, or for its terms to swamp the result
     suits_constants: bool = False  # it is also for inputs that have no gradient, such as targets
     shows_padding: bool = False  # it is also tried at ragged sizes
 
