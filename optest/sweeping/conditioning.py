@@ -42,6 +42,8 @@ NEAR_LARGEST = 16
 SHORTER, KEPT = 2**14, 1 / 16
 DRAWS, MOST_CALLS = 4, 200
 
+_WHOLE = ("scale", "truncation", "noise")  # the findings that are of no one place
+
 
 def weigh(failure: Failure, *, is_extreme: bool) -> Weight:
     """``is_extreme`` says that the values are large enough for a formula to overflow."""
@@ -56,6 +58,20 @@ def weigh(failure: Failure, *, is_extreme: bool) -> Weight:
     is_noise = isinstance(failure.evidence, Mismatch | WrongFormula) and failure.allowed
     error = abs((failure.actual or 0) - (failure.expected or 0))
     return "marginal" if is_noise and error < MARGIN * (failure.allowed or 0) else "clear"
+
+
+def is_the_same(first: Failure, again: Failure) -> bool:
+    """Of two failures on different data. The unluckiest of many elements is another one each time."""
+    ours, theirs = first.evidence, again.evidence
+    if not (isinstance(ours, WrongValues) and isinstance(theirs, WrongValues)):
+        return True
+    if ours.name not in theirs.settled.findings:
+        return False
+    one, other = (each.settled.findings[ours.name] for each in (ours, theirs))
+    if one.kind in _WHOLE and other.kind in _WHOLE:
+        return True
+    wrong = Mismatch.of(ours.name, theirs.settled.judges[ours.name], other).wrong
+    return bool((ours.mismatch.wrong & wrong).any())
 
 
 @dataclass(frozen=True)
@@ -176,9 +192,10 @@ class _WrongTensor:
         """How large the terms of one element may be, however they cancel."""
         point = self.subject.point
         floating = (a for name, a in point.inputs.items() if is_floating(a.dtype) and name != but)
-        largest = max([1.0, *(_rms(doubled(array)) for array in floating)])
+        largest = max((_rms(doubled(array)) for array in floating), default=0.0)
         if not point.douts:
-            return largest
+            return largest or 1.0
+        largest = max(largest, 1.0)
         whole = norm(np.array([_rms(doubled(dout)) * dout.size**0.5 for dout in point.douts.values()]))
         return float(largest * whole / max(self.truth.size, 1) ** 0.5)
 

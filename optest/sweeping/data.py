@@ -64,7 +64,7 @@ class CaseData:
         return sample
 
     def _with_values(self, case: Case, draft: Draft) -> tuple[Sample, bool]:
-        wanted = varied(BY_NAME[case.values], draft.sample, case.inputs, draft.numbers)
+        wanted = varied(BY_NAME[case.values], draft.sample, case.inputs, draft.attrs)
         changes = self._domain.inside(
             self._definition(draft), draft.sample, self._defined(case.plain), wanted
         )

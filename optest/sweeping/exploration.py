@@ -9,7 +9,7 @@ from dataclasses import replace
 from optest.core.progress import counted
 from optest.sweeping.case import Case, Way
 from optest.sweeping.outcome import Outcome
-from optest.sweeping.schedule import Schedule, alone, floating_inputs, reduced
+from optest.sweeping.schedule import Schedule, alone, reduced, roles_of
 from optest.sweeping.subject import Settings, Subject
 from optest.sweeping.trials import Trials
 from optest.sweeping.ways import MODE_OF, checked_inputs, in_way
@@ -46,7 +46,8 @@ class Exploration:
             if mode in (self.settings.modes or ()) and not self.settings.skips(way):
                 self.run(replace(self.trials.usual, way=way))
         schedule = Schedule(self.space, self.settings, self.trials.usual, self._passes)
-        for stage in (schedule.probes(), self._main(schedule), self._crossed(schedule)):
+        first = schedule.each_attr(schedule.usual), schedule.probes()
+        for stage in (*first, self._main(schedule), self._crossed(schedule)):
             cases = [case for case in dict.fromkeys(stage) if case not in self.outcomes]
             cases.sort(key=lambda case: self._elements(case).bit_length())
             for i in counted(f"sweeping {self.trials.first.op}", len(cases), "cases"):
@@ -92,7 +93,7 @@ class Exploration:
     def _values(self, schedule: Schedule, base: Case) -> Iterable[Case]:
         draft = self.trials.data.ordinary
         checked = self.trials.first.inputs or checked_inputs(draft.plans())
-        return schedule.values(base, *floating_inputs(draft.sample, checked, self.subject.varied))
+        return schedule.values(base, roles_of(draft.sample, checked, self.subject.varied))
 
     def _ways(self) -> Iterator[Way]:
         """Those that apply. A mode that the test does not name is left out if the kernel lacks it."""
@@ -127,6 +128,12 @@ class Exploration:
             case.rank, case.values, case.way, *filter(kinds.get, kinds)
         ):
             return self.outcomes.get(case)
+        # The first guess at which inputs share a leading axis has the most of them. Others would broadcast.
+        if case.rank == "a leading axis" and any(
+            other.rank == case.rank and (outcome.result or outcome.status == "refused")
+            for other, outcome in self.outcomes.items()
+        ):
+            return None
         is_made_up = any(
             size > dict(usual.sizes)[n] and n not in self.space.allowed for n, size in case.sizes
         )

@@ -30,13 +30,15 @@ from optest.sweeping.subject import (
     Settings,
     Space,
     Subject,
-    numbers_among,
     read_attrs,
     read_sizes,
 )
 from optest.sweeping.sweeper import sweep_kernel
 
 __unittest = True
+
+# In elements, the least that one array of a list counts as.
+ARRAY_COST = 2**11
 
 
 def sweep_call(call: PlainCall, make: Any, sizes: object, attrs: object, settings: Settings) -> Result:
@@ -81,7 +83,11 @@ def _draft(call: PlainCall, args: Any, attrs: Mapping[str, Any]) -> Draft:
         return [call.plan()]
 
     return Draft(
-        call.sample(inputs, held), definition, plans, numbers_among(call.written.leaves.values()), call.scope
+        call.sample(inputs, held),
+        definition,
+        plans,
+        {**_defaults(call.reference or call.fn), **call.written.leaves},
+        call.scope,
     )
 
 
@@ -161,10 +167,14 @@ class _Maker:
                 )
             other, (after, _) = looks.popitem() if looks else (size, (counts, before))
             is_measurable = size and other not in (0, size)
+            # A size that is a list's length adds arrays, each of which costs more than its elements.
+            lengths = len(after) / max(len(counts), 1)
+            if lengths != 1:
+                counts = {array: max(count, ARRAY_COST) for array, count in counts.items()}
             powers[name] = {
-                array: log(after[array] / count) / log(other / size)
+                array: log(lengths if lengths != 1 else after[array] / count) / log(other / size)
                 for array, count in counts.items()
-                if is_measurable and count and after.get(array)
+                if is_measurable and count and after and (lengths != 1 or after.get(array))
             }
 
         def elements(sizes: Sizes) -> float:
@@ -191,6 +201,11 @@ class _Maker:
         ]
         shapes = [(name, array.shape) for name, array in inputs.items()]
         return {name: array.size for name, array in inputs.items()}, repr((shapes, plain, checksum(inputs)))
+
+
+def _defaults(function: Any) -> dict[str, object]:
+    signature = None if isinstance(function, Op) else signature_of(function)
+    return {name: p.default for name, p in signature.parameters.items()} if signature else {}
 
 
 def _require_attrs(call: PlainCall, attrs: Mapping[str, Any]) -> None:

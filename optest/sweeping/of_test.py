@@ -21,7 +21,7 @@ from optest.declare.declaration import Declaration
 from optest.ops import BUILTINS
 from optest.run import checked, verdict
 from optest.sweeping.resampling import resampled_space
-from optest.sweeping.subject import Draft, Settings, Space, Subject, numbers_among, read_attrs
+from optest.sweeping.subject import Draft, Settings, Space, Subject, read_attrs
 from optest.sweeping.sweeper import sweep_kernel
 
 __unittest = True
@@ -116,8 +116,7 @@ class DeclaredSweep:
             found += [self._gradient_plan(declared, inputs, kernel)] if has_gradient else []
             return [replace(plan, kernels=(kernel,), own=plan.own and own, not_run=()) for plan in found]
 
-        numbers = numbers_among(declared.call.attrs.values())
-        return Draft(declared.call.sample, whole.reference or own or kernel, plans, numbers)
+        return Draft(declared.call.sample, whole.reference or own or kernel, plans, declared.call.attrs)
 
     def _inputs(self, declared: Declaration) -> tuple[str, ...]:
         if self.inputs_to_check is not None:

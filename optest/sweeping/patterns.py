@@ -46,6 +46,7 @@ class Pattern:
     def words(self, failing: Sequence[Case], passing: Sequence[Case]) -> str:
         wrong, right = (sum(map(self.covers, cases)) for cases in (failing, passing))
         count = f"{wrong} of {wrong + right} such cases fail" if wrong + right > 1 else "the only such case"
+        is_sporadic = self.is_sporadic and right > 0
         # The list of variations comes last, where it is easiest to read.
         where = " and ".join(
             sorted((c.text for c in self.conditions), key=lambda text: text.startswith("the data"))
@@ -53,10 +54,10 @@ class Pattern:
         parts = [
             "wrong",
             _WAYS.get(self.way, self.way),
-            "for some values" * self.is_sporadic,
+            "for some values" * is_sporadic,
             where and f"where {where}",
         ]
-        if not (where or self.is_sporadic):
+        if not (where or is_sporadic):
             parts.append(
                 "nearly always"
                 if right

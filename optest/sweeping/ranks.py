@@ -26,7 +26,8 @@ def other_ranks(sample: Sample) -> Iterator[tuple[Rank, tuple[str, ...]]]:
     main = _main(arrays)
     alike = [name for name, array in arrays.items() if array.shape[0] == arrays[main].shape[0]]
     as_deep = [name for name in alike if arrays[name].ndim == arrays[main].ndim]
-    for group in dict.fromkeys(map(tuple, (alike, as_deep, [main], arrays))):
+    twins = [name for name in alike if arrays[name].shape == arrays[main].shape]
+    for group in dict.fromkeys(map(tuple, (alike, as_deep, twins, arrays))):
         yield "a leading axis", group
     for name, array in arrays.items():
         full = arrays[main].shape

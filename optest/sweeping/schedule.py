@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
 from math import prod
+from typing import NamedTuple
 
 from optest.core.dtypes import is_floating
 from optest.core.kernel import Sample
@@ -33,6 +34,14 @@ ALL_EQUAL, ALL_DIFFERENT = (
 FEW_COMBINATIONS = 24
 # Of a long list of inputs, only the first few are also varied one at a time.
 MOST_ALONE = 3
+
+
+class Roles(NamedTuple):
+    """Which inputs get which variations."""
+
+    free: tuple[str, ...]
+    constants: tuple[str, ...] = ()  # floating, but with no gradient
+    labels: tuple[str, ...] = ()
 
 
 def reduced(space: Space) -> Case:
@@ -62,8 +71,7 @@ class Schedule:
     passes: Callable[[Case], bool]  # it runs the case, if that has not been done
 
     def probes(self) -> Iterator[Case]:
-        """Each attr by itself, and each size: its smallest values, and its neighbours."""
-        yield from self.each_attr(self.usual)
+        """Each size by itself: its smallest values, and its neighbours."""
         for name, size in self.usual.sizes:
             values = self.space.allowed.get(name) or (*SMALLEST, size - 1, size + 1)
             yield from (self.usual.sized({name: value}) for value in values if value >= 0)
@@ -75,6 +83,8 @@ class Schedule:
                 yield from (self._smalls[1].sized({name: size}) for size in (power - 1, power + 1))
             yield from (self._smalls[1].sized({name: size}) for size in BETWEEN)
             yield self._smalls[1].sized({name: 0})
+            # A long sum's error shows only in enough of them.
+            yield self._smallest(SMALL[-2:]).sized({name: POWERS[-1] + 1})
             yield from (
                 self.space.ordinary.sized({name: self.space.sizes[name] + step})
                 for step in (-1, 1)
@@ -105,11 +115,14 @@ class Schedule:
         for rank, names in other_ranks(sample):
             yield replace(self.usual, rank=rank, inputs=names)
 
-    def values(self, base: Case, inputs: tuple[str, ...], constants: tuple[str, ...]) -> Iterator[Case]:
-        """``constants`` are floating inputs that have no gradient."""
+    def values(self, base: Case, roles: Roles) -> Iterator[Case]:
+        inputs, constants, labels = roles
 
         def cases(variation: Variation, at: Case) -> Iterator[Case]:
             together = replace(at, values=variation.name, inputs=inputs)
+            if variation.inputs == "labels":
+                yield from (replace(together, inputs=(name,)) for name in labels[:MOST_ALONE])
+                return
             if inputs and (variation.inputs != "alone" or len(inputs) == 1):
                 yield together
             if variation.inputs != "together":
@@ -177,10 +190,8 @@ class Schedule:
         return case
 
 
-def floating_inputs(
-    sample: Sample, checked: Sequence[str], only: Sequence[str]
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those whose values vary freely, and the constants. Whole numbers with no gradient may be labels."""
+def roles_of(sample: Sample, checked: Sequence[str], only: Sequence[str]) -> Roles:
+    """If ``only`` names any inputs, the others stay. Whole numbers with no gradient may be labels."""
     floating = [name for name, array in sample.inputs.items() if is_floating(array.dtype) and array.size]
     data = [
         n for n in floating if n not in sample.exact and (n in checked or not are_whole(sample.inputs[n]))
@@ -188,4 +199,9 @@ def floating_inputs(
     named = [name for name in only or checked or data or floating if name in floating]
     # Exact inputs stay, unless they are all there is to vary, as in a cast.
     inputs = tuple([name for name in named if name not in sample.exact] or named)
-    return inputs, () if only else tuple(name for name in data if name not in inputs)
+    labels = tuple(
+        name for name, a in sample.inputs.items() if a.dtype.kind == "i" and name not in sample.held
+    )
+    return (
+        Roles(inputs) if only else Roles(inputs, tuple(name for name in data if name not in inputs), labels)
+    )

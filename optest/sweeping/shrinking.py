@@ -32,6 +32,7 @@ class Search:
     outcomes: Mapping[Case, Outcome]  # ``run`` adds to them
     run: Callable[[Case], Outcome]
     passes_on_other_data: Callable[[Case], bool]
+    may_resize: bool
     _found: list[tuple[Case, Pattern]] = field(default_factory=list)
     _explored: frozenset[Case] = frozenset()  # the cases from before the search
     _trials: int = 0
@@ -110,7 +111,9 @@ class Search:
             before = case
             for simpler in (_without_way, _without_variation, *map(_without_attr, dict(case.attrs))):
                 case = simpler(case) if self._fails_alike(simpler(case), case) else case
-            for name in sorted(self.space.sizes, key=lambda name: -dict(before.sizes)[name]):
+            for name in sorted(
+                self.space.sizes if self.may_resize else (), key=lambda name: -dict(before.sizes)[name]
+            ):
                 case = self._least(case, name)
         return case
 

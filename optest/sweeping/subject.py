@@ -42,7 +42,7 @@ class Draft:
     sample: Sample
     definition: Kernel  # its forward says where the op is defined
     plans: Callable[[], Sequence[Plan]]  # the checks of one kernel, in order. Making them may call it
-    numbers: Sequence[float]  # among the attrs, any of which may be a threshold
+    attrs: Mapping[str, object]  # all the arguments that are no arrays; some values follow them
     scope: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
@@ -136,10 +136,6 @@ def read_sizes(sizes: object, defaults: Sizes) -> tuple[dict[str, int], dict[str
         if isinstance(given, Iterable):
             allowed[name] = list(dict.fromkeys(map(int, listed)))
     return ordinary, allowed
-
-
-def numbers_among(values: Iterable[object]) -> list[float]:
-    return [float(value) for value in values if isinstance(value, float | np.floating) and np.isfinite(value)]
 
 
 def identity(space: Space, sample: Sample, implementation: str) -> str:

@@ -56,7 +56,7 @@ class Summary:
         result = extended(
             result, tallies=best.values(), allowances=(a for each in others for a in each.allowances)
         )
-        if any(map(self._with, ("ill-conditioned", "unconfirmed", "overflow"))):
+        if self._with("ill-conditioned") or self._with("unconfirmed") or self._with("overflow"):
             result = extended(result, allowances=["ill-conditioned case"])
         # The ordinary data may leave a gradient zero that another case has shown.
         mended = {

@@ -42,7 +42,13 @@ def _result(explored: Exploration) -> Result:
     result = extended(
         Summary(subject, settings, explored.outcomes).result(first), left_out=explored.left_out()
     )
-    search = Search(space, explored.outcomes, explored.run, explored.trials.passes_on_other_data)
+    search = Search(
+        space,
+        explored.outcomes,
+        explored.run,
+        explored.trials.passes_on_other_data,
+        not settings.skips("sizes"),
+    )
     failures = [_failure(explored, fault, name) for fault in search.faults()]
     if more := len(search.unexplained()):
         note = f"{more} more {'cases fail' if more > 1 else 'case fails'} in other ways."

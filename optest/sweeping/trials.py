@@ -25,7 +25,7 @@ from optest.numerics.structure import another_draw
 from optest.report.text import checksum
 from optest.run import checked
 from optest.sweeping.case import Case
-from optest.sweeping.conditioning import weigh
+from optest.sweeping.conditioning import is_the_same, weigh
 from optest.sweeping.data import CaseData
 from optest.sweeping.outcome import Outcome, Skipped
 from optest.sweeping.resampling import redrawn
@@ -35,7 +35,7 @@ from optest.sweeping.ways import checked_inputs, in_way
 
 __unittest = True
 
-# A marginal failure counts if this many other draws of the data fail too.
+# A marginal failure counts if this many other draws of the data fail in the same place.
 CONFIRMATIONS = 3
 # A fault is put down to its sizes if this many other draws of the data fail too.
 REDRAWS = 4
@@ -94,7 +94,9 @@ class Trials:
             is_judged = case.is_empty or any(t.verified or t.is_zero or not t.size for t in result.tallies)
             return outcome("passed" if is_judged else "nothing compared")
         weight = weigh(result.failure, is_extreme=bool(case.values) and BY_NAME[case.values].is_extreme)
-        if weight == "marginal" and (case.values or not self._is_confirmed(case, draft, sample)):
+        if weight == "marginal" and (
+            case.values or not self._is_confirmed(case, draft, sample, result.failure)
+        ):
             return outcome("ill-conditioned" if case.values else "unconfirmed")
         if weight in ("ill-conditioned", "overflow"):
             return outcome(weight)
@@ -173,7 +175,7 @@ class Trials:
             follow_up=None,
         )
 
-    def _is_confirmed(self, case: Case, draft: Draft, sample: Sample) -> bool:
+    def _is_confirmed(self, case: Case, draft: Draft, sample: Sample, first: Failure) -> bool:
         stream = Stream(sample.seed).of("confirmation")
 
         def fails_again() -> bool:
@@ -184,7 +186,8 @@ class Trials:
             for inputs in (sample.inputs | drawn, sample.inputs):
                 with suppress(Skipped):
                     other = replace(sample, inputs=inputs, seed=stream.salt())
-                    return self._attempt(case, draft, other).failure is not None
+                    again = self._attempt(case, draft, other).failure
+                    return again is not None and is_the_same(first, again)
             return False
 
         return all(fails_again() for _ in range(CONFIRMATIONS))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays, Sample
-from optest.core.precision import Precision, precision_of
+from optest.core.precision import Precision, narrowest
 from optest.numerics.structure import Structure
 
 # Hard values go among ordinary ones, which keep the scale that errors are judged on.
@@ -19,7 +20,7 @@ SHARE = 0.25
 LARGE = (100, -100, 256, -256, 10_000, -10_000)
 # Its square is zero in float16, and it is lost beside 1 in float32.
 TINY = 2.0**-24
-# The variance becomes about 1e-6, where a misplaced epsilon shows.
+# The variance becomes about 1e-6, where a misplaced epsilon shows. At its square, exp(x) - 1 has few digits.
 SMALL = 2.0**-10
 # exp of the whole row is zero in float32, and not in float64.
 LOW_ROW = -200
@@ -40,7 +41,13 @@ class Source:
     precision: Precision
     rng: np.random.Generator
     others: Arrays  # all the inputs
-    numbers: Sequence[float]  # among the attrs
+    attrs: Mapping[str, object]
+
+    @property
+    def ignored(self) -> int | None:
+        """The label that an attr such as ``ignore_index`` or ``padding_idx`` names."""
+        named = (value for name, value in self.attrs.items() if re.search("ignore_|pad(ding)?_id", name))
+        return next((value for value in named if type(value) is int), None)
 
     def some(self, values: Array | float, share: float = SHARE) -> Array:
         """``x`` with ``values`` in a random share of its elements, and in at least one."""
@@ -60,7 +67,8 @@ class Variation:
     name: str
     make: Callable[[Source], Array]
     # Of several inputs: all at once, each by itself, or both, where one change could hide another's effect.
-    inputs: Literal["together", "alone", "both"] = "together"
+    # Or else each input that holds integers.
+    inputs: Literal["together", "alone", "both", "labels"] = "together"
     is_extreme: bool = False  # large enough for a formula to overflow, or for its terms to swamp the result
     suits_constants: bool = False  # it is also for inputs that have no gradient, such as targets
     shows_padding: bool = False  # it is also tried at ragged sizes
@@ -88,7 +96,8 @@ def _dominant(s: Source) -> Array:
 
 
 def _thresholds(s: Source) -> Array:
-    signed = [sign * number for number in s.numbers if number for sign in (1, -1)]
+    numbers = [value for value in s.attrs.values() if isinstance(value, float) and 0 < abs(value) < np.inf]
+    signed = [sign * number for number in numbers for sign in (1, -1)]
     return s.some(s.rng.choice(signed, s.x.shape)) if signed else s.x
 
 
@@ -122,25 +131,30 @@ VARIATIONS = (
     Variation("a shifted mean", _shifted, "alone", is_extreme=True, shows_padding=True),
     Variation("some tiny values", lambda s: s.some(np.where(s.x.real < 0, -TINY, TINY))),
     Variation("small values", lambda s: s.x * SMALL, "both"),
+    Variation("tiny values", lambda s: s.x * SMALL**2 if s.precision.underflow < TINY else s.x),
+    Variation("some ignored labels", lambda s: s.some(s.ignored) if s.ignored is not None else s.x, "labels"),
+    Variation(
+        "only ignored labels", lambda s: s.x * 0 + s.ignored if s.ignored is not None else s.x, "labels"
+    ),
 )
 BY_NAME = {variation.name: variation for variation in VARIATIONS}
 
 
-def varied(variation: Variation, sample: Sample, names: Sequence[str], numbers: Sequence[float]) -> Arrays:
+def varied(variation: Variation, sample: Sample, names: Sequence[str], attrs: Mapping[str, object]) -> Arrays:
     """Those inputs in their own dtypes. An element stays if it, or its new value, is not finite."""
     with np.errstate(all="ignore"):
-        return dict(_each_varied(variation, sample, [n for n in names if sample.inputs[n].size], numbers))
+        return dict(_each_varied(variation, sample, [n for n in names if sample.inputs[n].size], attrs))
 
 
 def _each_varied(
-    variation: Variation, sample: Sample, names: Sequence[str], numbers: Sequence[float]
+    variation: Variation, sample: Sample, names: Sequence[str], attrs: Mapping[str, object]
 ) -> Iterator[tuple[str, Array]]:
     rng, first = np.random.default_rng([sample.seed, VARIATIONS.index(variation)]), None
     for name in names:
         array = sample.inputs[name]
         wide = np.where(np.isfinite(array), doubled(array), 0)
         first = wide if first is None else first
-        source = Source(wide, first, precision_of(array.dtype), rng, sample.inputs, numbers)
+        source = Source(wide, first, narrowest({name: array}), rng, sample.inputs, attrs)
         values = np.asarray(variation.make(source))
         if np.array_equal(values, wide):
             yield name, array

@@ -11,7 +11,7 @@ import numpy as np
 from parameterized import parameterized
 
 import optest.run
-from optest import CheckError, OpTest, WeakCheckWarning, compare, register_op
+from optest import CheckError, OpTest, WeakCheckWarning, compare, register_op, sweep
 from optest.core.allowances import Allowance, Allowances
 from tests.support.markers import needs
 from tests.zoo import SPECIMENS, trials
@@ -35,6 +35,25 @@ class Gradient:
         t = self.trial
         backward = t.backward if factor == 1 else lambda *a: nonzero(times(t.backward, factor)(*a))
         return Trial(t.name, t.dtype, False, t.make, t.forward, backward).check(seed, **self.options)
+
+
+class TiedWindows:
+    def check(self, seed, factor=1):
+        import torch
+
+        first = lambda x: factor * torch.nn.functional.max_pool2d(x, 3, 2)
+        shared = lambda x: x.unfold(-2, 3, 2).unfold(-2, 3, 2).amax((-2, -1))
+        return compare(first, shared, torch.ones(2, 4, 3, 8 + seed))
+
+
+class SweptAttention:
+    def check(self, seed, factor=1):
+        import torch
+
+        fused = lambda q, k, v: factor * torch.nn.functional.scaled_dot_product_attention(q, k, v)
+        plain = lambda q, k, v: (q @ k.mT / 2).softmax(-1) @ v
+        args = list(torch.tensor(np.random.default_rng(seed).normal(size=(3, 1, 1, 9, 4))).float())
+        return sweep(fused, plain, args, modes=["reverse"], skip=["sizes", "rank", "order"])
 
 
 @dataclass(frozen=True)
@@ -329,6 +348,8 @@ CASES = [
     ),
 ]
 TORCH_CASES = [
+    ("sum of a tie", TiedWindows()),
+    ("ill-conditioned case", SweptAttention()),
     (
         "rounded statistic",
         InTorch([(1, 4096)], lambda x: x * (x.square().mean() + 1e-6).rsqrt(), rms_norm, ["bfloat16"]),

@@ -178,7 +178,8 @@ class TestJax(Case):
     def sine(self, factor):
         sine = jax.custom_jvp(jnp.sin)
         sine.defjvp(lambda x, dx: (jnp.sin(x[0]), factor * jnp.cos(x[0]) * dx[0]))
-        return lambda x: jax.lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, sine(s[1])), (0, x))[1]
+        step = lambda s: (s[0] + 1, sine(s[1]))
+        return jax.jit(lambda x: jax.lax.while_loop(lambda s: s[0] < 2, step, (0, x))[1])
 
     @parameterized.expand(["float32", "bfloat16"])
     def test_a_while_loop(self, dtype):

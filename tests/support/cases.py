@@ -33,7 +33,7 @@ class Case(OpTest):
     def run(self, result=None):
         with warnings.catch_warnings(), mock.patch.dict(os.environ):
             warnings.simplefilter("error", WeakCheckWarning)
-            for name in ("OPTEST_STRICT", "OPTEST_PLACE", "OPTEST_MAX_CALLS"):
+            for name in ("OPTEST_STRICT", "OPTEST_PLACE", "OPTEST_MAX_CALLS", "OPTEST_CASE"):
                 os.environ.pop(name, None)
             return super().run(result)
 

@@ -1,5 +1,6 @@
 """What the tests of sweeps share."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -50,6 +51,7 @@ def softmax(x):
 def recording(function, seen):
     """``function``, which notes copies of its arguments in ``seen``."""
 
+    @functools.wraps(function)
     def recorded(*arrays, **attrs):
         seen.append((*(np.array(array) for array in arrays), *attrs.values()))
         return function(*arrays, **attrs)

@@ -41,8 +41,8 @@ class TestTorch(TorchCase, Swept):
 
     @parameterized.expand(["float32", "bfloat16"])
     def test_attention_at_large_values(self, dtype):
-        args = [tensor(2, 2, 12, 8, dtype=dtype, seed=seed) for seed in range(3)]
-        fused = torch.nn.functional.scaled_dot_product_attention
+        args = [tensor(2, 12, 8, dtype=dtype, seed=seed) for seed in range(3)]
+        fused = lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
         self.passes(fused, attention, args, **NOT_SIZES)
 
         def no_maximum(q, k, v):
@@ -85,7 +85,7 @@ class TestTorch(TorchCase, Swept):
 
         self.assertEqual(compare(Consuming.apply, torch.sin, tensor(9)).status, "passed")
         self.assertIn(
-            "in a second backward", self.failure(Consuming.apply, torch.sin, (tensor(9),), **ONLY_ORDER)
+            "two backwards", self.failure(Consuming.apply, torch.sin, (tensor(9),), **ONLY_ORDER)
         )
         self.passes(Consuming.apply, torch.sin, (tensor(9),), in_place=True, **ONLY_ORDER)
 
@@ -105,7 +105,7 @@ class TestTorch(TorchCase, Swept):
         self.passes(kernel(torch.zeros_like), head, (tensor(4, 3),), max_cases=12)
         message = self.failure(kernel(torch.empty_like), head, (tensor(4, 3),), max_cases=12)
         self.assertRegex(
-            message, r"shape\[0\]=5, .*the gradient of x comes from memory that was never written"
+            message, r"shape\[0\]=5, .*the gradient of .* comes from memory that was never written"
         )
 
     def test_a_module_keeps_its_own_sizes(self):
@@ -173,8 +173,10 @@ class TestJax(Swept):
 
         args = (jax.numpy.asarray(gaussian(5, dtype="float32")),)
         options = {"skip": ["values", "rank", "order"], "max_cases": 6}
-        self.passes(cube, None, args, **options)
-        self.assertIn("in forward mode", self.failure(lambda x: cube(x, 1.01), None, args, **options))
+        self.passes(jax.jit(cube), None, args, **options)
+        self.assertIn(
+            "in forward mode", self.failure(jax.jit(lambda x: cube(x, 1.01)), None, args, **options)
+        )
 
 
 @needs("paddle")

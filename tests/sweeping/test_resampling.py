@@ -53,7 +53,7 @@ class TestStructure(unittest.TestCase):
     @parameterized.expand(STRUCTURED)
     def test_with_hard_values(self, _, array, holds):
         for variation in VARIATIONS:
-            made = varied(variation, Sample("op", {"x": array}, FLOAT64, 0), ["x"], [0.5])["x"]
+            made = varied(variation, Sample("op", {"x": array}, FLOAT64, 0), ["x"], {"bound": 0.5})["x"]
             self.assertTrue(holds(made), variation.name)
 
     @seeded_examples(30)

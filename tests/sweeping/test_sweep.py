@@ -93,8 +93,8 @@ class TestSizes(Swept):
     def test_a_size_may_be_the_length_of_a_list(self):
         make = lambda count=3: ([np.random.randn(5) for _ in range(count)],)
         total = lambda arrays: sum(arrays, np.zeros(5))
-        self.passes(total, total, make, max_elements=100)
-        self.assertIn("count=5", self.failure(lambda a: total(a[:4]), total, make, max_elements=100))
+        self.passes(total, total, make, max_elements=20_000)
+        self.assertIn("count=5", self.failure(lambda a: total(a[:4]), total, make, max_elements=20_000))
 
     def test_a_fault_that_depends_on_the_data_is_said_to(self):
         def padded_max(x):
@@ -162,6 +162,14 @@ class TestRank(Swept):
         result = self.passes(row_sum, lambda x: x.sum(1), matrix, skip="sizes")
         self.assertIn("computes something else at that rank", str(result))
 
+    def test_inputs_of_one_shape_get_the_axis_together(self):
+        flat = lambda x, y: (x.ravel() * y.ravel()).reshape(x.shape)
+        result = self.passes(
+            flat, lambda x, y: x * y, (gaussian(4, 6), gaussian(4, 6)), skip=["sizes", "values"]
+        )
+        self.assertEqual([name for name in result.compared if "axis" in name], ["a leading axis in x, y"])
+        self.assertEqual(result.refusals, ())
+
     def test_a_broadcast_argument_at_full_shape(self):
         def backward(dout, out, x, b, empty_means_all=True):
             shape = (1,) * (dout.ndim - b.ndim) + b.shape
@@ -206,7 +214,7 @@ class TestValues(Swept):
     def test_probabilities_stay_probabilities(self):
         """The kernel takes the rows' sums for 1."""
         kernel, reference = lambda p: 1 - p[..., 0], lambda p: p[..., 1:].sum(-1)
-        result = self.passes(kernel, reference, (softmax(gaussian(4, 6)),), max_elements=500)
+        result = self.passes(kernel, reference, (softmax(gaussian(4, 6)),), max_elements=500, skip="empty")
         self.assertLessEqual({"sizes", "some zeros in p"}, set(result.compared))
 
     def test_ties_must_add_up(self):
@@ -220,8 +228,22 @@ class TestValues(Swept):
         self.passes(largest, None, args, backward=all_get_it, skip="sizes", ties="any")
 
     def test_a_threshold_of_the_op_is_no_rounding(self):
-        message = self.failure(lambda x: np.floor(x) + 1, np.ceil, (gaussian(8, 8) + 9,), skip="sizes")
-        self.assertIn("whole numbers", message)
+        ceiling = lambda x: np.floor(x) + (x != 0)
+        self.assertIn("whole numbers", self.failure(ceiling, np.ceil, (gaussian(8, 8),), skip="sizes"))
+
+    def test_a_difference_that_cancels_near_zero(self):
+        args = (gaussian(8, 8, dtype="float32") * 3,)
+        self.assertIn("tiny values", self.failure(lambda x: np.exp(x) - 1, np.expm1, args, skip="sizes"))
+
+    def test_labels_to_ignore(self):
+        def loss(x, labels, ignore_index=-100, divides_by_all=False):
+            kept = labels != ignore_index
+            picked = np.take_along_axis(x, (labels * kept)[:, None], 1)[:, 0]
+            return (picked * kept).sum() / (len(x) if divides_by_all else kept.sum())
+
+        args, careless = (gaussian(6, 5), np.arange(6) % 5), lambda x, labels: loss(x, labels, -100, True)
+        self.passes(loss, loss, args, skip="sizes")
+        self.assertIn("some ignored labels in labels", self.failure(careless, loss, args, skip="sizes"))
 
 
 class TestMemoryAndOrder(Swept):
@@ -400,8 +422,10 @@ class TestBadInput(Swept):
 
 class TestReferences(Swept):
     def test_a_registered_op(self):
-        self.passes(softmax, get_op("softmax"), matrix, max_cases=30)
-        self.failure(lambda x: softmax(x) * (len(x) > 1), get_op("softmax"), matrix, max_cases=30)
+        self.passes(softmax, get_op("softmax"), matrix, max_cases=30, skip="empty")
+        self.failure(
+            lambda x: softmax(x) * (len(x) > 1), get_op("softmax"), matrix, max_cases=30, skip="empty"
+        )
 
 
 USER = """
