@@ -17,6 +17,8 @@ MOST_CONDITIONS = 3
 EXCEPTION, CONDITION = 1, 0.9
 # Where the data decides too, a pass says little, and a condition must rule out many to be worth naming.
 SPORADIC_EXCEPTION, SPORADIC_CONDITION = 0.5, 3
+# A few wrong elements may be lost among many, so a pass at a size above the first counts as the second.
+LARGE, DILUTED = 128, 0.1
 MODULI = tuple(2**k for k in range(1, 12))
 # A pattern names no more variations than this.
 MOST_NAMED = 4
@@ -65,7 +67,7 @@ class Pattern:
                 if self.way
                 else "whatever was varied"
             )
-        others = f"; {len(passing) - right} without that pass" * (len(passing) > right)
+        others = f"; {len(passing) - right} others pass" * (len(passing) > right)
         return f"{' '.join(filter(None, parts))} ({count}{others})"
 
 
@@ -75,6 +77,8 @@ def pattern_of(
     """A few conditions that hold for ``smallest``, for most of ``failing`` and for few of ``passing``."""
     cases = [*failing, *passing]
     wrong, every = (1 << len(failing)) - 1, (1 << len(cases)) - 1
+    limits = {name: max(LARGE, 2 * size) for name, size in smallest.sizes}
+    large = sum(any(size > limits[name] for name, size in case.sizes) << i for i, case in enumerate(cases))
     # Of conditions that sort the cases alike, the first is the plainest.
     by_cases: dict[int, Condition] = {}
     for condition in _conditions(space, smallest, failing):
@@ -87,7 +91,9 @@ def pattern_of(
 
     def score(chosen: tuple[int, ...]) -> float:
         covered = reduce(and_, chosen, every)
-        exceptions = (covered & ~wrong).bit_count()
+        exceptions = (covered & ~wrong & ~large).bit_count() + DILUTED * (
+            covered & ~wrong & large
+        ).bit_count()
         return (covered & wrong).bit_count() - costs[0] * exceptions - costs[1] * len(chosen)
 
     # The variation is the first condition, and is always named.

@@ -125,7 +125,7 @@ class StrictTest(OpTest):
 
 
 def table_test(module, cases, references):
-    """The test class for a table: values, gradients, and gradients at hard inputs."""
+    """The test class for a table: values, gradients, and both at hard inputs and other sizes."""
 
     def expand(selected):
         return parameterized.expand(selected, name_func=lambda test, _, p: f"{test.__name__}_{p.args[0]}")
@@ -150,6 +150,14 @@ def table_test(module, cases, references):
         @slow
         def test_edges(self, _, case, dtype):
             self.check_edges(case.checked(), self.declare(case, dtype))
+
+        @expand([(case.name, case) for case in {case.op: case for case in cases[::-1]}.values()])
+        @slow
+        def test_sweep(self, _, case):
+            """With small arrays only. benchmarks/sweeps.py makes the whole sweep."""
+            self.declare(case, "float32")
+            self.reference = None if BUILTINS[case.op].backward_kernel else self.reference
+            self.assertGreater(self.check_sweep(skip="values", max_cases=30).cases, 1)
 
     TestTable.__module__, TestTable.__qualname__, TestTable.cases = module, "TestTable", cases
     return TestTable

@@ -21,6 +21,7 @@ class TestCoverage(unittest.TestCase):
             first = next((case.name for case in CASES if case.op == name), name)
             due = [f"test_{first}_{dtype}" for dtype in op.dtypes]
             due += [f"test_edges_{first}_{dtype}" for dtype in FLOATS if op.backward_kernel]
+            due.append(f"test_sweep_{first}")
             missing += [test for test in due if not any(hasattr(table, test) for table in TABLES)]
         self.assertEqual(missing, [])
 

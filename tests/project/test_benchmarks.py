@@ -30,6 +30,12 @@ class TestBenchmarks(unittest.TestCase):
         table = output_of("benchmarks.resolution", "--seeds", "0", "--only", "softplus")
         self.assertRegex(table, r"one element \| smooth \| 0 of [1-9]")
 
+    @parameterized.expand([("ops", "rsqrt"), ("torch", "mse")])
+    @needs("torch")
+    def test_sweeps(self, kernels, name):
+        printed = output_of("benchmarks.sweeps", kernels, "--dtypes", "float32", "--only", name)
+        self.assertRegex(printed, r"float32: {'passed': 1}; median \d+ cases")
+
     def test_numpy_checkers(self):
         self.assert_tells_right_from_wrong(with_optest)
         self.assert_tells_right_from_wrong(PEERS["classic"])

@@ -84,9 +84,7 @@ class TestTorch(TorchCase, Swept):
                 return ctx.slope.mul_(dout).clone()
 
         self.assertEqual(compare(Consuming.apply, torch.sin, tensor(9)).status, "passed")
-        self.assertIn(
-            "two backwards", self.failure(Consuming.apply, torch.sin, (tensor(9),), **ONLY_ORDER)
-        )
+        self.assertIn("two backwards", self.failure(Consuming.apply, torch.sin, (tensor(9),), **ONLY_ORDER))
         self.passes(Consuming.apply, torch.sin, (tensor(9),), in_place=True, **ONLY_ORDER)
 
     def test_a_forward_that_saves_outside_its_context(self):

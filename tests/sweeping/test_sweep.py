@@ -72,6 +72,15 @@ class TestSizes(Swept):
         self.assertIn(f"wrong where {pattern} (", message)
         self.assertNotIn("Also", message)
 
+    def test_a_fault_that_fades_at_large_sizes_is_one_fault(self):
+        padded = lambda x: (
+            np.pad(x, ((0, 0), (0, -x.shape[-1] % 16))).astype("float32").mean(-1).astype(x.dtype)
+        )
+        make = lambda rows=4, width=32: matrix(rows, width)[0].astype("bfloat16")
+        message = self.failure(padded, lambda x: x.mean(-1), make, skip=ONLY_SIZES["skip"])
+        self.assertIn("wrong where width is no multiple of 16 (", message)
+        self.assertNotIn("Also", message)
+
     def test_distinct_faults_are_reported_together(self):
         kernel = wrong_where(lambda m, n: m == 1 or n > 200)
         message = self.failure(kernel, row_sum, matrix, **ONLY_SIZES)
