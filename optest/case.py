@@ -191,7 +191,7 @@ class OpTest(SeededCase):
         names, loosening = (inputs_to_check, output_names, no_grad_set), Loosening(max_relative_error, atol)
         where = implementations, "cpu" if only_cpu else None, precision
         declare = partial(_with_attrs, self, "check_edges", flags)
-        return DeclaredSweep(declare, *names, Settings.for_edges(skip), order, ties, *where, loosening).run()
+        return DeclaredSweep(declare, *names, Settings.for_edges(skip, ties), order, *where, loosening).run()
 
     @without_own_frames
     def check_sweep(
@@ -224,13 +224,13 @@ class OpTest(SeededCase):
         from optest.sweeping.of_test import DeclaredSweep
         from optest.sweeping.subject import Settings
 
-        settings = Settings.read(skip, max_cases, max_elements, None if modes is None else read_modes(modes))
+        settings = Settings.read(
+            skip, max_cases, max_elements, None if modes is None else read_modes(modes), ties
+        )
         names, loosening = (inputs_to_check, output_names, no_grad_set), Loosening(max_relative_error, atol)
         where = implementations, "cpu" if only_cpu else None, precision
         declare = partial(_with_attrs, self, "check_sweep", flags)
-        return DeclaredSweep(declare, *names, settings, order, ties, *where, loosening, in_place).run(
-            sizes, attrs
-        )
+        return DeclaredSweep(declare, *names, settings, order, *where, loosening, in_place).run(sizes, attrs)
 
     @without_own_frames
     def compare_grad(

@@ -211,7 +211,9 @@ def sweep(
         max_calls=max_calls,
         dtypes=dtypes,
     )
-    settings = Settings.read(skip, max_cases, max_elements, None if modes is None else read_modes(call.modes))
+    settings = Settings.read(
+        skip, max_cases, max_elements, None if modes is None else read_modes(call.modes), ties
+    )
     with tidied():
         return sweep_call(call, make, sizes, attrs, settings)
 

@@ -194,7 +194,10 @@ class Torch(Adapter):
         with forward_ad.dual_level():
             with warnings.catch_warnings():  # the first one loads scripted functions, which are deprecated
                 warnings.simplefilter("ignore", DeprecationWarning)
-                duals = {name: forward_ad.make_dual(inputs[name], v.clone()) for name, v in tangents.items()}
+                duals = {
+                    name: forward_ad.make_dual(self._apart(inputs[name]), v.clone())
+                    for name, v in tangents.items()
+                }
             outputs = function(inputs | duals)
             pairs = {
                 name: forward_ad.unpack_dual(out)
@@ -250,6 +253,11 @@ class Torch(Adapter):
             if any("Tensor" in str(a.type) for a in schema.arguments)
             and not any(a.is_out for a in schema.arguments)
         ]
+
+    def _apart(self, tensor: Any) -> Any:
+        """A tangent gets its tensor's layout, so the elements of that must not share memory."""
+        layout = self.layout_of(tensor)
+        return tensor.contiguous() if layout and layout.may_overlap else tensor
 
     def _grad(self, outputs: list[Any], leaves: list[Any], douts: list[Any], graph: bool) -> Any:
         # A subclass would be handed grad itself, and switch its overrides off for the whole backward pass.

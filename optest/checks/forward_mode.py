@@ -40,6 +40,9 @@ CONSISTENT, SAME_FUNCTION = 1.0, 0.01
 VANISHED, CANCELLED = 2.0**-14, 16
 # Outputs with fewer elements than the first get so many draws of the tangents.
 FEW_OUTPUTS, MOST_DRAWS = 16, 3
+# Among ties, a direction that is so many times longer picks the winner. Of three it picks the same by chance
+# one time in three, so this many are tried.
+LONGER, SPLITS = 4, 10
 
 _NO_TRUTH = "the reference has no forward mode, and its gradient is not its slope, so no tangent was compared"
 
@@ -67,7 +70,7 @@ class ForwardMode:
         needy = (
             result for result in found if {"user tolerance", "coarser arithmetic"} & {*result.allowances}
         )
-        return replace(next(needy, best), calls=sum(result.calls for result in found))
+        return replace(next(needy, best), inputs=self.moving, calls=sum(result.calls for result in found))
 
     def _draw(self, stream: Stream, max_calls: int) -> Result:
         jvp, inputs = self.kernel.under(Jvp(self.moving)), self.sample.inputs
@@ -183,19 +186,20 @@ class _Tangents:
 
     def _single(self, truth: Arrays) -> Arrays:
         """With NaN where an output has no derivative: its slopes along two directions then do not add up."""
-        packed, part = self._packed(truth), self._direction * self.stream.signed(self._direction.size)
-        if any(is_symmetric(self._flat.inputs[name]) for name in self.moving):
-            views = self._flat.x.views(part)
-            part = self._flat.x.pack(
-                {n: hermitian(v) if is_symmetric(self._flat.inputs[n]) else v for n, v in views.items()}
+        packed, flat = self._packed(truth), self._flat
+        whole = self._slopes(self._direction, packed, np.zeros(packed.size))
+        is_single = np.isfinite(whole.value)
+        for _ in range(SPLITS):
+            other = LONGER * flat.x.pack(
+                {name: _tangent(flat.inputs[name], self.stream) for name in self.moving}
             )
-        whole, *parts = (
-            self._slopes(direction, packed, np.zeros(packed.size))
-            for direction in (self._direction, part, self._direction - part)
-        )
-        gap, allowed = whole.value - sum(p.value for p in parts), whole.error + sum(p.error for p in parts)
-        rounding = self._flat.precision.eps**0.5 * sum(np.abs(p.value) for p in parts)
-        return self._unpacked(np.where(np.abs(gap) <= allowed + rounding, packed, np.nan))
+            both, part = (
+                self._slopes(d, packed, np.full(packed.size, np.inf))
+                for d in (self._direction + other, other)
+            )
+            allowed = whole.error + both.error + part.error + flat.precision.eps**0.5 * np.abs(part.value)
+            is_single &= ~(np.abs(both.value - part.value - whole.value) > allowed)
+        return self._unpacked(np.where(is_single, packed, np.nan))
 
     def _slopes(self, direction: Array, analytic: Array, enough: Array) -> Slopes:
         flat = self._flat

@@ -20,7 +20,7 @@ from optest.core.transforms import Jvp, Transform, Vmap
 # Of a long list of inputs, only the first few also get a tangent one at a time.
 MOST_ALONE = 4
 
-_WORDS = {"forward": "forward mode", "vmap": "vmap"}
+_WORDS = {"reverse": "reverse mode", "forward": "forward mode", "vmap": "vmap"}
 _ANY: dict[Mode, Transform] = {"forward": Jvp(()), "vmap": Vmap({})}
 
 # What one check is, in words, and that check for a limit of calls.
@@ -52,8 +52,7 @@ def check_modes(
     else:
         differentiable, limits = outputs, (frozenset(), None)
     modes = _Modes(sample, kernel, reference, checked, outputs, differentiable, options.loosening, *limits)
-    result = modes.check(options.modes, plain)
-    return replace(result, inputs=checked) if "forward" in options.modes else result
+    return modes.check(options.modes, plain)
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class _Modes:
         """A kernel has a mode if any call in it runs. The others are then refusals."""
         refused: dict[str, Exception] = {}
         passed: list[Result] = []
-        last = ""
+        last, had_gradient = "", bool(result.inputs)
         for what, trial in self._forward(refused) if mode == "forward" else self._vmap():
             last = what
             try:
@@ -113,7 +112,7 @@ class _Modes:
             weakness = f"the kernel refused a call {what} ({describe(raised)}){others}"
             result = extended(result, weaknesses=[weakness])
         tallies = [tally for found in passed for tally in found.tallies if tally.size]
-        if mode == "forward" and tallies and all(tally.is_zero for tally in tallies) and not result.inputs:
+        if mode == "forward" and tallies and all(tally.is_zero for tally in tallies) and not had_gradient:
             return extended(
                 result, weaknesses=["the tangents are zero at these inputs, so a wrong factor would pass"]
             )

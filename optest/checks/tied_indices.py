@@ -22,20 +22,26 @@ def tied_indices(run: Evaluation, name: str, expected: Array) -> Ties | None:
     Another output must hold those values: that shows that these integers are indices, and along which axis.
     """
     actual = run.outs[name]
-    if actual.dtype.kind not in "iu" or expected.dtype.kind not in "iu" or np.array_equal(actual, expected):
-        return None
     others = [out for other, out in run.outs.items() if other != name and out.shape == actual.shape]
+    for source, axis, picked in same_picks(run, name, expected):
+        if any(_equal(picked, other.reshape(picked.shape)) for other in others):
+            # A stable sort has one order, and a maximum most often means the first. Top-k has no rule.
+            has_rule = picked.shape[axis] in (1, run.point.inputs[source].shape[axis])
+            note = f"{name} breaks the ties of {source} otherwise than expected, and was let pass"
+            return Ties(note if has_rule else None)
+    return None
+
+
+def same_picks(run: Evaluation, name: str, expected: Array) -> Iterator[tuple[str, int, Array]]:
+    """Each input and axis along which both, as indices, pick the same values; and those values."""
+    actual = run.outs[name]
+    if actual.dtype.kind not in "iu" or expected.dtype.kind not in "iu" or np.array_equal(actual, expected):
+        return
     for source, array in run.point.inputs.items():
         for axis, shape in _axes(array.shape, actual.shape):
             ours, theirs = (_taken(array, indices.reshape(shape), axis) for indices in (actual, expected))
-            if ours is None or theirs is None or not _equal(ours, theirs):
-                continue
-            if any(_equal(ours, other.reshape(shape)) for other in others):
-                # A stable sort has one order, and a maximum most often means the first. Top-k has no rule.
-                has_rule = shape[axis] in (1, array.shape[axis])
-                note = f"{name} breaks the ties of {source} otherwise than expected, and was let pass"
-                return Ties(note if has_rule else None)
-    return None
+            if ours is not None and theirs is not None and _equal(ours, theirs):
+                yield source, axis, ours
 
 
 def _axes(source: tuple[int, ...], indices: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, ...]]]:

@@ -124,8 +124,7 @@ class PlainCall:
         """It may call the kernel."""
         modes, wanted = read_modes(self.modes), _names(self.inputs_to_check, "inputs_to_check")
         adapter, has_gradient = self._framework[0], bool({"reverse", "forward"} & set(modes))
-        for mode in (mode for mode in modes if mode != "reverse" and not (adapter and adapter.has_modes)):
-            raise missing(mode)
+        self.require_modes(modes)
         is_named = self.reference is None or self._is_named
         if not (adapter or self.backward) and is_named:
             absent = "there is no PyTorch, JAX or Paddle tensor among the arguments"
@@ -141,6 +140,11 @@ class PlainCall:
         if reason := refusal(read_dtypes(self.dtypes), plan.sample):
             raise ValueError(f"dtypes must include those of the arguments: {reason}")
         return plan if "reverse" in modes else replace(plan, follow_up=None)
+
+    def require_modes(self, modes: Sequence[Mode]) -> None:
+        adapter = self._framework[0]
+        for mode in (mode for mode in modes if mode != "reverse" and not (adapter and adapter.has_modes)):
+            raise missing(mode)
 
     def definition(self) -> tuple[Kernel, Arrays, frozenset[str]]:
         """Forward of the reference, or else of ``fn``, with its inputs and those of them that modules hold.

@@ -43,7 +43,7 @@ class Line:
         steps = [self.scale * RATIO**-k for k in range(MOST_STEPS) if k < 4 or self.eps < RATIO**-k]
         if len(steps) >= USUAL_STEPS.stop:
             usual = self._best([(steps[k], *sides(steps[k])) for k in USUAL_STEPS], analytic)
-            if (np.abs(usual.value - analytic) + usual.error <= enough).all():
+            if (np.isinf(enough) | (np.abs(usual.value - analytic) + usual.error <= enough)).all():
                 return usual
         return self._best([(step, *sides(step)) for step in steps], analytic)
 

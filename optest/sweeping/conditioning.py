@@ -16,9 +16,11 @@ from optest.checks.evaluation import Evaluation, Point
 from optest.checks.evidence import Mismatch, WrongFormula
 from optest.checks.judgement import WrongValues
 from optest.checks.narrow_runs import INACCURATE
+from optest.checks.tied_indices import same_picks
 from optest.core.allowances import Allowances
 from optest.core.dtypes import Array, doubled, is_floating
 from optest.core.kernel import Arrays
+from optest.core.options import Ties
 from optest.core.precision import FP32, FP64, Precision, precision_of
 from optest.core.result import Failure
 from optest.numerics.jitter import FINE
@@ -45,14 +47,14 @@ DRAWS, MOST_CALLS = 4, 200
 _WHOLE = ("scale", "truncation", "noise")  # the findings that are of no one place
 
 
-def weigh(failure: Failure, *, is_extreme: bool) -> Weight:
+def weigh(failure: Failure, ties: Ties, *, is_extreme: bool) -> Weight:
     """``is_extreme`` says that the values are large enough for a formula to overflow."""
     if not Allowances().offers("ill-conditioned case"):
         return "clear"
-    weights = []
+    weights: list[Weight] = []
     for wrong in _wrong_tensors(failure):
         with wrong.subject.runner.resumed(MOST_CALLS):
-            weights.append(wrong.weight(is_extreme))
+            weights.append("ill-conditioned" if wrong.breaks_a_tie(ties) else wrong.weight(is_extreme))
     if weights:
         return min(weights, key=get_args(Weight).index)
     is_noise = isinstance(failure.evidence, Mismatch | WrongFormula) and failure.allowed
@@ -85,6 +87,16 @@ class _WrongTensor:
     error: Array
     limit: Array  # what the check allowed each element
     own_error: Array | None = None  # the reference's, in the dtype
+
+    def breaks_a_tie(self, ties: Ties) -> bool:
+        """Whether it is indices of the same values. Strictly, a maximum's index is the reference's."""
+        expected = self.wide.values.get(self.name)
+        picks = (
+            same_picks(self.subject, self.name, expected)
+            if expected is not None and not self.subject.is_gradient
+            else ()
+        )
+        return any(ties == "any" or picked.shape[axis] > 1 for _, axis, picked in picks)
 
     def weight(self, is_extreme: bool) -> Weight:
         if not np.isfinite(self.error).all():

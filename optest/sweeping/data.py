@@ -54,7 +54,7 @@ class CaseData:
             if is_fatal(error) or not raised_by(error).kernel:
                 raise
             is_refusal = self.subject.is_own_definition and not case.variation
-            raise Skipped("refused" if is_refusal else "outside", describe(error)) from None
+            raise Skipped("raised" if is_refusal else "outside", describe(error)) from None
 
     def _at_rank(self, case: Case, draft: Draft) -> Sample:
         sample = _with(draft.sample, reranked(draft.sample, case.rank, case.inputs))

@@ -29,7 +29,7 @@ class Exploration:
     def run(self, case: Case) -> Outcome:
         """Whatever the settings say."""
         outcome = self.trials.run(case)
-        self._spent += outcome.result is not None or outcome.status == "refused"
+        self._spent += outcome.result is not None or outcome.status in ("refused", "raised")
         if outcome.result and (failure := outcome.result.failure):  # its evidence holds on to all its arrays
             outcome = replace(
                 outcome, result=replace(outcome.result, failure=replace(failure, evidence=None))

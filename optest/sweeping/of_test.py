@@ -12,7 +12,7 @@ from optest.checks.modes import has_mode, missing
 from optest.core.errors import Names
 from optest.core.kernel import Kernel
 from optest.core.op import OWN_KERNEL
-from optest.core.options import Loosening, Mode, OutputOptions, Ties, require_order, require_ties
+from optest.core.options import Loosening, OutputOptions, require_order
 from optest.core.plan import Plan
 from optest.core.precision import PrecisionLike
 from optest.core.result import CheckName, Result
@@ -37,7 +37,6 @@ class DeclaredSweep:
     no_grad_set: Names | None
     settings: Settings
     order: int
-    ties: Ties
     implementations: Names | None
     device: str | None
     precision: PrecisionLike | None
@@ -49,8 +48,7 @@ class DeclaredSweep:
             return self._run(sizes, attrs)
 
     def _run(self, sizes: object, attrs: object) -> Result:
-        require_order(self.order, self._modes[:1] if self.settings.modes is not None else ("reverse",))
-        require_ties(self.ties)
+        require_order(self.order, self.settings.plain_modes)
         listed = read_attrs(attrs)
         declared = self.declare({name: values[0] for name, values in listed.items()})
         whole = self._able(declared)
@@ -68,31 +66,19 @@ class DeclaredSweep:
             results.append(sweep_kernel(subject, self.settings)[0])
         return verdict(replace(whole, check=results[0].check), results)
 
-    @property
-    def _modes(self) -> tuple[Mode, ...]:
-        """Those of the plain cases. The other modes are cases of their own."""
-        named = self.settings.modes
-        return ("reverse",) if named is None or "reverse" in named else named[:1]
-
     def _able(self, declared: Declaration) -> Plan:
         """The output check's plan, less the kernels that cannot run."""
         whole = self._output_plan(declared, has_gradient=True)
         for mode in self.settings.modes or ():
-            if mode != "reverse" and not any(has_mode(kernel, mode) for kernel in whole.kernels):
-                raise missing(mode)
+            if not any(has_mode(kernel, mode) for kernel in whole.kernels):
+                raise missing(mode, "it has no backward") if mode == "reverse" else missing(mode)
         if self.order == 2 and not any(kernel.second_order for kernel in whole.kernels):
             checked(self._gradient_plan(declared, self._inputs(declared)))  # which says why
         if not any(kernel.may_lack_dtype for kernel in whole.kernels):
             return whole
-        inputs = self._inputs(declared)
-        plans = [
-            whole,
-            *(
-                [self._gradient_plan(declared, inputs)]
-                if inputs and all(k.backward for k in whole.kernels)
-                else []
-            ),
-        ]
+        plans = [whole]
+        if (inputs := self._inputs(declared)) and all(kernel.backward for kernel in whole.kernels):
+            plans += [self._gradient_plan(declared, inputs)] if self.settings.plain_modes else []
         not_run = dict(item for plan in plans for item in checked(plan)[0].not_run)
         able = tuple(kernel for kernel in whole.kernels if kernel.name not in not_run)
         return replace(whole, kernels=able, not_run=tuple(not_run.items()))
@@ -106,14 +92,11 @@ class DeclaredSweep:
         @cache
         def plans() -> Sequence[Plan]:
             inputs = self._inputs(declared)
-            has_gradient = bool(inputs) and any(has_mode(kernel, mode) for mode in self._modes)
+            has_gradient = bool(inputs) and any(has_mode(kernel, mode) for mode in self.settings.plain_modes)
+            found = [self._gradient_plan(declared, inputs, kernel)] if has_gradient else []
             # A backward rule runs the op's own forward, so its outputs show nothing new.
-            found = (
-                []
-                if kernel.borrows_forward and has_gradient
-                else [self._output_plan(declared, has_gradient=has_gradient)]
-            )
-            found += [self._gradient_plan(declared, inputs, kernel)] if has_gradient else []
+            if not (kernel.borrows_forward and has_gradient):
+                found.insert(0, self._output_plan(declared, has_gradient=has_gradient))
             return [replace(plan, kernels=(kernel,), own=plan.own and own, not_run=()) for plan in found]
 
         return Draft(declared.call.sample, whole.reference or own or kernel, plans, declared.call.attrs)
@@ -131,11 +114,9 @@ class DeclaredSweep:
                 name for slot in call.op.outputs for name in call.output_names.get(slot.name, (slot.name,))
             )
             skipped = [name for name in every if not any(name in (w, w.partition("[")[0]) for w in wanted)]
-        options = (
-            declared.output_options(None, None, skipped, True)
-            if not has_gradient
-            else OutputOptions(skipped=frozenset(skipped), equal_nan=True)
-        )
+        options = OutputOptions(skipped=frozenset(skipped), equal_nan=True)
+        if not has_gradient:  # then the test's own outputs may be all that there is to compare with
+            options = declared.output_options(None, None, skipped, True)
         options = replace(options, loosening=self.loosening, needs_formula=not has_gradient)
         plan = declared.plan("output", options, self.implementations, self.device, self.precision)
         if self.order == 2:  # a composite rule is then among the implementations
@@ -153,8 +134,8 @@ class DeclaredSweep:
             in_place=self.in_place,
             max_relative_error=self.loosening.max_relative_error,
             atol=self.loosening.atol,
-            ties=self.ties,
-            modes=self._modes,
+            ties=self.settings.ties,
+            modes=self.settings.plain_modes,
         )
         is_second = self.order == 2 and (kernel is None or kernel.second_order)
         check: CheckName = "double gradient" if is_second else "gradient"

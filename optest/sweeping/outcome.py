@@ -13,6 +13,7 @@ Status: TypeAlias = Literal[
     "passed",
     "failed",
     "refused",
+    "raised",  # with no reference, where the float64 forward raised too: the case may be no valid one
     "the same",
     "not made",
     "too large",

@@ -13,7 +13,7 @@ import numpy as np
 
 from optest.core.errors import name_list, unknown
 from optest.core.kernel import Kernel, Sample
-from optest.core.options import Mode, require_count
+from optest.core.options import Mode, Ties, require_count, require_ties
 from optest.core.plan import Plan
 from optest.sweeping.case import Case, Sizes
 from optest.sweeping.variations import VARIATIONS
@@ -88,19 +88,33 @@ class Settings:
     max_cases: int = MAX_CASES
     max_elements: int = MAX_ELEMENTS
     modes: tuple[Mode, ...] | None = None  # None: those that the kernel has
+    ties: Ties = "strict"
     is_edges: bool = False  # only values vary, as in ``check_edges``
+
+    def __post_init__(self) -> None:
+        require_ties(self.ties)
 
     @classmethod
     def read(
-        cls, skip: object, max_cases: int | None, max_elements: int | None, modes: tuple[Mode, ...] | None
+        cls,
+        skip: object,
+        max_cases: int | None,
+        max_elements: int | None,
+        modes: tuple[Mode, ...] | None,
+        ties: Ties,
     ) -> Settings:
         require_count("max_cases", max_cases)
         require_count("max_elements", max_elements)
-        return cls(_skipped(skip, GROUPS), max_cases or MAX_CASES, max_elements or MAX_ELEMENTS, modes)
+        return cls(_skipped(skip, GROUPS), max_cases or MAX_CASES, max_elements or MAX_ELEMENTS, modes, ties)
 
     @classmethod
-    def for_edges(cls, skip: object) -> Settings:
-        return cls(_skipped(skip, {"values": GROUPS["values"]}), modes=("reverse",), is_edges=True)
+    def for_edges(cls, skip: object, ties: Ties) -> Settings:
+        return cls(_skipped(skip, {"values": GROUPS["values"]}), ties=ties, is_edges=True)
+
+    @property
+    def plain_modes(self) -> tuple[Mode, ...]:
+        """The mode of the plain cases, if any. The others are cases of their own."""
+        return ("reverse",) if self.modes is None else self.modes[:1]
 
     def skips(self, *names: str) -> bool:
         return any(name in (group, *GROUPS.get(group, ())) for group in self.named for name in names)

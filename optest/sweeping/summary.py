@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from optest.core.result import Result, extended
 from optest.sweeping.case import Case
@@ -26,8 +27,8 @@ _WARNED: dict[Status, str] = {
     "no broadcast": 'if that is meant, pass skip=["a full shape"]',
     "not made": "if it takes only some sizes, list those in sizes",
 }
-# These allowances come with a weakness that holds for the kernel, and not only for one case's data.
-_TELLING = ("user tolerance", "coarser arithmetic")
+# The weaknesses that are the kernel's, and not those of one case's data.
+_TELLING = ("only as accurate as", "passes only thanks to", "narrower than the inputs")
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Summary:
             tally.gap for tally in first.tallies if not tally.verified and result.verified.get(tally.tensor)
         }
         result = replace(result, weaknesses=tuple(text for text in first.weaknesses if text not in mended))
-        return extended(result, weaknesses=self._weaknesses(first, len(others)), refusals=self._refusals())
+        return extended(result, weaknesses=self._weaknesses(first, judged), refusals=self._refusals())
 
     def _varied(self, case: Case) -> Iterator[str]:
         ordinary = self.subject.space.ordinary
@@ -92,35 +93,32 @@ class Summary:
     def _refusals(self) -> list[str]:
         """One line for each kind of variation that the kernel refused."""
         groups: dict[object, list[Case]] = {}
-        for case in self._with("refused"):
+        for case in (*self._with("refused"), *self._with("raised")):
             groups.setdefault(
                 "empty" if case.is_empty else (case.rank, bool(case.values), case.way), []
             ).append(case)
         return [self._listed(cases, "that the kernel refused") for cases in groups.values()]
 
-    def _weaknesses(self, first: Result, others: int) -> Iterator[str]:
+    def _weaknesses(self, first: Result, judged: Mapping[Case, Result]) -> Iterator[str]:
+        ordinary = self.subject.space.ordinary
+        others = [result for case, result in judged.items() if case != ordinary and not case.is_empty]
         if not others:
             yield "no variation was judged: each leaves the op's domain, or has nothing to be compared with"
+        elif not any(result.verified or result.failure for result in others):
+            yield "the variations were compared only with the kernel's own wider run: give a `reference`"
         yield from self._refused()
         yield from self._never_judged()
         for status, advice in _WARNED.items():
             if cases := [case for case in self._with(status) if status != "not made" or not case.is_empty]:
                 yield f"it left out {self._listed(cases, _REASONS[status])}; {advice}"
-        for allowance in (name for name in _TELLING if name not in first.allowances):
-            for case, outcome in self.outcomes.items():
-                # At hard values, an error like TF32's may be that of another formula.
-                is_telling = outcome.status == "passed" and (allowance == "user tolerance" or not case.values)
-                if is_telling and outcome.result and allowance in outcome.result.allowances:
-                    said = [
-                        w
-                        for w in outcome.result.weaknesses
-                        if "passes only thanks" in w or "only as accurate" in w
-                    ]
-                    yield from (f"with {self.subject.space.words(case)}, {text}" for text in said[:1])
-                    break
+        for phrase in (text for text in _TELLING if not any(text in own for own in first.weaknesses)):
+            # At hard values, an error like TF32's may be that of another formula.
+            passed = (case for case in self._with("passed") if not (case.values and phrase == _TELLING[0]))
+            said = ((case, text) for case in passed for text in judged[case].weaknesses if phrase in text)
+            yield from (f"with {self.subject.space.words(case)}, {text}" for case, text in islice(said, 1))
 
     def _refused(self) -> Iterator[str]:
-        refused = self._with("refused")
+        refused = [*self._with("refused"), *self._with("raised")]
         tried = [*refused, *self._with("passed"), *self._with("failed")]
         sized = [
             [c for c in cases if c == c.plain and "sizes" in self._varied(c)] for cases in (refused, tried)
@@ -130,10 +128,10 @@ class Summary:
             if 2 * len(some) > len(of):
                 yield f"the kernel refused most {what}, {len(some)} of {len(of)}; {advice}"
                 return
-        # With no reference, an exception may be the right answer. So it is to a call that no test declares.
-        due = [case for case in refused if not case.rank and case.way != "two backwards"]
-        if due and not self.subject.is_own_definition:
-            yield f"the kernel refused {len(due)} of {len(tried)} cases that the reference takes; {advice}"
+        # An exception is a fair answer to a call that no test declares.
+        if due := [case for case in self._with("refused") if not case.rank and case.way != "two backwards"]:
+            definition = "its float64 forward" if self.subject.is_own_definition else "the reference"
+            yield f"the kernel refused {len(due)} of {len(tried)} cases that {definition} takes; {advice}"
 
     def _never_judged(self) -> Iterator[str]:
         """Values that the test lists were meant to be checked."""
@@ -146,7 +144,13 @@ class Summary:
         ]
         for field, items in (("sizes", listed), ("attrs", attrs)):
             for name, text, pair in items:
-                tried = [case for case in self.outcomes if pair in getattr(case, field)]
-                if tried and not any(pair in getattr(case, field) for case in judged):
-                    outcome = self.outcomes[tried[0]]
-                    yield f"no case with {name}={text} was judged ({outcome.detail or outcome.status})"
+                is_skipped = self.settings.skips(
+                    field, "empty" if pair == (name, 0) and field == "sizes" else ""
+                )
+                if is_skipped or any(pair in getattr(case, field) for case in judged):
+                    continue
+                tried = (outcome for case, outcome in self.outcomes.items() if pair in getattr(case, field))
+                reason = next(
+                    (outcome.detail or outcome.status for outcome in tried), "it is beyond max_cases"
+                )
+                yield f"no case with {name}={text} was judged ({reason})"

@@ -10,7 +10,6 @@ from optest.core.result import Failure, Occasion, Result, extended, prefixed
 from optest.diagnosis import diagnose
 from optest.sweeping.case import Case
 from optest.sweeping.exploration import Exploration
-from optest.sweeping.schedule import reduced
 from optest.sweeping.shrinking import Fault, Search
 from optest.sweeping.subject import Settings, Subject, identity
 from optest.sweeping.summary import Summary
@@ -33,10 +32,11 @@ def _result(explored: Exploration) -> Result:
     explored.run(space.ordinary)
     first = explored.trials.first
     name = identity(space, explored.trials.data.ordinary.sample, first.implementation)
-    if (token := os.environ.get("OPTEST_CASE", "").strip()) and (
-        case := space.ordinary.replayed(token, name)
-    ):
-        return _replayed(explored, case, name)
+    token = os.environ.get("OPTEST_CASE", "").strip()
+    # A replay that passes goes on to the whole sweep: its fault may be mended, or need the calls before it.
+    if token and (case := space.ordinary.replayed(token, name)) and _fails(explored, case, token):
+        result = Summary(subject, settings, explored.outcomes).result(first)
+        return _failed(result, [_failure(explored, Fault(case, ""), name)])
     if not (first.failure and settings.is_edges):
         explored.explore()
     result = extended(
@@ -56,18 +56,11 @@ def _result(explored: Exploration) -> Result:
     return _failed(result, failures) if failures else result
 
 
-def _replayed(explored: Exploration, case: Case, name: str) -> Result:
-    space, first = explored.space, explored.trials.first
+def _fails(explored: Exploration, case: Case, token: str) -> bool:
+    space = explored.space
     if not (all(0 <= i < len(space.attrs[attr]) for attr, i in case.attrs) and case.values in ("", *BY_NAME)):
-        raise ValueError(f"OPTEST_CASE names no case of this sweep: {case.token(name)!r}")
-    explored.trials.usual = reduced(space)
-    outcome = explored.outcomes.get(case) or explored.run(case)
-    result = Summary(explored.subject, explored.settings, explored.outcomes).result(first)
-    if outcome.status == "failed" or first.failure:
-        failed = case if outcome.status == "failed" else space.ordinary
-        return _failed(result, [_failure(explored, Fault(failed, ""), name)])
-    only = f"OPTEST_CASE chose one case ({space.words(case)}), so the others were not run"
-    return extended(result, weaknesses=[only])
+        raise ValueError(f"OPTEST_CASE names no case of this sweep: {token!r}")
+    return (explored.outcomes.get(case) or explored.run(case)).status == "failed"
 
 
 def _failure(explored: Exploration, fault: Fault, name: str) -> Failure:

@@ -15,7 +15,7 @@ from optest.checks.unwritten import unwritten
 from optest.core.errors import ModeMissing, NoTruth, OtherOutputs, OtherShape
 from optest.core.fatal import describe, is_fatal
 from optest.core.kernel import Kernel, Sample
-from optest.core.options import OutputOptions
+from optest.core.options import CompareOptions, OutputOptions
 from optest.core.plan import Plan
 from optest.core.precision import TF32
 from optest.core.result import Failure, Result, extended, joined
@@ -64,6 +64,11 @@ class Trials:
                 return self._run(case, draft)
         except Skipped as skipped:
             return skipped.outcome
+        except (TypeError, ValueError) as error:
+            # What would be an error in a test, such as a call with no tensor, is no fault in a made-up case.
+            if isinstance(error, ModeMissing) or is_fatal(error):
+                raise
+            return Skipped("outside", describe(error)).outcome
 
     def passes_on_other_data(self, case: Case) -> bool:
         """Whether a case that fails does so for some values only."""
@@ -93,7 +98,11 @@ class Trials:
         if not result.failure:
             is_judged = case.is_empty or any(t.verified or t.is_zero or not t.size for t in result.tallies)
             return outcome("passed" if is_judged else "nothing compared")
-        weight = weigh(result.failure, is_extreme=bool(case.values) and BY_NAME[case.values].is_extreme)
+        weight = weigh(
+            result.failure,
+            self.settings.ties,
+            is_extreme=bool(case.values) and BY_NAME[case.values].is_extreme,
+        )
         if weight == "marginal" and (
             case.values or not self._is_confirmed(case, draft, sample, result.failure)
         ):
@@ -160,6 +169,10 @@ class Trials:
             return replace(kernel, layouts=layouts, breaches=[])
 
         kernel, options = fitted(plan.kernels[0]), plan.options
+        if isinstance(options, OutputOptions):
+            options = replace(options, expected=None)
+        elif isinstance(options, CompareOptions):  # a gradient that the ordinary case has is due in all
+            options = replace(options, optional=options.optional.difference(self.first.inputs))
         # Strides do not depend on values, and a sum in another order would only add noise.
         kernel = replace(kernel, contiguous=kernel.contiguous or bool(case.values))
         # Hard values do not show that an error is TF32's noise, so that is settled on the test's own.
@@ -171,7 +184,7 @@ class Trials:
             kernels=(kernel,),
             own=plan.own and fitted(plan.own),
             reference=plan.reference and fitted(plan.reference),
-            options=replace(options, expected=None) if isinstance(options, OutputOptions) else options,
+            options=options,
             follow_up=None,
         )
 

@@ -153,6 +153,26 @@ class TestVerdicts(EdgeTest):
         self.op_type = op(lambda x: 2 * x, backward)
         self.assertRegex(self.first_line(["X"], "Out"), "all zeros in X.*ZeroDivisionError.*no pivot")
 
+    def test_an_op_with_no_backward(self):
+        self.op_type = register_op("edges_forward", ["X"], replace=True)(lambda x: np.log1p(np.exp(x)))
+        self.reference = lambda x: np.logaddexp(0, x)
+        self.assertIn("with values of 10000 in X, Out is wrong", self.first_line())
+        judged = self.check_edges(
+            skip=["values of 10000", "a shifted mean", "values 256 times as large"]
+        ).compared
+        self.assertIn("values of 256 in X", judged)
+
+    def test_strict_ties(self):
+        self.op_type = op(lambda x: x.max(-1), lambda dout, out, x: dout[..., None] * (x == out[..., None]))
+        self.check_edges()
+        self.assertIn("do not add up", self.first_line(ties="strict"))
+
+    def test_second_order(self):
+        self.op_type = "tanh"
+        self.assertEqual(
+            [part.implementation for part in self.check_edges(order=2).implementations], ["numpy", "rule"]
+        )
+
     def test_each_implementation_has_a_verdict(self):
         self.op_type, self.dtype = softplus(), "float32"
         naive = self.op_type.implementation("naive")(lambda x: np.log1p(np.exp(x)))
@@ -174,6 +194,8 @@ class TestVerdicts(EdgeTest):
             self.check_edges(["x"], "Out")
         with self.assertRaisesRegex(TypeError, "did you mean 'only_cpu'"):
             self.check_edges(["X"], "Out", cpu_only=True)
+        with self.assertRaisesRegex(ValueError, "did you mean 'ties'"):
+            self.check_edges(skip="tie")
 
     @seeded_examples(12)
     @given(array_shapes(min_dims=0, max_dims=4, max_side=4), st.sampled_from([*FLOATS, "complex128"]))

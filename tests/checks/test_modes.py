@@ -96,6 +96,7 @@ class TestTorch(TorchCase):
     def test_any_side_of_a_kink_will_do(self):
         x = torch.tensor(gaussian(30, 7).round() + np.arange(7) * (np.arange(30)[:, None] > 19) / 8)
         for kernel, reference in (
+            (lambda x: x.topk(2).values, lambda x: x.sort(descending=True, stable=True).values[:, :2]),
             (torch.relu, lambda x: x.clamp(min=0)),
             (lambda x: x.max(-1).values, lambda x: x.amax(-1)),
             (lambda x: x.median(-1).values, lambda x: x.flip(-1).sort(-1).values[:, 3]),
@@ -106,6 +107,14 @@ class TestTorch(TorchCase):
     def test_a_symmetric_matrix_gets_a_symmetric_tangent(self):
         a = tensor(4, 4, dtype="float64").detach()
         gradcheck(torch.linalg.cholesky, a @ a.T + torch.eye(4), **FORWARD)
+
+    def test_an_expanded_input(self):
+        x, y = tensor(1, 9).detach().expand(8, 9), tensor(8, 9, grad=False)
+        self.passes(product(), lambda x, y: x * y.sin(), (x, y), **FORWARD)
+
+    def test_a_constant_is_not_listed_as_checked(self):
+        args = [t.detach() for t in self.pair()]
+        self.assertEqual(self.passes(lambda x, y: x * y.detach(), torch.mul, args, **FORWARD).inputs, ("x",))
 
     def test_complex(self):
         z = torch.complex(*self.pair("float64")).detach()

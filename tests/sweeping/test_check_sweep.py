@@ -66,7 +66,23 @@ class TestCheckSweep(Case):
     def test_the_tests_outputs_are_for_its_own_inputs(self):
         self.use(row_sum)
         self.dtype, self.outputs = "float32", {"Out": row_sum(self.inputs["X"])}
-        self.assertEqual(self.check_sweep(max_cases=9).cases, 9)
+        with self.weak("compared only with the kernel's own wider run"):
+            self.assertEqual(self.check_sweep(max_cases=9).cases, 9)
+        self.dtype = "float64"
+        with self.weak("no variation was judged"):
+            self.check_sweep(max_cases=9)
+        with self.assertRaisesRegex(ValueError, "reverse mode was asked for"):
+            self.check_sweep(modes=["reverse"])
+
+    def test_a_refusal_of_what_float64_takes_warns(self):
+        def forward(x):
+            assert x.itemsize == 8 or x.all(), "a zero"
+            return row_sum(x)
+
+        self.use(forward, spread)
+        self.dtype = "float32"
+        with self.weak(r"cases that its float64 forward takes.*one zero in X \(AssertionError: a zero"):
+            self.check_edges()
 
     def test_a_built_in_op_refuses_nothing_by_raising(self):
         self.op_type, self.attrs = "reshape2", {"shape": [8, 16]}

@@ -129,6 +129,12 @@ class TestTorch(TorchCase, Swept):
         with self.assertRaisesRegex(ValueError, "forward mode was asked for, but the kernel has none"):
             sweep(kernel, torch.sin, (tensor(9),), modes=["reverse", "forward"], max_cases=2)
 
+    def test_a_gradient_that_is_lost_at_one_size(self):
+        kernel = lambda x: x.sin().detach() if len(x) == 3 else x.sin()
+        self.assertIn(
+            "gives no gradient for x", self.failure(kernel, torch.sin, (tensor(9, grad=False),), max_cases=9)
+        )
+
     def test_outputs_only(self):
         kernel = custom(torch.sin, lambda dout, x: dout)
         self.passes(kernel, torch.sin, (tensor(9),), modes=[], max_cases=40)

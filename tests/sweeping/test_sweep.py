@@ -105,6 +105,20 @@ class TestSizes(Swept):
         self.passes(total, total, make, max_elements=20_000)
         self.assertIn("count=5", self.failure(lambda a: total(a[:4]), total, make, max_elements=20_000))
 
+    def test_a_size_of_0_may_leave_no_input_or_no_output(self):
+        make = lambda count=3: ([np.random.randn(5) for _ in range(count)],)
+        self.passes(np.stack, np.stack, make, max_cases=5)
+        self.passes(list, list, matrix, max_cases=9)
+
+    def test_an_output_that_is_narrower_at_one_size_warns(self):
+        with self.weak("with rows=3, width=32, out is float16, narrower than the inputs"):
+            sweep(
+                lambda x: np.sin(x).astype("float16" if len(x) == 3 else x.dtype),
+                np.sin,
+                matrix,
+                max_cases=20,
+            )
+
     def test_a_fault_that_depends_on_the_data_is_said_to(self):
         def padded_max(x):
             return np.pad(x, ((0, 0), (0, -x.shape[-1] % 8))).max(-1)
@@ -148,6 +162,10 @@ class TestAttrs(Swept):
         gap = lambda x, *, bound: x * (abs(x) < bound) + (np.sign(x) * bound * (abs(x) > bound))
         message = self.failure(gap, clip, matrix, attrs={"bound": [0.375]}, skip="sizes")
         self.assertIn("the attrs' values in x", message)
+
+    def test_a_value_beyond_the_budget_warns(self):
+        with self.weak("no case with shift=3 was judged .it is beyond max_cases"):
+            sweep(scaled, scaled, matrix, attrs={"shift": range(4)}, max_cases=3)
 
     def test_a_value_that_is_never_judged_warns(self):
         def reference(x, *, gain):
@@ -235,6 +253,11 @@ class TestValues(Swept):
         self.passes(largest, None, args, backward=shared, skip="sizes")
         self.assertIn("do not add up", self.failure(largest, None, args, backward=all_get_it, skip="sizes"))
         self.passes(largest, None, args, backward=all_get_it, skip="sizes", ties="any")
+
+    def test_indices_of_equal_values(self):
+        first, last = lambda x: x.argmax(-1), lambda x: x.shape[-1] - 1 - x[..., ::-1].argmax(-1)
+        self.assertIn("all zeros", self.failure(last, first, matrix, skip="sizes"))
+        self.passes(last, first, matrix, skip="sizes", ties="any")
 
     def test_a_threshold_of_the_op_is_no_rounding(self):
         ceiling = lambda x: np.floor(x) + (x != 0)
@@ -387,6 +410,12 @@ class TestBadInput(Swept):
                 "for each other value of n",
             ),
             ({"make": lambda rows=4, n=3: matrix(rows)}, ValueError, "make ignores the size 'n'"),
+            (
+                {"make": lambda n=3: np.random.default_rng().random(5)},
+                ValueError,
+                "make ignores the size 'n'",
+            ),
+            ({"modes": ["reverse", "vmap"], "backward": np.add}, ValueError, "only PyTorch and JAX have it"),
             ({"make": lambda n: matrix(n)}, TypeError, "make has no default for 'n'"),
             ({"make": lambda n=3: None}, TypeError, "make returned None"),
             ({"make": 3}, TypeError, "make must be a function of the sizes, or a tuple"),
@@ -466,10 +495,9 @@ class TestReplay(Swept):
         for said in (r"with rows=.*", r"got .*", r"checksum .*"):
             self.assertEqual(re.search(said, again)[0], re.search(said, whole)[0])
 
-    def test_a_replay_that_passes_says_that_it_was_one(self):
+    def test_a_replay_that_passes_goes_on_to_the_whole_sweep(self):
         message = self.failure(tiled_row_sum, row_sum, matrix, max_cases=9)
         os.environ["OPTEST_CASE"] = re.search("OPTEST_CASE='(.*?)'", message)[1]
         mended = lambda x: row_sum(x)
         mended.__name__ = "tiled_row_sum"
-        with self.weak("OPTEST_CASE chose one case"):
-            self.assertEqual(sweep(mended, row_sum, matrix).cases, 2)
+        self.assertEqual(self.passes(mended, row_sum, matrix, max_cases=9).cases, 9)
