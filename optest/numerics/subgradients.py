@@ -22,6 +22,8 @@ SEARCH_REACH, SWAP_REACH = 1.5, 4
 STALLED = 4
 # It turns round if more than this share of the elements stay outside (empirical).
 SLOW = 0.9
+# In a tie, some element's own interval is at least this share of the shared one.
+JUMPED = 1 / 16
 
 
 class Interval:
@@ -78,10 +80,15 @@ class Interval:
         differs = (np.diff(self.analytic[order]) != 0) | (np.diff(self.x[order]) != 0)
         starts = np.flatnonzero(np.r_[True, differs])
         counts = np.diff(np.r_[starts, order.size])
+        low, high = (
+            np.minimum.reduceat(self.low[order], starts),
+            np.maximum.reduceat(self.high[order], starts),
+        )
         # Where no member's gradient jumps, they are equal by chance, as in a symmetric matrix.
-        is_tie = np.repeat(np.logical_or.reduceat((self.width > self.slack)[order], starts), counts)
-        self.low[order[is_tie]] = np.repeat(np.minimum.reduceat(self.low[order], starts), counts)[is_tie]
-        self.high[order[is_tie]] = np.repeat(np.maximum.reduceat(self.high[order], starts), counts)[is_tie]
+        is_tie = np.repeat(np.maximum.reduceat(self.width[order], starts) >= JUMPED * (high - low), counts)
+        self.low[order[is_tie]], self.high[order[is_tie]] = (
+            np.repeat(end, counts)[is_tie] for end in (low, high)
+        )
         inside = self.excess(self.outside) <= 0
         if inside.any() and allowances.use("shared tie"):
             self.outside = self.outside[~inside]

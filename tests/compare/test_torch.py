@@ -379,3 +379,27 @@ class TestRandomNumbers(Torch):
         self.passes(noisy, noisy, (tensor(9, 7), generator))
         self.rejects(WRONG_OUT, lambda x, g: noisy(x, g) * 1.01, noisy, (tensor(9, 7), generator))
         self.assertTrue(torch.equal(generator.get_state(), state))
+
+
+class TestConventions(TorchCase):
+    def test_ties_must_add_up_to_the_references_sum(self):
+        import torch
+
+        largest, x = lambda x: x.amax(-1), torch.tensor([[1.0, 3, 3, 0], [2, 1, 0, 0]])
+        all_get_it = custom(largest, lambda dout, x: dout[:, None] * (x == x.amax(-1, keepdim=True)))
+        self.passes(lambda x: x.max(-1).values, largest, x)
+        self.rejects("do not add up", all_get_it, largest, x)
+        self.passes(all_get_it, largest, x, ties="any")
+
+    def test_the_reference_says_how_a_symmetric_matrix_shares_its_gradient(self):
+        import torch
+
+        a, factor = torch.tensor([[4.0, 1], [1, 3]]), torch.linalg.cholesky
+        self.passes(factor, lambda a: factor((a + a.T) / 2), a)
+        self.rejects("take the symmetric part first", factor, lambda a: factor(a.tril() + a.tril(-1).T), a)
+
+    def test_the_gradient_of_an_empty_batch_is_zero(self):
+        import torch
+
+        stale = custom(torch.mul, lambda dout, x, w: (dout * w, torch.ones_like(w)))
+        self.rejects("not zero, though the outputs are empty", stale, torch.mul, (tensor(0, 3), tensor(3)))
