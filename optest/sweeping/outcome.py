@@ -36,6 +36,7 @@ class Outcome:
     detail: str = ""  # such as an exception's text
     checksum: str = ""  # of the inputs
     was_confined: bool = False  # some of the hard values left the domain
+    is_marginal: bool = False  # it failed narrowly, so cases like it may pass by chance
 
 
 class Skipped(Exception):

@@ -42,11 +42,7 @@ class Search:
         self._explored = frozenset(self.outcomes)
         while len(self._found) < MOST_FAULTS and (left := self.unexplained()):
             smallest = self._shrunk(min(left, key=self._complexity))
-            is_sporadic = (
-                not smallest.variation
-                and self._is_of_values(smallest)
-                and self.passes_on_other_data(smallest)
-            )
+            is_sporadic = self._is_sporadic(smallest)
             # Ordinary data has then met a hard value by chance, and the variation that has it says more.
             if is_sporadic and (named := [case for case in self._alike(smallest) if case.values]):
                 smallest = self._shrunk(min(named, key=self._complexity))
@@ -102,8 +98,11 @@ class Search:
             failure.kind == "contract" and not re.search("backward|gradient", failure.summary)
         )
 
-    def _is_of_values(self, case: Case) -> bool:
-        return self._failure(case).kind != "contract" and not case.is_empty
+    def _is_sporadic(self, case: Case) -> bool:
+        """Whether ordinary data of these sizes fails only at times."""
+        if case.variation or case.is_empty or self._failure(case).kind == "contract":
+            return False
+        return self.outcomes[case].is_marginal or self.passes_on_other_data(case)
 
     def _shrunk(self, case: Case) -> Case:
         self._trials, before = MOST_TRIALS, None

@@ -112,7 +112,7 @@ class Trials:
         # A kernel that was written for one shape of this argument need not broadcast as its reference does.
         if case.rank == "a full shape" and self.run(replace(case, rank="a column shape")).status != "passed":
             return outcome("no broadcast")
-        return outcome("failed")
+        return outcome("failed", is_marginal=weight == "marginal")
 
     def _attempt(self, case: Case, draft: Draft, sample: Sample) -> Result:
         """The case's result, where the kernel takes it."""

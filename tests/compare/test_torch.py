@@ -385,7 +385,8 @@ class TestConventions(TorchCase):
     def test_ties_must_add_up_to_the_references_sum(self):
         import torch
 
-        largest, x = lambda x: x.amax(-1), torch.tensor([[1.0, 3, 3, 0], [2, 1, 0, 0]])
+        largest, x = lambda x: x.amax(-1), tensor(40, 4).detach()
+        x[0, 1:3] = 5
         all_get_it = custom(largest, lambda dout, x: dout[:, None] * (x == x.amax(-1, keepdim=True)))
         self.passes(lambda x: x.max(-1).values, largest, x)
         self.rejects("do not add up", all_get_it, largest, x)
