@@ -37,10 +37,11 @@ def checked_inputs(call: Call, names: Any, no_grad_set: Any) -> tuple[str, ...]:
 
 
 def floating_inputs(call: Call, no_grad_set: Any) -> tuple[str, ...]:
-    """Every floating input that is neither exact nor in ``no_grad_set``."""
-    sample = call.sample
-    left_out = sample.exact.union(_unwanted(call, no_grad_set))
-    return tuple(n for n, a in sample.inputs.items() if dtypes.is_floating(a.dtype) and n not in left_out)
+    """Those not in ``no_grad_set``. Exact ones count only if there are no others, as in a cast."""
+    inputs, unwanted = call.sample.inputs, _unwanted(call, no_grad_set)
+    floating = [name for name, array in inputs.items() if dtypes.is_floating(array.dtype)]
+    free = [name for name in floating if name not in call.sample.exact]
+    return tuple(name for name in free or floating if name not in unwanted)
 
 
 def differentiable_inputs(call: Call, no_grad_set: Any) -> tuple[str, ...]:

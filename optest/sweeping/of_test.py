@@ -9,17 +9,20 @@ from typing import Any
 
 from optest.backends.adapter import tidied
 from optest.checks.modes import has_mode, missing
+from optest.core.dtypes import is_floating
 from optest.core.errors import Names
-from optest.core.kernel import Kernel
+from optest.core.kernel import Kernel, Sample
 from optest.core.op import OWN_KERNEL
 from optest.core.options import Loosening, OutputOptions, require_order
 from optest.core.plan import Plan
 from optest.core.precision import PrecisionLike
 from optest.core.result import CheckName, Result
+from optest.core.runner import Runner
 from optest.declare import names
 from optest.declare.declaration import Declaration
 from optest.ops import BUILTINS
 from optest.run import checked, verdict
+from optest.sweeping.domain import between_guards
 from optest.sweeping.resampling import resampled_space
 from optest.sweeping.subject import Draft, Settings, Space, Subject, read_attrs
 from optest.sweeping.sweeper import sweep_kernel
@@ -92,6 +95,8 @@ class DeclaredSweep:
         @cache
         def plans() -> Sequence[Plan]:
             inputs = self._inputs(declared)
+            if self.inputs_to_check is None and not _gives_floats(kernel, declared.call.sample):
+                inputs = ()
             has_gradient = bool(inputs) and any(has_mode(kernel, mode) for mode in self.settings.plain_modes)
             found = [self._gradient_plan(declared, inputs, kernel)] if has_gradient else []
             # A backward rule runs the op's own forward, so its outputs show nothing new.
@@ -140,3 +145,10 @@ class DeclaredSweep:
         is_second = self.order == 2 and (kernel is None or kernel.second_order)
         check: CheckName = "double gradient" if is_second else "gradient"
         return declared.plan(check, options, self.implementations, self.device, self.precision)
+
+
+def _gives_floats(kernel: Kernel, sample: Sample) -> bool:
+    """A cast has a backward, but none for a result of integers. An exception is left to the checks."""
+    with Runner(between_guards(kernel), sample) as runner:
+        outs = runner.attempt(sample.inputs)
+    return outs is None or any(is_floating(out.dtype) for out in outs.values())

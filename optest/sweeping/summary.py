@@ -104,7 +104,7 @@ class Summary:
         others = [result for case, result in judged.items() if case != ordinary and not case.is_empty]
         if not others:
             yield "no variation was judged: each leaves the op's domain, or has nothing to be compared with"
-        elif not any(result.verified or result.failure for result in others):
+        elif not (first.weaknesses or any(result.verified or result.failure for result in others)):
             yield "the variations were compared only with the kernel's own wider run: give a `reference`"
         yield from self._refused()
         yield from self._never_judged()

@@ -383,7 +383,6 @@ class TestRandomNumbers(Torch):
 
 class TestConventions(TorchCase):
     def test_ties_must_add_up_to_the_references_sum(self):
-        import torch
 
         largest, x = lambda x: x.amax(-1), tensor(40, 4).detach()
         x[0, 1:3] = 5

@@ -88,6 +88,12 @@ class TestCheckSweep(Case):
         self.op_type, self.attrs = "reshape2", {"shape": [8, 16]}
         self.assertIn("that the reference does not take", str(self.check_sweep(max_cases=9)))
 
+    @parameterized.expand([("float32", ("X",)), ("int32", ())])
+    def test_a_cast(self, to, checked):
+        self.op_type, self.attrs = "cast", {"in_dtype": "float64", "out_dtype": to}
+        self.reference = lambda x: x.astype(to)
+        self.assertEqual(self.check_sweep(max_cases=9).inputs, checked)
+
     def test_second_order(self):
         self.op_type = "tanh"
         result = self.check_sweep(order=2, max_cases=5)
