@@ -202,7 +202,7 @@ def _adjusted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
         plan.sample,
         kernel,
         names,
-        may_mask=may_mask,
+        may_mask=may_mask and plan.may_be_masked,
         is_defined=bool(reference and reference.backward),
     )
 

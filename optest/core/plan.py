@@ -30,6 +30,7 @@ class Plan:
     own: Kernel | None = None  # the op's registered kernel, whether it is among ``kernels`` or not
     forward_rule: Callable[[], Kernel | None] | None = None
     rule_alone: bool = False  # whether the test asked for nothing but the composite rule
+    may_be_masked: bool = True  # false where very low values are known to be data, and no mask's fill
     not_run: tuple[tuple[str, str], ...] = ()  # each implementation's name, and the reason
     weaknesses: tuple[str, ...] = ()  # of the declaration itself
     # Adds to the first kernel's pass what further plans find. It is handed a function that checks one.

@@ -60,10 +60,13 @@ class Summary:
         if self._with("ill-conditioned") or self._with("unconfirmed") or self._with("overflow"):
             result = extended(result, allowances=["ill-conditioned case"])
         # The ordinary data may leave a gradient zero that another case has shown.
-        mended = {
-            tally.gap for tally in first.tallies if not tally.verified and result.verified.get(tally.tensor)
-        }
-        result = replace(result, weaknesses=tuple(text for text in first.weaknesses if text not in mended))
+        gaps = {tally.gap: tally.verified or not result.verified.get(tally.tensor) for tally in first.tallies}
+        kept = [text for text in first.weaknesses if gaps.get(text, True)]
+        if (
+            self.settings.is_edges and first.inputs
+        ):  # how well that data suits the op is for check_grad to say
+            kept = [text for text in kept if text in gaps or any(phrase in text for phrase in _TELLING)]
+        result = replace(result, weaknesses=tuple(kept))
         return extended(result, weaknesses=self._weaknesses(first, judged), refusals=self._refusals())
 
     def _varied(self, case: Case) -> Iterator[str]:

@@ -40,6 +40,8 @@ CONFIRMATIONS = 3
 # A fault is put down to its sizes if this many other draws of the data fail too.
 REDRAWS = 4
 
+_MASKS = frozenset({"absorbed outputs", "unmasked rows"})
+
 
 class Trials:
     def __init__(self, subject: Subject, settings: Settings) -> None:
@@ -185,6 +187,7 @@ class Trials:
             own=plan.own and fitted(plan.own),
             reference=plan.reference and fitted(plan.reference),
             options=options,
+            may_be_masked=not case.values or not _MASKS.isdisjoint(self.first.allowances),
             follow_up=None,
         )
 

@@ -56,6 +56,12 @@ class TestTorch(TorchCase, Swept):
         first = lambda x: torch.nn.functional.max_pool2d(x, 3, 1)
         self.passes(first, shared, (tensor(2, 3, 8, 8),), skip=["sizes", "rank", "modes"])
 
+    def test_large_negative_values_are_not_taken_for_a_mask(self):
+        fused = lambda x, y: torch.nn.functional.binary_cross_entropy_with_logits(x, y, reduction="none")
+        plain = lambda x, y: torch.logaddexp(x, torch.zeros_like(x)) - x * y
+        y = torch.logspace(-4, 0, 40 * 30).reshape(40, 30).bfloat16()
+        self.passes(fused, plain, (tensor(40, 30, dtype="bfloat16"), y), modes=[], **NOT_SIZES)
+
     def test_a_dominant_logit(self):
         def backward(dout, x, labels, rounds):
             p = x.float().softmax(-1)
