@@ -234,7 +234,9 @@ class Torch(Adapter):
         try:
             torch.utils.deterministic.fill_uninitialized_memory = True
             torch._C._set_deterministic_algorithms(True, warn_only=True)
-            yield
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*deterministic")
+                yield
         finally:
             torch._C._set_deterministic_algorithms(was[0], warn_only=was[1])
             torch.utils.deterministic.fill_uninitialized_memory = filled

@@ -65,7 +65,8 @@ def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: R
     left = None if repeats else "the contract's second calls"
     try:
         if repeats:
-            result = _second_call(contract, outs, truth, stream, result)
+            with runner.kernel.dirty_memory():  # an element that is never written may be right by chance
+                result = _second_call(contract, outs, truth, stream, result)
         result = _outputs(run, truth, options, stream.of("output"), result)
         if gradient:
             result = _gradients(run, truth, options, stream, result, repeats)
@@ -123,6 +124,7 @@ def _gradients(
             result,
             repeats,
             scale=COTANGENT_SCALE,
+            memory=runner.kernel.dirty_memory,
         )
     except Exception as error:
         if isinstance(error, Failed) or not lacks_gradient(error) or (required and not options.is_named):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -75,8 +77,12 @@ def backward_run(
     repeats: bool = True,
     *,
     scale: float = 1,
+    memory: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> tuple[Run, Result]:
-    """Backward for a random cotangent, and its contract. ``options.outputs`` are floating ones."""
+    """Backward for a random cotangent, and its contract. ``options.outputs`` are floating ones.
+
+    ``memory`` is entered round the contract's second call.
+    """
     flat = Flat(runner, runner.sample.inputs, outs, options.checked, options.outputs or ())
     drawn = scale * flat.drawn_cotangent(stream.of("cotangent"))
     cotangent = flat.origin.defined_part(drawn)
@@ -86,7 +92,8 @@ def backward_run(
     try:
         gradients = backward.first_call()
         if repeats:
-            result = backward.second_call(gradients, stream, result)
+            with memory():
+                result = backward.second_call(gradients, stream, result)
     except ContractError as error:
         if error.tensor is None or error.returned is None:
             raise

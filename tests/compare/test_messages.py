@@ -206,7 +206,7 @@ class BadReferences:
     @parameterized.expand(
         [
             ("modes", ["revers"], "unknown mode 'revers'.*'reverse'"),
-            ("modes", ["vmap"], "vmap"),
+            ("modes", ["vmpa"], "vmap"),
             ("precision", "tf23", "unknown precision 'tf23'.*'tf32'"),
             ("precision", "int8", "precision"),
             ("output_names", ["ot"], "unknown output 'ot'.*'out'"),

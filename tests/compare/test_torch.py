@@ -403,3 +403,16 @@ class TestConventions(TorchCase):
 
         stale = custom(torch.mul, lambda dout, x, w: (dout * w, torch.ones_like(w)))
         self.rejects("not zero, though the outputs are empty", stale, torch.mul, (tensor(0, 3), tensor(3)))
+
+    def test_an_element_that_is_never_written_fails_whatever_the_memory_held(self):
+        import torch
+
+        def backward(dout, x):
+            # New memory holds what a right kernel would write, unless it is dirtied.
+            dx = torch.empty_like(x) if torch.are_deterministic_algorithms_enabled() else torch.zeros_like(x)
+            dx[:2] = dout
+            return dx
+
+        head = lambda x: x[:2].clone()
+        self.rejects("uninitialised memory", custom(head, backward), head, tensor(4, 3))
+        self.assertFalse(torch.are_deterministic_algorithms_enabled())
