@@ -22,6 +22,8 @@ from optest.numerics.streams import Stream
 
 # Beside the runs of a fused op, rounded arguments add at most this share of what those show.
 BEYOND_RUNS = 1.0
+# A heavy tail reaches this many times the runs' largest error. PyTorch's attention needs 1.1.
+HEAVY_TAIL = 1.5
 # In eps, the error of scale that a kernel's own rounded constants make. Tensor cores chop their operands,
 # so the products of a chain each lose a little.
 CONSTANTS, CHOPPED_PRODUCTS = 0.75, 3.0
@@ -103,6 +105,7 @@ class ErrorModel:
             if self.subject.is_gradient and k == 0:
                 yield wide.saturation()
         yield from wide.short_sums()
+        yield from self._heavy_tails()
         if self.is_reference and self.precision is FP32 and not runs and wide.reference.runner.supports(FP32):
             # Tables that are made in the dtype, such as RoPE's angles, show in no wide run.
             yield Term("own constants", "sample", self._narrow.error(None) or {})
@@ -115,8 +118,18 @@ class ErrorModel:
         names = [name for name, judge in self.judges.items() if judge.size.size and not judge.codes]
         if names and not self.runs:
             yield from self.wide.estimates(names, with_conditioning=not self.is_reference)
+        yield from self._heavy_tails()
         if kinks > MOSTLY * sum(np.count_nonzero(judge.size) for judge in self.judges.values()):
             yield self._jumps().subgradients(1.0)
+
+    def _heavy_tails(self) -> Iterator[Term]:
+        """Another backward has other terms that cancel, and so its rare large errors are in other elements.
+
+        FlashAttention's reads the rounded output, where autograd goes through the softmax.
+        """
+        if self.runs and self.subject.is_gradient:
+            tails = {name: HEAVY_TAIL * judge.largest_run_error() for name, judge in self.judges.items()}
+            yield Term("heavy tail", "tail", tails)
 
     def _jumps(self) -> Jumps:
         return Jumps(self.subject, self.wide_run(), self.precision, self.judges, self.stream)

@@ -32,7 +32,8 @@ class Mismatch(Evidence):
     @classmethod
     def of(cls, name: str, judge: Judge, finding: Finding) -> Mismatch:
         """Where no single element fails, those that stand out count as wrong."""
-        z = np.asarray(np.abs(judge.error) / judge.spread)
+        most_z = judge.most_z if finding.kind == "element" else 1
+        z = np.asarray(np.abs(judge.error) / judge.spread / most_z)
         if finding.axis is not None:
             np.moveaxis(z, finding.axis, 0)[np.arange(z.shape[finding.axis]) != finding.position] = 0
         index = tuple(int(i) for i in np.unravel_index(np.argmax(z), z.shape))

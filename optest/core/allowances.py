@@ -38,6 +38,7 @@ Allowance: TypeAlias = Literal[
     "rounded intermediates",
     "short sum",
     "saved output",
+    "heavy tail",
     "saturation",
     "own constants",
     "crossed kink",

@@ -24,6 +24,8 @@ from optest.numerics.sizes import fills, finite, rms, typical
 
 # The limits, in standard deviations (empirical).
 ELEMENT_LIMIT, RMS_LIMIT, SLICE_RMS_LIMIT, SCALE_LIMIT, SLICE_SCALE_LIMIT = 16.0, 2.0, 4.0, 6.0, 8.0
+# A heavy tail raises an element's limit by at most this factor.
+MOST_TAIL = 3
 # The limit of an rms over n elements grows by this over sqrt(n).
 FEW_ELEMENTS = 3.0
 # One rounding's standard deviation, in eps: that of a uniform error of half a step either way.
@@ -71,11 +73,12 @@ class Term(NamedTuple):
     A "sample" is a signed error that rounding could make; samples of one name are averaged. A "run" is such
     a sample from the reference itself, and a "jump" one that only concerns the elements where it is not 0.
     "slack" is not counted as error at all. A "share" is a relative standard deviation, and a "scale" an error
-    of scale that passes. A "precision" replaces that in which the tensor is taken to be computed.
+    of scale that passes. A "tail" is an error that single elements may have, and that still counts in the
+    other statistics. A "precision" replaces that in which the tensor is taken to be computed.
     """
 
     name: Allowance | None
-    kind: Literal["run", "sample", "jump", "slack", "share", "scale", "precision"]
+    kind: Literal["run", "sample", "jump", "slack", "share", "scale", "tail", "precision"]
     amounts: Mapping[str, Any]
 
 
@@ -113,6 +116,7 @@ class Judge:
             is_coarse and dtype in dtypes.FLOAT8S and np.array_equal(self.nearest, truth, True)
         )
         self.share, self.scale = share, FINEST_SCALE * precision.eps
+        self.tail = 0.0
         self.variance_factor = 1.0  # 2 if the truth has been rounded as much
         self.unrounded = truth  # where these are equal, so may the errors be
         self._slack: dict[Allowance | None, Any] = {}
@@ -129,6 +133,8 @@ class Judge:
             self.share += amount
         elif term.kind == "scale":
             self.scale = max(self.scale, amount)
+        elif term.kind == "tail":
+            self.tail = max(self.tail, amount)
         elif term.kind == "precision":
             self.precision, self.scale = amount, max(self.scale, FINEST_SCALE * amount.eps)
         elif not self.codes:
@@ -176,9 +182,16 @@ class Judge:
         return np.asarray(self.unit * np.sqrt(self._variance()))
 
     @property
+    def most_z(self) -> Any:
+        """Each element's limit, in standard deviations."""
+        if not self.tail:
+            return ELEMENT_LIMIT
+        return np.clip(self.tail / self.spread, ELEMENT_LIMIT, MOST_TAIL * ELEMENT_LIMIT)
+
+    @property
     def limit(self) -> Array:
         """The most that one element may be off, whatever the others do."""
-        limit: Array = self.slack + ELEMENT_LIMIT * self.spread + self.free_scale * self.size
+        limit: Array = self.slack + self.most_z * self.spread + self.free_scale * self.size
         return limit
 
     @property
@@ -210,8 +223,8 @@ class Judge:
         fit = self.fit(z)
         free = float(np.clip(fit.scale, -self.free_scale, self.free_scale))
         left = np.abs(z - free * fit.weights)
-        if (largest := float(left.max())) > ELEMENT_LIMIT:
-            return Finding("element", largest / ELEMENT_LIMIT, fit.scale)
+        if (excess := float((left / self.most_z).max())) > 1:
+            return Finding("element", excess, fit.scale)
         if (beyond := abs(fit.scale - free)) > SCALE_LIMIT * fit.least_error:
             excess = beyond / (SCALE_LIMIT * fit.standard_error(clustered=True))
             if excess > 1:
@@ -291,6 +304,13 @@ class Judge:
         variance = sum(map(_mean_square, self._samples.values()), np.zeros(self.size.shape))
         rounding = np.abs(self.nearest - self.truth) if self.stored else 0
         return self.relative(np.hypot(np.sqrt(variance) * self.unit, finite(np.asarray(rounding))))
+
+    def largest_run_error(self) -> float:
+        """Among the elements below the rms, whose own rounding is small."""
+        size = self.size / self.unit
+        small = size <= rms(size.reshape(-1))
+        runs = self._samples.get(("run", None), ())
+        return self.unit * max((float(np.abs(run * small).max(initial=0)) for run in runs), default=0.0)
 
     def _variance(self) -> Array:
         if self.codes:

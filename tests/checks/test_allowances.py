@@ -46,6 +46,19 @@ class TiedWindows:
         return compare(first, shared, torch.ones(2, 4, 3, 8 + seed))
 
 
+class SharpAttention:
+    def check(self, seed, factor=1):
+        import torch
+
+        def fused(q, k, v):
+            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=0.5)
+            return out.detach() + factor * (out - out.detach())
+
+        plain = lambda q, k, v: (q @ k.mT / 2).softmax(-1) @ v
+        args = list(torch.tensor(np.random.default_rng(seed).normal(size=(3, 64, 8, 2, 64))).bfloat16())
+        return compare(fused, plain, args)
+
+
 class SweptAttention:
     def check(self, seed, factor=1):
         import torch
@@ -349,6 +362,7 @@ CASES = [
 ]
 TORCH_CASES = [
     ("sum of a tie", TiedWindows()),
+    ("heavy tail", SharpAttention()),
     ("ill-conditioned case", SweptAttention()),
     (
         "rounded statistic",

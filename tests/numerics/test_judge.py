@@ -10,6 +10,7 @@ from tests.numerics.helpers import Quiet, data
 TRUTH = np.random.default_rng(0).normal(size=(64, 200))
 NOISE = np.random.default_rng(1).normal(size=TRUTH.shape)
 STEP = np.ldexp(BF16.eps, np.frexp(TRUTH)[1] - 1)
+SMALLEST = np.unravel_index(np.abs(TRUTH).argmin(), TRUTH.shape)
 
 
 def judge_of(actual, truth=TRUTH, dtype=BF16.dtype, precision=None):
@@ -105,6 +106,26 @@ class TestTerms(Quiet):
         judge = judge_of([2, 1.5], [1, 1])
         judge.add(Term("crossed kink", "jump", {}), np.array([1.0, 0]))
         self.assertEqual((np.abs(judge.error) > judge.limit).tolist(), [False, True])
+
+    @parameterized.expand(
+        [
+            (None, 0.04, changed(SMALLEST, lambda value: value + 0.03)),
+            ("element", 0.02, changed(SMALLEST, lambda value: value + 0.03)),
+            ("element", np.inf, changed(SMALLEST, lambda value: value + 0.06)),
+            ("noise", np.inf, TRUTH * (1 + 0.9 * BF16.eps * NOISE)),
+            ("noisy slice", np.inf, changed(7, lambda row: row + 0.012 * np.sign(NOISE[7]))),
+        ]
+    )
+    def test_a_heavy_tail_excuses_only_single_elements_and_only_so_far(self, kind, tail, actual):
+        judge = judge_of(actual)
+        self.assertIsNotNone(judge.finding())
+        judge.add(Term("heavy tail", "tail", {}), tail)
+        self.assertEqual(kind_of(judge), kind)
+
+    def test_the_rounding_of_large_elements_is_no_tail(self):
+        judge = judge_of([1, 2, 10], [1, 2, 10])
+        judge.add(Term(None, "run", {}), np.array([0.01, -0.02, 0.5]))
+        self.assertAlmostEqual(judge.largest_run_error(), 0.02)
 
 
 class TestJitter(Quiet):
