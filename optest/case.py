@@ -224,9 +224,7 @@ class OpTest(SeededCase):
         from optest.sweeping.of_test import DeclaredSweep
         from optest.sweeping.subject import Settings
 
-        settings = Settings.read(
-            skip, max_cases, max_elements, None if modes is None else read_modes(modes), ties
-        )
+        settings = Settings.read(skip, max_cases, max_elements, modes, ties)
         names, loosening = (inputs_to_check, output_names, no_grad_set), Loosening(max_relative_error, atol)
         where = implementations, "cpu" if only_cpu else None, precision
         declare = partial(_with_attrs, self, "check_sweep", flags)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from optest.backends.adapter import tidied
 from optest.core.errors import Names
 from optest.core.op import Op
-from optest.core.options import Mode, Ties, read_modes
+from optest.core.options import Mode, Ties
 from optest.core.precision import PrecisionLike
 from optest.core.result import Result
 from optest.declare.plain_call import PlainCall
@@ -211,9 +211,7 @@ def sweep(
         max_calls=max_calls,
         dtypes=dtypes,
     )
-    settings = Settings.read(
-        skip, max_cases, max_elements, None if modes is None else read_modes(call.modes), ties
-    )
+    settings = Settings.read(skip, max_cases, max_elements, modes, ties)
     with tidied():
         return sweep_call(call, make, sizes, attrs, settings)
 

@@ -14,7 +14,7 @@ from optest.checks.flat import Flat
 from optest.checks.given_values import mixed_limit
 from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import by_position, widest_run
-from optest.checks.running import run_check
+from optest.checks.running import loosened_if_needed, run_check
 from optest.core.allowances import Allowances
 from optest.core.dtypes import Array, doubled
 from optest.core.fatal import tolerated
@@ -27,7 +27,7 @@ from optest.core.transforms import Jvp, tangent_name
 from optest.numerics.directional import Line, Slopes
 from optest.numerics.judge import Term
 from optest.numerics.linearization import input_scale
-from optest.numerics.sizes import finite, norm, rms
+from optest.numerics.sizes import finite, norm, tensor_rms
 from optest.numerics.streams import COTANGENT, Stream
 from optest.numerics.structure import hermitian, is_symmetric
 
@@ -84,14 +84,11 @@ class ForwardMode:
             run = Evaluation(runner, Point(inputs), found, {n: found[n] for n in map(tangent_name, outputs)})
             tangents = _Tangents(run, self.kernel, self.reference, self.moving, outputs, Loosening(), stream)
             result = replace(result, outputs=tuple(run.values))
-            try:
-                return tangents.judged(result)
-            except Failed as failed:
-                if not self.loosening:
-                    raise
-                weakness = f"it passes only thanks to {self.loosening}: {failed.failure.summary}"
-            result = replace(tangents, loosening=self.loosening).judged(result)
-            return extended(result, weaknesses=[weakness], allowances=["user tolerance"])
+            return loosened_if_needed(
+                self.loosening,
+                lambda: tangents.judged(result),
+                lambda: replace(tangents, loosening=self.loosening).judged(result),
+            )
 
         return run_check("reference", replace(self.sample, inputs=inputs), jvp, body)
 
@@ -237,7 +234,7 @@ class _Tangents:
         """Tangents that are zero throughout, as a normalised scalar's, keep their terms' rounding."""
         amounts = {}
         for name, out in self._unpacked(self._flat.origin.y).items():
-            terms = (rms(np.abs(out).reshape(-1)) or 1) / min(self._scale, 1)
+            terms = (tensor_rms(out) or 1) / min(self._scale, 1)
             if np.abs(finite(truth[name])).max(initial=0) <= min(precision.eps, VANISHED) * terms:
                 amounts[name] = CANCELLED * precision.eps * terms
         yield from [Term("cancellation", "slack", amounts)] * bool(amounts)

@@ -24,7 +24,7 @@ from optest.core.kernel import Arrays, copies
 from optest.core.precision import FP32, TF32, Precision, float8_only, narrowest, precision_of
 from optest.core.result import WEAK_RESOLUTION, Evidence, Failed, Result, Tally, TensorError, extended
 from optest.numerics.judge import Finding, Judge, Term, apply, settle
-from optest.numerics.sizes import rms
+from optest.numerics.sizes import tensor_rms
 from optest.numerics.streams import Stream
 
 # Where the truth is from: the kernel's own wider run, a reference's, another kernel in the same dtype,
@@ -163,7 +163,7 @@ class Judgement:
         if any(judge.relative(judge.error) > MOST_COARSE * precision.eps for judge in judges):
             return None
         apply(coarse.judges, coarse.model.wide.conditioning(), coarse.allowances)
-        if all(rms(np.abs(j.error / j.smooth_spread).reshape(-1)) < LEAST_COARSE for j in judges):
+        if all(tensor_rms(j.error / j.smooth_spread) < LEAST_COARSE for j in judges):
             return None
         failing = {name: failed.judges[name] for name in failed.findings}
         return coarse if self._kernel_errors.are_noise(failing, precision) else None

@@ -15,7 +15,7 @@ from optest.core.dtypes import doubled
 from optest.core.kernel import Arrays
 from optest.core.precision import TF32, Precision
 from optest.numerics.judge import Judge, Term
-from optest.numerics.sizes import finite, rms
+from optest.numerics.sizes import finite, rms, tensor_rms
 from optest.numerics.streams import Stream
 
 # Nearby points are this many eps away, or at most this share: even a flat function is rounded afresh.
@@ -68,7 +68,7 @@ class KernelErrors:
         shares = [
             np.abs(finite(doubled(ours[name]) - wide[name])).max(initial=0) / size
             for name in self.subject.point.douts or judges
-            if (size := rms(np.abs(doubled(wide[name])).reshape(-1)))
+            if (size := tensor_rms(doubled(wide[name])))
         ]
         share = min(2 * max(shares, default=0.0), OWN_CONSTANTS)
         amounts = {name: share * (j.size + rms(j.size.reshape(-1))) for name, j in judges.items()}
@@ -81,9 +81,7 @@ class KernelErrors:
         ours, theirs = self._second_differences(judges, NEARBY * size) if 0 < size < most else (None, None)
         if not (ours and theirs):
             return False
-        sizes = (
-            [rms(np.abs(a).reshape(-1)) for a in (ours[n], theirs[n], j.error)] for n, j in judges.items()
-        )
+        sizes = ([tensor_rms(a) for a in (ours[n], theirs[n], j.error)] for n, j in judges.items())
         return all(rough > error and CLEAR * smooth < rough for smooth, rough, error in sizes)
 
     def _second_differences(self, names: Iterable[str], level: float) -> tuple[Arrays | None, Arrays | None]:

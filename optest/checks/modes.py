@@ -102,12 +102,12 @@ class _Modes:
                 found = replace(found, errors={}, tallies=())
             found = replace(found, compared=tuple(f"{source} ({_WORDS[mode]})" for source in found.compared))
             result = replace(joined(result, found), calls=result.calls + found.calls)
-        for what, raised in list(refused.items())[:1]:
+        # An input that has no tangent by itself has been judged with the others, if they ran together.
+        is_covered = passed and mode == "forward" and (last not in refused or self.optional)
+        if refused and not is_covered:
+            what, raised = next(iter(refused.items()))
             if not passed:
                 raise missing(mode, f"it raised {describe(raised)}") from raised
-            # An input that has no tangent by itself has been judged with the others, if they ran together.
-            if mode == "forward" and (last not in refused or self.optional):
-                break
             others = f", and {len(refused) - 1} more such calls" * (len(refused) > 1)
             weakness = f"the kernel refused a call {what} ({describe(raised)}){others}"
             result = extended(result, weaknesses=[weakness])
@@ -121,16 +121,19 @@ class _Modes:
     def _forward(self, refused: Collection[str]) -> Iterator[_Trial]:
         """Alone, an input's part cannot hide behind the others', whose tangents are absent and not zero."""
 
+        def along(*moving: str) -> str:
+            return f"in forward mode along {', '.join(moving)}"
+
         def trial(moving: tuple[str, ...]) -> _Trial:
             mode = ForwardMode(
                 self.sample, self.kernel, self.reference, moving, self.differentiable, self.loosening
             )
-            return f"in forward mode along {', '.join(moving)}", mode.check
+            return along(*moving), mode.check
 
         names = [name for name in self.checked if self.sample.inputs[name].size]
         alone = [name for k, name in enumerate(names) if k < MOST_ALONE or name in self.optional]
         yield from (trial((name,)) for name in alone)
-        together = tuple(n for n in names if n not in self.optional or trial((n,))[0] not in refused)
+        together = tuple(n for n in names if n not in self.optional or along(n) not in refused)
         if len(together) > 1:
             yield trial(together)
 

@@ -14,7 +14,7 @@ from optest.checks.evidence import Mismatch, WrongSpecialValue
 from optest.checks.given_values import despite_their_rounding, input_cast, mixed_limit, rounded_inputs
 from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import widest_run
-from optest.checks.running import run_check
+from optest.checks.running import loosened_if_needed, run_check
 from optest.checks.tied_indices import tied_indices
 from optest.core import dtypes
 from optest.core.allowances import Allowances
@@ -96,14 +96,11 @@ class Outputs:
     def against(self, wide: Evaluation, result: Result) -> Result:
         """``wide`` is a reference's widest run, or the kernel's own."""
         loosening = self.options.loosening
-        try:
-            return self._against(wide, result)
-        except Failed as failed:
-            if not loosening:
-                raise
-            weakness = f"it passes only thanks to {loosening}: {failed.failure.summary}"
-        result = replace(self, loosened=loosening.amounts)._against(wide, result)
-        return extended(result, weaknesses=[weakness], allowances=["user tolerance"])
+        return loosened_if_needed(
+            loosening,
+            lambda: self._against(wide, result),
+            lambda: replace(self, loosened=loosening.amounts)._against(wide, result),
+        )
 
     def _against(self, wide: Evaluation, result: Result) -> Result:
         is_own = wide.runner is self.run.runner

@@ -8,6 +8,7 @@ from dataclasses import replace
 from optest.checks.accounting import accounted
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel, Sample
+from optest.core.options import Loosening
 from optest.core.result import CheckName, Failed, Failure, Result, extended, noted
 from optest.core.runner import Runner
 
@@ -42,3 +43,16 @@ def run_check(
     result = noted(result, (*kernel.caveats, *kernel.remarks) if result.failure else kernel.caveats)
     result = replace(result, calls=result.calls + runner.calls, dtypes=ran)
     return accounted(result) if is_whole else result
+
+
+def loosened_if_needed(
+    loosening: Loosening, strictly: Callable[[], Result], loosely: Callable[[], Result]
+) -> Result:
+    """The user's tolerance applies only after a failure without it, so that a pass that needs it can warn."""
+    try:
+        return strictly()
+    except Failed as failed:
+        if not loosening:
+            raise
+        weakness = f"it passes only thanks to {loosening}: {failed.failure.summary}"
+    return extended(loosely(), weaknesses=[weakness], allowances=["user tolerance"])

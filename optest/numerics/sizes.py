@@ -86,3 +86,8 @@ def norm(values: Array) -> float:
 
 def rms(values: Array) -> float:
     return norm(finite(values)) / values.size**0.5 if values.size else 0.0
+
+
+def tensor_rms(values: Array) -> float:
+    """``rms`` for an array of any shape, real or complex."""
+    return rms(np.abs(values).reshape(-1))

@@ -24,7 +24,7 @@ from optest.core.options import Ties
 from optest.core.precision import FP32, FP64, Precision, precision_of
 from optest.core.result import Failure
 from optest.numerics.jitter import FINE
-from optest.numerics.sizes import finite, norm, rms
+from optest.numerics.sizes import finite, norm, tensor_rms
 from optest.numerics.streams import Stream, by_value
 
 # "clear" counts. "marginal" counts if other data fails too. The others do not, and "overflow" warns.
@@ -103,14 +103,14 @@ class _WrongTensor:
             return self._not_finite(is_extreme)
         stream, precision = Stream(self.subject.runner.sample.seed).of("conditioning"), self.precision
         smooth, jumps = self._response(stream)
-        size, terms, share = _rms(self.truth), self._terms(), INACCURATE[precision.width]
+        size, terms, share = tensor_rms(self.truth), self._terms(), INACCURATE[precision.width]
         residue = CANCELLED * min(precision, FP32).eps * terms
-        allowed = self.limit + MARGIN * (smooth + _rms(smooth)) + residue + 2 * jumps
+        allowed = self.limit + MARGIN * (smooth + tensor_rms(smooth)) + residue + 2 * jumps
         if precision.width != "half":
             allowed = allowed + OTHER_FORMULA * precision.gradient_error * (np.abs(finite(self.truth)) + size)
         if is_extreme:
             allowed = allowed + self._of_large_terms(stream)
-        noise = max(_rms(smooth), 0 if self.own_error is None else _rms(self.own_error))
+        noise = max(tensor_rms(smooth), 0 if self.own_error is None else tensor_rms(self.own_error))
         if size > residue and noise <= share * size:
             return "clear" if (self.error > allowed).any() else "marginal"
         # Rounding is as large as the result, and may outgrow its slope. Only a gross error shows.
@@ -129,7 +129,7 @@ class _WrongTensor:
         forward = Evaluation(wide.runner, Point(wide.point.inputs), wide.outs, outs)
         for name, out in forward.doubled.items():
             of_output = replace(self, name=name, subject=forward, wide=forward, truth=out)
-            shares.append(float(of_output._response(stream)[0].max(initial=0)) / (_rms(out) or 1))
+            shares.append(float(of_output._response(stream)[0].max(initial=0)) / (tensor_rms(out) or 1))
         return largest + max(shares) * self._terms(but=self.name)
 
     def _not_finite(self, is_extreme: bool) -> Weight:
@@ -204,11 +204,11 @@ class _WrongTensor:
         """How large the terms of one element may be, however they cancel."""
         point = self.subject.point
         floating = (a for name, a in point.inputs.items() if is_floating(a.dtype) and name != but)
-        largest = max((_rms(doubled(array)) for array in floating), default=0.0)
+        largest = max((tensor_rms(doubled(array)) for array in floating), default=0.0)
         if not point.douts:
             return largest or 1.0
         largest = max(largest, 1.0)
-        whole = norm(np.array([_rms(doubled(dout)) * dout.size**0.5 for dout in point.douts.values()]))
+        whole = norm(np.array([tensor_rms(doubled(dout)) * dout.size**0.5 for dout in point.douts.values()]))
         return float(largest * whole / max(self.truth.size, 1) ** 0.5)
 
 
@@ -234,7 +234,3 @@ def _wrong_tensors(failure: Failure) -> Iterator[_WrongTensor]:
             truth[failure.index] = failure.expected
             limit = np.asarray(failure.allowed or 0)
             yield _WrongTensor(failure.tensor, run, run, False, flat.precision, truth, error, limit)
-
-
-def _rms(values: Array) -> float:
-    return rms(np.abs(values).reshape(-1))

@@ -88,8 +88,8 @@ class CaseData:
     def _outputs(self, case: Case) -> Arrays:
         draft, space = self.draft(case), self.subject.space
         outs = defined_outputs(self._definition(draft), draft.sample, self._domain.checked, is_new=True)
-        is_made_up = any(size > space.sizes[name] and name not in space.allowed for name, size in case.sizes)
-        if is_made_up and sum(out.size for out in outs.values()) > LARGER_OUTPUTS * self.max_elements:
+        is_enlarged = space.is_enlarged(case, space.ordinary)
+        if is_enlarged and sum(out.size for out in outs.values()) > LARGER_OUTPUTS * self.max_elements:
             raise Skipped("too large")
         return outs
 

@@ -134,10 +134,7 @@ class Exploration:
             for other, outcome in self.outcomes.items()
         ):
             return None
-        is_made_up = any(
-            size > dict(usual.sizes)[n] and n not in self.space.allowed for n, size in case.sizes
-        )
-        if is_made_up and self._elements(case) > self.settings.max_elements:
+        if self.space.is_enlarged(case, usual) and self._elements(case) > self.settings.max_elements:
             self.outcomes[case] = Outcome("too large")
         elif self._spent >= self.settings.max_cases:
             self._over_budget[case] = None

@@ -13,7 +13,7 @@ import numpy as np
 
 from optest.core.errors import name_list, unknown
 from optest.core.kernel import Kernel, Sample
-from optest.core.options import Mode, Ties, require_count, require_ties
+from optest.core.options import Mode, Ties, read_modes, require_count, require_ties
 from optest.core.plan import Plan
 from optest.sweeping.case import Case, Sizes
 from optest.sweeping.variations import VARIATIONS
@@ -59,6 +59,10 @@ class Space:
     def ordinary(self) -> Case:
         return Case(tuple(self.sizes.items()), tuple((name, 0) for name in self.attrs))
 
+    def is_enlarged(self, case: Case, base: Case) -> bool:
+        """Whether a size that the test does not list is larger than in ``base``."""
+        return any(size > dict(base.sizes)[name] and name not in self.allowed for name, size in case.sizes)
+
     def attr_values(self, case: Case) -> dict[str, Any]:
         return {name: self.attrs[name][place] for name, place in case.attrs}
 
@@ -100,12 +104,13 @@ class Settings:
         skip: object,
         max_cases: int | None,
         max_elements: int | None,
-        modes: tuple[Mode, ...] | None,
+        modes: object,
         ties: Ties,
     ) -> Settings:
+        named = None if modes is None else read_modes(modes)
         require_count("max_cases", max_cases)
         require_count("max_elements", max_elements)
-        return cls(_skipped(skip, GROUPS), max_cases or MAX_CASES, max_elements or MAX_ELEMENTS, modes, ties)
+        return cls(_skipped(skip, GROUPS), max_cases or MAX_CASES, max_elements or MAX_ELEMENTS, named, ties)
 
     @classmethod
     def for_edges(cls, skip: object, ties: Ties) -> Settings:

@@ -57,7 +57,7 @@ class Summary:
         result = extended(
             result, tallies=best.values(), allowances=(a for each in others for a in each.allowances)
         )
-        if self._with("ill-conditioned") or self._with("unconfirmed") or self._with("overflow"):
+        if self._with("ill-conditioned", "unconfirmed", "overflow"):
             result = extended(result, allowances=["ill-conditioned case"])
         # The ordinary data may leave a gradient zero that another case has shown.
         gaps = {tally.gap: tally.verified or not result.verified.get(tally.tensor) for tally in first.tallies}
@@ -74,8 +74,8 @@ class Summary:
         yield from ["sizes"] * (case.sizes != ordinary.sizes) + ["attrs"] * (case.attrs != ordinary.attrs)
         yield from filter(None, (case.variation, case.way))
 
-    def _with(self, status: Status) -> list[Case]:
-        return [case for case, outcome in self.outcomes.items() if outcome.status == status]
+    def _with(self, *statuses: Status) -> list[Case]:
+        return [case for status in statuses for case, o in self.outcomes.items() if o.status == status]
 
     def _listed(self, cases: list[Case], reason: str) -> str:
         detail, words = self.outcomes[cases[0]].detail, self.subject.space.words(cases[0])
@@ -83,7 +83,7 @@ class Summary:
         return f"{count} {words}" + f" ({detail})" * bool(detail)
 
     def _left_out(self) -> Iterator[str]:
-        tried = (case for status in ("passed", "failed", "refused") for case in self._with(status))
+        tried = self._with("passed", "failed", "refused")
         ranks = {"a column shape", *(case.rank for case in tried if case.rank == "a leading axis")}
         for status, reason in _REASONS.items():
             # Which inputs share a leading axis is a guess, and only one has to be right.
@@ -96,7 +96,7 @@ class Summary:
     def _refusals(self) -> list[str]:
         """One line for each kind of variation that the kernel refused."""
         groups: dict[object, list[Case]] = {}
-        for case in (*self._with("refused"), *self._with("raised")):
+        for case in self._with("refused", "raised"):
             groups.setdefault(
                 "empty" if case.is_empty else (case.rank, bool(case.values), case.way), []
             ).append(case)
@@ -121,8 +121,8 @@ class Summary:
             yield from (f"with {self.subject.space.words(case)}, {text}" for case, text in islice(said, 1))
 
     def _refused(self) -> Iterator[str]:
-        refused = [*self._with("refused"), *self._with("raised")]
-        tried = [*refused, *self._with("passed"), *self._with("failed")]
+        refused = self._with("refused", "raised")
+        tried = [*refused, *self._with("passed", "failed")]
         sized = [
             [c for c in cases if c == c.plain and "sizes" in self._varied(c)] for cases in (refused, tried)
         ]
@@ -138,7 +138,7 @@ class Summary:
 
     def _never_judged(self) -> Iterator[str]:
         """Values that the test lists were meant to be checked."""
-        space, judged = self.subject.space, [*self._with("passed"), *self._with("failed")]
+        space, judged = self.subject.space, self._with("passed", "failed")
         listed = [(name, str(size), (name, size)) for name, sizes in space.allowed.items() for size in sizes]
         attrs = [
             (n, space.attr_text(n, i), (n, i))
