@@ -73,8 +73,10 @@ class Flat:
 
     @cached_property
     def function(self) -> Function:
-        inputs, outputs = (tuple(p for p in side.parts if p.stop > p.start) for side in (self.x, self.y))
-        return Function(inputs, outputs, self.value, self.at, self.y.rounded, self.precision, self.precision)
+        sides, precision = (self.x, self.y), self.precision
+        inputs, outputs = (tuple(p for p in side.parts if p.stop > p.start) for side in sides)
+        shapes = (tuple(shape for shape in side.real_shapes if 0 not in shape) for side in sides)
+        return Function(inputs, outputs, self.value, self.at, self.y.rounded, precision, precision, *shapes)
 
     def drawn_cotangent(self, stream: Stream) -> Array:
         return self.y.rounded(COTANGENT * stream.signed(self.y.size))

@@ -10,10 +10,11 @@ from optest.checks.accounting import NO_FINITE_OUTPUT
 from optest.checks.evidence import WrongFormula
 from optest.checks.flat import Flat
 from optest.checks.tied_gradients import tie_failure
+from optest.checks.unresolved import unresolved
 from optest.core.kernel import grad_name
 from optest.core.options import GradOptions
 from optest.core.progress import counted
-from optest.core.result import WEAK_RESOLUTION, Failed, Failure, Result, Tally, extended
+from optest.core.result import Failed, Failure, Result, Tally, extended
 from optest.numerics.allowed_error import least_resolutions
 from optest.numerics.coverage import Coverage, Refuted, accept
 from optest.numerics.derivative import check_derivative
@@ -42,12 +43,8 @@ def check_formula(flat: Flat, at: Linearization, options: GradOptions, source: s
         raise Failed(tie_failure(_element_failure(flat, at, tie, source)))
     weaknesses = [f"{names[k]}: {doubt}" for k, doubt in covered.doubts]
     tallies = [_tally(flat, at, covered, k, name) for k, name in enumerate(names)]
-    for name, tally in zip(names, tallies, strict=True):
-        if tally.verified and tally.uniform > WEAK_RESOLUTION:
-            hidden = f"an error of {tally.uniform:.0%}" if tally.uniform < 1 else "any error"
-            weaknesses.append(f"{hidden} in the gradient of {name} would pass: differences cannot resolve it")
     result = replace(result, kinks=covered.kinks.size, unverified=covered.unverified.size)
-    return extended(result, compared=[source], weaknesses=weaknesses, tallies=tallies)
+    return extended(result, compared=[source], weaknesses=[*weaknesses, unresolved(at, names, tallies, covered.noise)], tallies=tallies)
 
 
 def _tally(flat: Flat, at: Linearization, covered: Coverage, k: int, name: str) -> Tally:

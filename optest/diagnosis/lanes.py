@@ -27,6 +27,10 @@ class Lanes:
     elements: Array  # flat positions in the input, one row a lane
     owner: Array  # the lane of each packed output
 
+    @classmethod
+    def of_one(cls, experiment: Experiment, element: int) -> Lanes:
+        return cls(np.array([[element]]), np.broadcast_to(0, experiment.cotangent.shape))
+
     def total(self, values: Array) -> Array:
         return np.bincount(self.owner, values, len(self.elements))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from optest.diagnosis.experiment import Experiment
 from optest.diagnosis.lanes import Lanes
 from optest.numerics.allowed_error import allowed_error
 from optest.numerics.elements import CALLS_AN_ELEMENT
-from optest.numerics.sizes import finite, typical
+from optest.numerics.sizes import blocks, finite, typical
 from optest.numerics.step_sweep import Slopes
 
 # A gap of this many error estimates is not chance, even among a million elements.
@@ -28,17 +29,30 @@ BETTER = 8
 RESOLVED = 1 / 16
 
 
+class Step(NamedTuple):
+    """A share of the input's scale, or of each element that is not 0."""
+
+    share: float
+    is_relative: bool = False
+
+    def at(self, x: Array, scale: float) -> Array:
+        if not self.is_relative:
+            return np.broadcast_to(self.share * scale, x.shape)
+        size = np.abs(finite(x))
+        return self.share * np.where(size > 0, size, scale)
+
+
 class Measurement:
     """Grows as columns are added. A column is one element of each lane."""
 
-    def __init__(self, experiment: Experiment, lanes: Lanes) -> None:
+    def __init__(self, experiment: Experiment, lanes: Lanes, steps: list[Step] | None = None) -> None:
         self.experiment, self.lanes = experiment, lanes
         size = experiment.x.size
         self.truth = np.zeros(size, experiment.x.dtype)
         self.error = np.full(size, np.inf)
         self.size = np.zeros(size)  # of the terms that make up each element
         self.kink, self.flat = np.zeros((2, size), bool)
-        self.steps = _steps(experiment)
+        self.steps = steps or _steps(experiment)
         self.calls = CALLS_AN_ELEMENT * (2 if experiment.x.dtype.kind == "c" else 1)  # for one column
 
     def add(self, columns: Sequence[int], calls: int) -> None:
@@ -66,7 +80,7 @@ class Measurement:
     @cached_property
     def overall(self) -> tuple[Array, Slopes]:
         """A random step of all elements, and the outputs' change over it."""
-        step = self.steps[0].reshape(self.experiment.x.shape) * self.experiment.signs()
+        step = self.steps[0].at(self.experiment.x, self.experiment.scale) * self.experiment.signs()
         return step, self.experiment.slopes(step)
 
     def rough(self, slopes: Slopes) -> Array:
@@ -75,9 +89,9 @@ class Measurement:
 
     def errors(self, witness: int | None) -> Errors:
         experiment, analytic = self.experiment, self.experiment.analytic.reshape(-1)
-        usual = typical(np.abs(self.truth))
-        allowed = allowed_error(experiment.at, experiment.k, self.size, 1, 0, usual)
-        allowed = SIGNIFICANT * self.error + allowed
+        usual, allowed = typical(np.abs(self.truth)), SIGNIFICANT * self.error
+        for block in blocks(allowed.size):
+            allowed[block] += allowed_error(experiment.at, experiment.k, self.size[block], 1, 0, usual)
         judged = np.isfinite(self.error) & ~self.kink
         wrong = judged & ~(np.abs(analytic - self.truth) <= allowed)
         if (ties := self._ties(wrong)).any():
@@ -112,36 +126,42 @@ class Measurement:
         idle = self.flat[elements] & (self.experiment.analytic.reshape(-1)[elements] == 0)
         return bool((~(self.error[elements] <= goal * self.size[elements]) & ~idle).any())
 
-    def _measure(self, column: int, steps: Array) -> None:
-        experiment, total, elements = self.experiment, self.lanes.total, self.lanes.elements[:, column]
-        truth, step = np.zeros(elements.size, self.truth.dtype), steps[elements]
-        error, rough, size, moved = np.zeros((4, step.size))
-        for unit in (1, 1j) if truth.dtype.kind == "c" else (1,):
-            direction = np.zeros_like(self.truth)
-            direction[elements] = unit * step
-            slopes = experiment.slopes(direction)
-            # A slope may hide in the rounding of one of the outputs that did not change, not of all.
-            still = np.where(slopes.changed, 1, total(~slopes.changed)[self.lanes.owner])
-            found = slopes.project(experiment.cotangent / np.sqrt(still), total)
-            truth, error, size = truth + unit * found[0], np.hypot(error, found[1]), np.hypot(size, found[2])
-            weighted = np.where(experiment.cotangent == 0, 0, experiment.cotangent * self.rough(slopes))
-            rough += total(weighted**2)
-            moved += total(slopes.changed)
-        truth, error, old = truth / step, error / step, self.error[elements]
-        # A kink a little way off spoils only the larger steps.
-        agrees = self.kink[elements] | (np.abs(truth - self.truth[elements]) <= SIGNIFICANT * (error + old))
-        kept = elements[better := agrees & (error < old)]
-        self.truth[kept], self.error[kept] = truth[better], error[better]
-        self.size[kept] = (size / step)[better]
-        self.kink[kept], self.flat[kept] = (np.sqrt(rough) > KINK * size)[better], moved[better] == 0
+    def _measure(self, column: int, kind: Step) -> None:
+        experiment, elements = self.experiment, self.lanes.elements[:, column]
+        step = kind.at(experiment.x.reshape(-1)[elements], experiment.scale)
+        truth, error, size, rough, moved = self._along(elements, step)
+        if experiment.x.dtype.kind == "c":
+            other = self._along(elements, 1j * step)
+            truth, rough, moved = truth + 1j * other[0], rough + other[3], moved | other[4]
+            error, size = np.hypot(error, other[1]), np.hypot(size, other[2])
+        kink = np.sqrt(rough) > KINK * size
+        for values in (truth, error, size):
+            values /= step
+        for block in blocks(elements.size):
+            some, old = elements[block], self.error[elements[block]]
+            # A kink a little way off spoils only the larger steps.
+            agrees = np.abs(truth[block] - self.truth[some]) <= SIGNIFICANT * (error[block] + old)
+            kept = some[better := (agrees | self.kink[some]) & (error[block] < old)]
+            self.truth[kept], self.error[kept] = truth[block][better], error[block][better]
+            self.size[kept], self.kink[kept] = size[block][better], kink[block][better]
+            self.flat[kept] = ~moved[block][better]
+
+    def _along(self, elements: Array, step: Array) -> tuple[Array, Array, Array, Array, Array]:
+        """For each lane: the change, its error, its terms' size, the square of what is rough, and if it moved."""
+        experiment, total = self.experiment, self.lanes.total
+        direction = np.zeros_like(self.truth)
+        direction[elements] = step
+        slopes = experiment.slopes(direction)
+        del direction
+        rough = total(np.where(experiment.cotangent == 0, 0, experiment.cotangent * self.rough(slopes)) ** 2)
+        # A slope may hide in the rounding of one of the outputs that did not change, not of all.
+        weights = experiment.cotangent / np.sqrt(np.where(slopes.changed, 1, total(~slopes.changed)[self.lanes.owner]))
+        return *slopes.project(weights, total), rough, total(slopes.changed) > 0
 
 
-def _steps(experiment: Experiment) -> list[Array]:
+def _steps(experiment: Experiment) -> list[Step]:
     """Steps of one size, steps in proportion to each element, and then larger and smaller ones."""
     share, ratio = experiment.noise.best_step, NOISY_STEP_RATIO if experiment.noise.is_rounded else STEP_RATIO
-    own = np.abs(finite(experiment.x.reshape(-1)))
-    even = np.broadcast_to(share * experiment.scale, own.shape)
-    relative = np.where(own > 0, share * own, even)
-    steps = [even, relative, even * min(ratio, LARGEST_STEP / share), relative / ratio]
+    steps = [Step(share), Step(share, True), Step(min(share * ratio, LARGEST_STEP)), Step(share / ratio, True)]
     # Tiny or huge inputs may go into a function that bends on the scale of 1.
-    return steps if 1 / ratio <= experiment.scale <= ratio else [*steps, np.broadcast_to(share, own.shape)]
+    return steps if 1 / ratio <= experiment.scale <= ratio else [*steps, Step(share / experiment.scale)]

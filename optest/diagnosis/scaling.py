@@ -7,8 +7,10 @@ import numpy as np
 from optest.core.dtypes import Array
 from optest.diagnosis.cause import Cause
 from optest.diagnosis.errors import REDUCTION, varied
+from optest.diagnosis.experiment import Experiment
 from optest.diagnosis.factors import SAFETY, Factor, fit_factor
-from optest.diagnosis.measuring import SIGNIFICANT, Measurement
+from optest.diagnosis.lanes import Lanes
+from optest.diagnosis.measuring import SIGNIFICANT, Measurement, Step
 from optest.diagnosis.regions import affected, place_words, suspects
 from optest.diagnosis.repair import Repair, Trial, fits, passes, repairs
 from optest.diagnosis.survey import Survey
@@ -88,11 +90,14 @@ def _factor(survey: Survey) -> Cause | None:
     if found is None:
         return None
     mask, what = affected("the gradient", errors, survey.region, survey.partial)
-    ratio = np.where(mask, 1 / found.value, 1)
-    if not fits(survey, experiment.analytic * ratio - errors.expected):
+
+    def divided(gradient: Array) -> Array:
+        return gradient * np.where(mask, 1 / found.value, 1)
+
+    if not fits(survey, divided(experiment.analytic) - errors.expected):
         return None
     # Any wrong value is some multiple of the right one: it takes many inputs, or another, to show a factor.
-    constant, repaired = _stays(survey, found), Trial(lambda a: experiment.backward(a) * ratio)
+    constant, repaired = _stays(survey, found), Trial(lambda a: divided(experiment.backward(a)))
     if not (constant or varied(experiment.x[errors.wrong])) or not passes(experiment, repaired):
         return None
     text = f"{what} is {found.times('the true one')}"
@@ -104,19 +109,17 @@ def _factor(survey: Survey) -> Cause | None:
 def _stays(survey: Survey, factor: Factor) -> bool | None:
     """Whether a wrong element has the same factor at another input. None if that cannot be told."""
     experiment, errors = survey.experiment, survey.errors
-    clarity = np.where(errors.wrong & errors.judged, finite(np.abs(errors.expected) / errors.allowed), 0)
-    element = int(clarity.argmax())
-    x, scale = experiment.x, experiment.scale
-    size = np.minimum(np.where(x == 0, scale, np.abs(finite(x))), OUTLYING * scale)
+    element = int(np.where(errors.wrong & errors.judged, finite(np.abs(errors.expected) / errors.allowed), 0).argmax())
+    lane, steps = Lanes.of_one(experiment, element), survey.measurement.steps
     for distance in ELSEWHERE:
-        offset, drifts = experiment.packed(distance * size * experiment.signs()), []
+        offset, drifts = _offset(experiment, distance), []
         # Either way will do: the other may leave the range of values that is wrong.
-        for moved in filter(None, (experiment.moved(sign * offset) for sign in (1, -1))):
-            measurement = Measurement(moved, survey.measurement.lanes)
-            measurement.steps = survey.measurement.steps[: 1 if experiment.x.size >= LARGE else None]
-            measurement.start(element)
-            truth, analytic = measurement.truth[element], moved.analytic.reshape(-1)[element]
-            doubt = SIGNIFICANT * abs(factor.value) * measurement.error[element]
+        for sign in (1, -1):
+            found = _measured(experiment.moved(sign * offset), lane, steps[: 1 if experiment.x.size >= LARGE else None])
+            if not found:
+                continue
+            truth, error, analytic = found
+            doubt = SIGNIFICANT * abs(factor.value) * error
             doubt += SAFETY * factor.doubt * abs(truth)
             if doubt < abs((factor.value - 1) * truth) / REDUCTION:
                 doubt += 2 * allowed_error(experiment.at, experiment.k, abs(analytic))
@@ -126,6 +129,21 @@ def _stays(survey: Survey, factor: Factor) -> bool | None:
         if drifts:
             return False if min(drifts) > REDUCTION else None
     return None
+
+
+def _offset(experiment: Experiment, distance: float) -> Array:
+    x, scale = experiment.x, experiment.scale
+    size = np.minimum(np.where(x == 0, scale, np.abs(finite(x))), OUTLYING * scale)
+    return experiment.packed(distance * size * experiment.signs())
+
+
+def _measured(moved: Experiment | None, lane: Lanes, steps: list[Step]) -> tuple[complex, float, complex] | None:
+    """The one element's true gradient, that one's error estimate, and backward's."""
+    if moved is None:
+        return None
+    element, measurement = int(lane.elements[0, 0]), Measurement(moved, lane, steps)
+    measurement.start(element)
+    return measurement.truth[element], measurement.error[element], moved.analytic.reshape(-1)[element]
 
 
 def _where(survey: Survey, exceptions: Array) -> str:

@@ -60,12 +60,17 @@ def formula_terms(at: Linearization, k: int, size: Any, weight: Any, output: Any
 
 def rounding_terms(at: Linearization, k: int, size: Any, weight: Any) -> Terms:
     """The allowances for the precision that backward is found to work in."""
-    precision, part = backward_precision(at, k), at.function.inputs[k]
+    precision = backward_precision(at, k)
     share = precision.backward_roundings * precision.eps
     # 1 - exp(-y) loses eps of a slope of order 1, however small the result.
-    unsaturated = at.cached("unsaturated", lambda: unsaturated_gradient(at.function, at.point, at.cotangent))
-    steepest = min(max(np.abs(at.gradient[part]).max(), unsaturated[part].max()), 1.0)
+    steepest = min(at.cached("steepest", lambda: _steepest(at))[k], 1.0)
     return {"backward rounding": share * size, "cancellation": share * weight * steepest}
+
+
+def _steepest(at: Linearization) -> list[float]:
+    """Each input's largest slope, here or where nothing has saturated."""
+    sizes = np.maximum(np.abs(at.gradient), unsaturated_gradient(at.function, at.point, at.cotangent))
+    return [float(sizes[part].max()) for part in at.function.inputs]
 
 
 def _usual_slope(at: Linearization, k: int) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.core.precision import FP32, FP64, HALF_NOISE, Precision, like_half
-from optest.numerics.forward_noise import forward_noise, only_input
+from optest.numerics.forward_noise import forward_noise
 from optest.numerics.jitter import JITTER_ROUNDINGS, UNEVEN, response
 from optest.numerics.linearization import Linearization, natural_gradient
 from optest.numerics.sizes import HIGH_QUARTILE, finite, norm, typical
@@ -99,7 +99,7 @@ def _rounds_cotangent(at: Linearization, k: int, precision: Precision) -> bool:
 def _forward_follows(at: Linearization, k: int, level: float, scatter: Array) -> bool:
     """Whether forward's slope scatters along with backward, as among many kinks or sharp bends."""
     function, stream, cotangent = at.function, at.stream.of("backward noise"), at.cotangent
-    direction = only_input(at, k, at.uniform(FOLLOW_STEP, stream, aligned=False))
+    direction = at.only_input(k, at.uniform(FOLLOW_STEP, stream, aligned=False))
     gaps, room = [], FOLLOWS * norm(scatter * direction[function.inputs[k]])
     for _ in range(FOLLOWED_POINTS):
         point = function.at(at.point.x + at.relative(level, stream, zeros=False))

@@ -12,7 +12,7 @@ from optest.numerics.forward_noise import forward_noise, smallest_step
 from optest.numerics.linearization import TOWARDS_ZERO, Linearization
 from optest.numerics.sizes import finite, typical
 from optest.numerics.stencil import CENTRAL, ONE_SIDED, Stencil
-from optest.numerics.step_sweep import FINER_STEPS, STEPS, Noise, Slopes, Sweep, best_slopes, sweep_steps
+from optest.numerics.step_sweep import FINER_STEPS, STEPS, Noise, Slopes, Sweep, best_slopes, sparse_sweep, sweep_steps
 
 # At four calls a step. Three are the fewest that tell a kink from a singularity.
 FEWEST_STEPS, MOST_STEPS = 3, 16
@@ -87,8 +87,9 @@ class Column:
         """The slopes once more, from other steps near those that gave them."""
         used = [self.sweep.steps[row] for row in np.unique(self.slopes.row)] or [self.largest_step]
         stencil = self.sweep.stencil if self.is_one_sided else CENTRAL.mirrored()
-        sweep = sweep_steps(self.at, self.sweep.direction, [OTHER_STEPS * step for step in used], stencil)
-        return best_slopes(sweep.of(self.outputs), self.noise.of(self.outputs))
+        steps = [OTHER_STEPS * step for step in used]
+        sweep = sweep_steps(self.at, self.sweep.direction, steps, stencil).of(self.outputs)
+        return best_slopes(sweep, self.noise.of(self.outputs))
 
     def unseen(self, cotangent: Array) -> float:
         """The slope that could hide in the rounding of an output that never changed."""
@@ -111,14 +112,14 @@ def measure_column(at: Linearization, element: int, *, finest: bool = False) -> 
 def column_at(at: Linearization, element: int, steps: list[float], noise: Noise, *others: Stencil) -> Column:
     """From these steps. The ``others`` are tried where the central stencil leaves forward's domain."""
     for stencil in (CENTRAL, *others):
-        sweep = sweep_steps(at, at.unit(element), steps, stencil)
-        if not sweep.leaves_domain(at.point):
+        touched, sweep = sparse_sweep(at, at.unit(element), steps, stencil)
+        if not sweep.leaves_domain(at.point.y[touched]):
             break
     defined = np.isfinite(sweep.error)
-    moves = (~sweep.unchanged & defined).any(0) | ~defined.any(0)
-    outputs = np.flatnonzero(np.isfinite(at.point.y) & moves)
-    largest = max((step for step, row in zip(steps, defined, strict=True) if row.any()), default=1)
-    sweep = sweep.of(outputs)
+    moves = ((~sweep.unchanged & defined).any(0) | ~defined.any(0)) & np.isfinite(at.point.y[touched])
+    inside = defined.any(1) | (touched.size < at.point.y.size)
+    largest = max((step for step, is_inside in zip(steps, inside, strict=True) if is_inside), default=1)
+    outputs, sweep = touched[moves], sweep.of(moves)
     slopes = best_slopes(sweep, noise.of(outputs))
     slight = slopes.kinked & (slopes.error < SLIGHT * np.abs(slopes.value))
     slopes = replace(slopes, kinked=slopes.kinked & ~slight)

@@ -32,6 +32,7 @@ class Coverage:
     unverified: Array = field(default_factory=lambda: np.empty(0, np.intp))  # likewise
     doubts: tuple[tuple[int, str], ...] = ()  # each with its input
     element_resolution: Mapping[int, float] = field(default_factory=dict)  # of an error in one element
+    noise: Mapping[int, float] = field(default_factory=dict)  # forward's, relative, where it is not exact
 
     def __or__(self, other: Coverage) -> Coverage:
         return Coverage(
@@ -40,6 +41,7 @@ class Coverage:
             _union(self.unverified, other.unverified),
             self.doubts + other.doubts,
             _finest(self.element_resolution, other.element_resolution),
+            {**self.noise, **other.noise},
         )
 
 

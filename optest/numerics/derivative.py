@@ -5,32 +5,39 @@ This module only decides which stage comes next. ``docs/method.md`` draws that a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from optest.core.dtypes import Array
 from optest.core.precision import FP64, HALF_NOISE, SINGLE_NOISE
-from optest.numerics.coverage import FEWEST_EXAMINED, Coverage, Refuted, accept, accept_beside, examine_some
-from optest.numerics.elements import visit
+from optest.numerics.coverage import Coverage, Refuted, accept, accept_beside, examine_some
+from optest.numerics.dot_test import DotTest
 from optest.numerics.forward_noise import forward_noise
 from optest.numerics.hidden_noise import hidden_noise
 from optest.numerics.input_tests import input_tests
 from optest.numerics.joint_tests import BESIDE, SHORT_STEP, JointTests, joint_tests, joint_tests_beside
 from optest.numerics.kinks import check_kinks
 from optest.numerics.linearization import Linearization
+from optest.numerics.quick_tests import quick_tests
 from optest.numerics.settling import only_through, settle
 from optest.numerics.sizes import all_finite
 from optest.numerics.witness import Finding, examine
 
 # A joint test with this error ratio is bisected at once, before any noise is measured (empirical).
 CLEAR_RATIO = 4
-# If the tests would miss an error of this size in one element, this many stretches get a spot check.
-BLIND, SPOTS = 0.01, 24
 # The most noise that a real staircase is taken to have: a few float32 roundings.
 STAIRCASE_NOISE = SINGLE_NOISE / 4
+
+
+class _Left(NamedTuple):
+    """The inputs that are still to be tested, and what is known of the others."""
+
+    inputs: list[int]
+    covered: Coverage = Coverage()
+    fits: bool | None = None  # whether backward agreed at float64's small steps, if those were taken
+    may_be_rounded: bool = False
 
 
 def check_derivative(at: Linearization, first_step: float | None = None) -> tuple[Linearization, Coverage]:
@@ -55,29 +62,44 @@ def check_derivative(at: Linearization, first_step: float | None = None) -> tupl
 
 
 def _check_finite_part(at: Linearization, first_step: float | None) -> tuple[Linearization, Coverage]:
-    inputs, covered, joint = list(at.inputs), Coverage(), []
+    left = _Left(list(at.inputs), may_be_rounded=not at.min_noise)
     if max(at.function.backward_precision, at.function.precision) is FP64 and not at.min_noise:
-        joint.append(here := joint_tests(at, first_step))
-        if here.suspect is None and here.resolved.all():
-            inputs, covered = here.unresolved(at), _resolution(here)
-            if not inputs:
-                return at, covered
-        else:
-            offset = at.jitter(BESIDE, at.stream.of("beside"))
-            joint.append(beside := joint_tests_beside(at, offset))
-            if on_kinks := _only_kinks(at, here, beside, offset):
-                return at, on_kinks
-            covered = _confirm(at, here, joint) | _confirm(at, beside, joint)
-    tested = []
-    for k in inputs:
-        if _is_staircase(at, k, joint):
+        left = _in_float64(at, first_step)
+    if not left.inputs:
+        return at, left.covered
+    quick = quick_tests(at, left.inputs) if left.may_be_rounded else {}
+    covered, tested = left.covered, []
+    for k in left.inputs:
+        if k not in quick and _is_staircase(at, k, left.fits):
             at = replace(at, max_noise=STAIRCASE_NOISE)
             if at.tolerance.precision.width == "half":
                 doubt = "forward is a fine staircase, which may be 16-bit rounding"
                 covered |= Coverage(doubts=((k, doubt),))
-        tested.append(found := input_tests(at, k))
-        covered |= accept(at, found.findings) | _spot_check(at, k, found.resolution)
+        tested.append(found := quick.get(k) or input_tests(at, k))
+        covered |= accept(at, found.findings)
     return at, settle(at, tested, covered)
+
+
+def _in_float64(at: Linearization, first_step: float | None) -> _Left:
+    """The tests that take forward to be exact."""
+    here = joint_tests(at, first_step)
+    if here.suspect is None and here.resolved.all():
+        return _Left(here.unresolved(at), _resolution(here), here.fit)
+    offset = at.jitter(BESIDE, at.stream.of("beside"))
+    beside = joint_tests_beside(at, offset)
+    if on_kinks := _only_kinks(at, here, beside, offset):
+        return _Left([], on_kinks)
+    left = _Left(list(at.inputs), fits=here.fit or beside.fit)
+    if beside.is_rough or not (beside.suspect or beside.resolved.all()):
+        # Unless backward fits a staircase's plateaus, what upset the tests on both sides is likely rounding.
+        if not any(tests.fit and not tests.is_rough for tests in (here, beside)):
+            return left._replace(may_be_rounded=True)
+    is_wrong_beside = _is_clear(beside.suspect)
+    del beside  # it holds a whole point, and is seldom needed again
+    covered = _confirm(at, here.suspect, left.fits)
+    if is_wrong_beside:
+        _confirm(at, joint_tests_beside(at, offset).suspect, left.fits)
+    return left._replace(covered=covered)
 
 
 def _resolution(tests: JointTests) -> Coverage:
@@ -96,20 +118,20 @@ def _only_kinks(at: Linearization, here: JointTests, beside: JointTests, offset:
     # Elements next to 0 have hardly moved, so the points beside say nothing of them.
     if (test := here.suspect) and (cramped := np.abs(offset) < SHORT_STEP * np.abs(test.direction)).any():
         test = replace(test, gap=test.gap_over(elements := np.flatnonzero(cramped)))
-        covered |= _confirm(at, replace(here, suspect=test), [beside], elements)
+        covered |= _confirm(at, test, beside.fit, elements)
     return covered | check_kinks(at, offset, BESIDE)
 
 
-def _confirm(
-    at: Linearization, tests: JointTests, joint: Sequence[JointTests], among: Array | None = None
-) -> Coverage:
+def _is_clear(test: DotTest | None) -> TypeGuard[DotTest]:
+    return test is not None and test.error_ratio > CLEAR_RATIO
+
+
+def _confirm(at: Linearization, test: DotTest | None, fits: bool | None, among: Array | None = None) -> Coverage:
     """Follow a joint test that failed clearly straight to an element. This only saves calls."""
-    if (test := tests.suspect) is None or not test.error_ratio > CLEAR_RATIO:
+    if not _is_clear(test):
         return Coverage()
-    if at.is_large and not tests.mostly_resolved and any(forward_noise(at, k).is_rounded for k in at.inputs):
-        return Coverage()  # the test took rounded outputs for exact ones
     where, element = test.at, test.bisect(np.flatnonzero(test.direction) if among is None else among)
-    if _is_staircase(where, at.input_of(element), joint):
+    if _is_staircase(where, at.input_of(element), fits):
         where = replace(where, max_noise=STAIRCASE_NOISE)
     finding = examine(where, element, test.cotangent)
     if where.point is at.point:
@@ -118,23 +140,11 @@ def _confirm(
     return Coverage()
 
 
-def _is_staircase(at: Linearization, k: int, joint: Sequence[JointTests]) -> bool:
+def _is_staircase(at: Linearization, k: int, fits: bool | None) -> bool:
     """16-bit rounding and a real staircase look alike, and round(x, 3) has a zero gradient.
 
     So where backward fits the plateaus that small steps see, the jumps are not taken for noise.
     """
-    is_zero = not at.gradient[at.function.inputs[k]].any()
-    fits = any(tests.fit or is_zero for tests in joint)
-    return fits and forward_noise(at, k).level > HALF_NOISE and at.allows("staircase")
-
-
-def _spot_check(at: Linearization, k: int, resolution: float) -> Coverage:
-    """Where noise hides one element from the tests: visit both ends, and the steepest of each stretch."""
-    part = at.function.inputs[k]
-    elements = np.arange(part.start, part.stop)
-    if not (forward_noise(at, k).is_rounded and resolution * elements.size**0.5 > BLIND):
-        return Coverage()
-    stretches = np.array_split(elements, min(SPOTS, elements.size))
-    steepest = [int(some[np.abs(at.gradient[some]).argmax()]) for some in stretches]
-    spots = dict.fromkeys([part.stop - 1, part.start, *steepest])
-    return accept(at, islice(visit(at, spots), FEWEST_EXAMINED))
+    if fits is None or not (fits or not at.gradient[at.function.inputs[k]].any()):
+        return False
+    return forward_noise(at, k).level > HALF_NOISE and at.allows("staircase")

@@ -13,7 +13,7 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.numerics.linearization import Linearization
-from optest.numerics.sizes import BLOCK, all_finite, finite, product_norm, rms, subsample, typical
+from optest.numerics.sizes import all_finite, blocks, finite, product_norm, rms, subsample, typical
 from optest.numerics.stencil import PAIR, Stencil, plain_change
 from optest.numerics.step_sweep import AGREEMENT
 
@@ -28,6 +28,11 @@ HEAVY_TAIL, TAIL_POWER = 5, 0.25
 SLOPE_ROUNDINGS = 16
 
 
+def error_estimates(outputs: int) -> float:
+    """How many of them a sum over so many outputs may be off."""
+    return float(AGREEMENT + HEAVY_TAIL / max(outputs, 1) ** TAIL_POWER)
+
+
 @dataclass(frozen=True)
 class DotTest:
     at: Linearization
@@ -39,6 +44,8 @@ class DotTest:
     limit: float
     # Whether errors were expected to add up along the direction, and not to cancel at random.
     aligned: bool
+    # Where its blocks agree one by one, the most that any of them may be off.
+    block_limit: float = np.inf
 
     @property
     def error_ratio(self) -> float:
@@ -61,7 +68,7 @@ class DotTest:
         gradient, steps = self.gradient[part], np.abs(subsample(self.direction[part]))
         signals = (steps * np.maximum(np.abs(subsample(gradient)), rms(gradient)))[steps > 0]
         least = float(signals.min()) if signals.size else 0.0
-        return max(self.limit, abs(self.gap)) / least if least else np.inf
+        return min(max(self.limit, abs(self.gap)), self.block_limit) / least if least else np.inf
 
     def gap_over(self, elements: Array, step: float = 1.0, stencil: Stencil = PAIR) -> float:
         """The gap when only ``elements`` move."""
@@ -127,10 +134,9 @@ class Differences:
         error, spread = self.error, product_norm(cotangent, self.error)
         if not spread < np.inf:  # an unusable output counts only if it has weight
             spread = product_norm(cotangent, error := np.where(cotangent == 0, 0, error))
-        limit = (AGREEMENT + HEAVY_TAIL / max(cotangent.size, 1) ** TAIL_POWER) * spread
+        limit = error_estimates(cotangent.size) * spread
         if coherent:
-            blocks = (slice(start, start + BLOCK) for start in range(0, cotangent.size, BLOCK))
-            limit += coherent * sum(float(np.dot(np.abs(cotangent[block]), error[block])) for block in blocks)
+            limit += coherent * sum(float(np.dot(np.abs(cotangent[b]), error[b])) for b in blocks(error.size))
         numeric = float(np.dot(cotangent, self.change))
         gap = numeric - float(np.dot(gradient, self.direction))
         return DotTest(self.at, self.direction, cotangent, gradient, numeric, gap, limit, bool(coherent))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from optest.core.dtypes import Array
 from optest.core.precision import Precision
+
+Shape: TypeAlias = tuple[int, ...]
 
 
 class Point(Protocol):
@@ -38,6 +40,8 @@ class Function:
     representable: Callable[[Array], Array]  # rounds a cotangent to what backward can be handed
     precision: Precision  # of the narrowest array that forward takes or gives
     backward_precision: Precision
+    input_shapes: tuple[Shape, ...]  # a complex array has a last axis of two parts
+    output_shapes: tuple[Shape, ...]
 
     def vjp_at(self, x: Array, cotangent: Array) -> Array:
         """Backward's gradient at another point; NaN outside forward's domain."""

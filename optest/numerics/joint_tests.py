@@ -21,6 +21,8 @@ from optest.numerics.step_sweep import STEP
 RESCALINGS = (2.0**6, 2.0**3)
 # An output is resolved when its error estimate is below this share of its change (empirical).
 RESOLVED = 2.0**-18
+# With an error estimate above this share of its change, no other step of that order resolves an output.
+ROUGH = 2.0**-12
 # One element off by 1% must show even if it has a third of the usual share of the signal.
 ELEMENT_TARGET = 3e-3
 # Where a few elements carry that signal, one more test is made unless this shows in a median element.
@@ -43,6 +45,7 @@ class JointTests:
     element_resolution: Array  # and of an error in any one
     suspect: DotTest | None = None  # a test that failed
     mostly_resolved: bool = False
+    is_rough: bool = False  # whether the latest test met rounding or kinks in most outputs that it moved
     hides_small: bool = False  # whether the latest test could miss 1% in one of the smaller elements
     table: Array | None = None  # a subsample of the latest test's changes
 
@@ -71,6 +74,7 @@ class JointTests:
         table = changes(at.function, at.point, direction, CENTRAL)
         some = subsample(table).copy()
         differences, resolved = _fit_exact(at, direction, table)
+        rough = not resolved.all() and _is_rough(differences)
         resolved |= self.resolved
         test = differences.weighted_test(factors, gain)
         terms = (subsample(test.gradient[part]) * subsample(direction[part]) for part in at.function.inputs)
@@ -79,6 +83,7 @@ class JointTests:
         found = replace(
             self, resolved=resolved, suspect=None, mostly_resolved=mostly, hides_small=hides, table=some
         )
+        found = replace(found, is_rough=rough)
         found = found._with(test)
         if aligned and not found.suspect:
             return found._with(differences.compare(at.cotangent, at.gradient, coherent=1.0))
@@ -108,7 +113,7 @@ def joint_tests(at: Linearization, first_step: float | None = None) -> JointTest
         found = replace(found, resolution=np.fmin(found.resolution, users.resolution))
     step = STEP
     for factor in (*RESCALINGS, 1.0):
-        if found.suspect:
+        if found.suspect or found.is_rough:
             break
         # Following the gradient's signs shows an error of scale; random signs let one element stand out.
         aligned = bool(step == STEP or found.resolution.max() > at.tolerance.target)
@@ -131,7 +136,7 @@ def joint_tests_beside(at: Linearization, offset: Array) -> JointTests:
     sides = []
     for sign, gain in ((1, SMALL_GAIN), (-1, LARGE_GAIN)):
         beside = at.moved(sign * offset)
-        if beside is None or found.suspect:
+        if beside is None or found.suspect or found.is_rough:
             break
         # Straight away from x, which crosses none of those kinks.
         found = found.plus(beside, offset / 2, sign * at.cotangent, gain)
@@ -142,6 +147,11 @@ def joint_tests_beside(at: Linearization, offset: Array) -> JointTests:
         if beside and not found.suspect and not found.resolved.all():
             return found.plus(beside, SHORT_STEP * offset, at.cotangent, SMALL_GAIN)
     return found
+
+
+def _is_rough(differences: Differences) -> bool:
+    moved = differences.change != 0
+    return 2 * np.count_nonzero(moved & (differences.error > ROUGH * np.abs(differences.change))) > moved.sum()
 
 
 def _fit_exact(at: Linearization, direction: Array, table: Array) -> tuple[Differences, Array]:

@@ -115,6 +115,11 @@ class Linearization:
         direction[element] = 1
         return direction
 
+    def only_input(self, k: int, direction: Array) -> Array:
+        kept = np.zeros_like(direction)
+        kept[self.function.inputs[k]] = direction[self.function.inputs[k]]
+        return kept
+
     def uniform(self, step: float, stream: Stream, *, aligned: bool = True) -> Array:
         """A step of one size for each input, which suits sums. It may follow the gradient's signs."""
         drawn = stream.signed(self.point.x.size)

@@ -6,12 +6,15 @@ in proportion to the step, and curvature's with its cube. All constants here are
 
 from __future__ import annotations
 
+from functools import partial, reduce
+from typing import NamedTuple
+
 import numpy as np
 
 from optest.core.dtypes import Array
 from optest.core.precision import DOUBLE_NOISE, FP64, SINGLE_NOISE
 from optest.numerics.function import Function, Point
-from optest.numerics.sizes import BLOCK, LOW_QUARTILE, finite, typical, typical_but_fills
+from optest.numerics.sizes import BLOCK, LOW_QUARTILE, blocks, finite, typical, typical_but_fills
 from optest.numerics.step_sweep import AGREEMENT, Noise, Sweep
 
 # A kernel makes at least this many roundings of its own precision.
@@ -46,12 +49,14 @@ def estimate_noise(function: Function, point: Point, sweep: Sweep, max_noise: fl
 
     ``reach`` is the input's size in units of the direction, so its rounding moves an output by slope * reach.
     """
-    eps, size, quantum = function.precision.eps, np.zeros_like(point.y), np.zeros_like(point.y)
-    max_noise, level = max(max_noise, OWN_ROUNDINGS * eps), eps
-    for part in function.outputs:
-        noise = _in_one_output(np.abs(finite(point.y[part])), sweep.of(part), eps, max_noise, reach)
-        size[part], quantum[part], level = noise.size, noise.quantum, max(level, noise.level)
-    return Noise(size, quantum, level)
+    eps = function.precision.eps
+    max_noise = max(max_noise, OWN_ROUNDINGS * eps)
+    found = [
+        _in_one_output(np.abs(finite(point.y[part])), sweep.of(part), eps, max_noise, reach)
+        for part in function.outputs
+    ]
+    size, quantum = (np.concatenate([getattr(noise, name) for noise in found]) for name in ("size", "quantum"))
+    return Noise(size, quantum, max(noise.level for noise in found))
 
 
 def with_input_rounding(noise: Noise, relative: Sweep) -> Noise:
@@ -72,31 +77,58 @@ def uniform_noise(level: float, function: Function, point: Point) -> Noise:
     return Noise(size, size, level)
 
 
+class _Residuals(NamedTuple):
+    """Those that look like noise, for some outputs. One row for each two steps in a row."""
+
+    sweep: Sweep
+    size: Array
+    relative: Array  # to the output's magnitude at that step
+    magnitude: Array  # at the smallest step
+
+    @classmethod
+    def of(cls, y: Array, sweep: Sweep, usual: float, reach: float, are_held: bool) -> _Residuals:
+        magnitudes = np.maximum(np.maximum(y, usual), _range_above(sweep, reach))
+        size = _constant_residuals(sweep, magnitudes)
+        if are_held:
+            first_moves = np.minimum(_first_moves(sweep), SINGLE_NOISE * magnitudes[0])
+            size[0] = np.where(size.any(0), size[0], first_moves)
+        return cls(sweep, size, finite(size / magnitudes), magnitudes[0])
+
+    def noise(self, limit: float, level: float) -> Array:
+        """Each output's largest credible residual, where the usual one is ``level``."""
+        sweep, relative = self.sweep, self.relative
+        credible = (relative <= OVER_LIMIT * limit) & (relative > 0)
+        # Noise far above the others' needs an output that is constant at small steps and sloped at large ones.
+        rounded = sweep.unchanged[:2].all(0) & (np.abs(sweep.change[-1]) > AGREEMENT * sweep.error[-1])
+        credible &= (relative <= max(SINGLE_NOISE, OUTLYING * level)) | (rounded & (level > DOUBLE_NOISE))
+        largest: Array = np.where(credible, self.size, 0).max(0)
+        return largest
+
+
 def _in_one_output(y: Array, sweep: Sweep, eps: float, max_noise: float, reach: float) -> Noise:
-    usual = typical_but_fills(y)
-    magnitudes, residuals = np.empty((2, len(sweep.steps) - 1, y.size))
-    for block in (slice(start, start + BLOCK) for start in range(0, y.size, BLOCK)):
-        magnitudes[:, block] = np.maximum(np.maximum(y[block], usual), _range_above(sweep.of(block), reach))
-        residuals[:, block] = _constant_residuals(sweep.of(block), magnitudes[:, block])
-    magnitude, first = magnitudes[0], sweep.error[0]
-    first_moves = np.minimum(_first_moves(sweep), SINGLE_NOISE * magnitude)
-    residuals[0] = np.where(residuals.any(0), residuals[0], first_moves)
-    relative = finite(residuals / magnitudes)
+    usual, first = typical_but_fills(y), sweep.error[0]
+    measure = partial(_Residuals.of, usual=usual, reach=reach, are_held=_are_held(sweep))
+    # What all outputs share is read from a sample of those that are not straight.
+    chosen: Array | slice = slice(None)
+    if y.size > BLOCK:
+        rough = np.flatnonzero(reduce(np.logical_or, (row > 0 for row in sweep.error)))
+        chosen = rough[:: rough.size // BLOCK | 1] if rough.size else slice(BLOCK)
+    sample = measure(y[chosen], sweep.of(chosen))
     # Where most outputs jump, the smallest of the jumps are not rounding either.
-    jumps = typical(relative.max(0)) > max_noise
+    jumps = typical(sample.relative.max(0)) > max_noise
     limit = min(max_noise, max(SINGLE_NOISE, OWN_ROUNDINGS * eps)) if jumps else max_noise
-    credible = (relative <= OVER_LIMIT * limit) & (relative > 0)
-    level = max(typical(np.where(credible, relative, 0).max(0)), eps)
-    # Noise far above the others' needs an output that is constant at small steps and sloped at large ones.
-    rounded = sweep.unchanged[:2].all(0) & (np.abs(sweep.change[-1]) > AGREEMENT * sweep.error[-1])
-    credible &= (relative <= max(SINGLE_NOISE, OUTLYING * level)) | (rounded & (level > DOUBLE_NOISE))
-    own = np.where(credible, residuals, 0).max(0)
+    level = max(typical(np.where(sample.relative <= OVER_LIMIT * limit, sample.relative, 0).max(0)), eps)
+    own, magnitude = np.empty((2, y.size))
+    for block in blocks(y.size):
+        found = measure(y[block], sweep.of(block)) if y.size > BLOCK else sample
+        own[block], magnitude[block] = found.noise(limit, level), found.magnitude
     if level < DOUBLE_NOISE:
         # Among exact outputs, one that is rough at the smallest step is on a singularity.
         own[first > SINGLE_NOISE * magnitude] = 0
         # And a rare one that moves smoothly at first has met close kinks, as in a long sort.
         kinked = (own > DOUBLE_NOISE * magnitude) & (first < SMOOTH * np.abs(sweep.change[0]))
         own[kinked & (kinked.mean() < EXCEPTIONS)] = 0
+    del magnitude
     # Each output has few samples, so it gets at least the relative noise of the quieter ones.
     share = max(min(typical(own / y, LOW_QUARTILE), limit), eps)
     size = np.maximum(np.where(own > 0, own, level * usual), share * y)
@@ -119,16 +151,22 @@ def _range_above(sweep: Sweep, reach: float) -> Array:
     return np.maximum.accumulate(moves[::-1])[::-1]
 
 
-def _first_moves(sweep: Sweep) -> Array:
-    """The residual at the first step that changes an output, if the smallest step changes few of them.
+def _are_held(sweep: Sweep) -> bool:
+    """Whether the smallest step changes few of the outputs that small steps change."""
+    still, moves = _small_moves(sweep)
+    return bool(moves.any() and still[0, moves].mean() > 0.5)
 
-    That shows rounding where kinks leave no residual constant.
-    """
-    still = sweep.unchanged[np.array(sweep.steps) <= FIRST_MOVE]
-    moves = (~still & np.isfinite(sweep.error[: len(still)])).any(0)
-    if not moves.any() or still[0, moves].mean() <= 0.5:
-        return np.zeros(moves.size)
+
+def _first_moves(sweep: Sweep) -> Array:
+    """The residual at the first step that changes an output. It shows rounding where kinks leave none constant."""
+    still, moves = _small_moves(sweep)
     return np.where(moves & still[0], finite(sweep.error[(~still).argmax(0), np.arange(moves.size)]), 0)
+
+
+def _small_moves(sweep: Sweep) -> tuple[Array, Array]:
+    """Which outputs each small step leaves as they are, and which some such step changes."""
+    still = sweep.unchanged[np.array(sweep.steps) <= FIRST_MOVE]
+    return still, (~still & np.isfinite(sweep.error[: len(still)])).any(0)
 
 
 def _constant_residuals(sweep: Sweep, magnitudes: Array) -> Array:

@@ -16,9 +16,10 @@ class Packing:
         self.shapes = [arrays[name].shape for name in self.names]
         self.dtypes = [arrays[name].dtype for name in self.names]
         self._wide = [COMPLEX128 if dtype.kind == "c" else FLOAT64 for dtype in self.dtypes]
+        self.real_shapes = [s + (2,) * (d.kind == "c") for s, d in zip(self.shapes, self.dtypes, strict=True)]
         parts, self.size = [], 0
-        for shape, wide in zip(self.shapes, self._wide, strict=True):
-            parts.append(slice(self.size, self.size + prod(shape) * (2 if wide == COMPLEX128 else 1)))
+        for shape in self.real_shapes:
+            parts.append(slice(self.size, self.size + prod(shape)))
             self.size = parts[-1].stop
         self.parts = tuple(parts)
         self.is_wide = self.dtypes == self._wide

@@ -6,19 +6,21 @@ A gap that no element confirms is an error only if it shows at all three points.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.core.precision import DOUBLE_NOISE, HALF_NOISE
+from optest.core.precision import DOUBLE_NOISE
 from optest.numerics.backward_noise import backward_noise
 from optest.numerics.coverage import FEWEST_EXAMINED, Coverage, Refuted, accept, accept_beside, examine_some
 from optest.numerics.elements import visit
-from optest.numerics.forward_noise import forward_noise
 from optest.numerics.input_tests import InputTests, input_tests
+from optest.numerics.joint_tests import MOST_OUTPUTS
 from optest.numerics.kinks import check_kinks
 from optest.numerics.linearization import Linearization
 from optest.numerics.noise import OWN_ROUNDINGS
+from optest.numerics.quick_tests import quick_tests
 from optest.numerics.sizes import typical
 from optest.numerics.step_sweep import STEPS
 from optest.numerics.streams import COTANGENT
@@ -38,15 +40,20 @@ ZERO = 8
 def settle(at: Linearization, tested: Sequence[InputTests], known: Coverage) -> Coverage:
     """``known`` is what the check has covered so far."""
     unsettled = [t.k for t in tested if t.kinks or t.unexplained or not (t.flat or t.resolved.all())]
-    level = max(forward_noise(at, here.k).level for here in tested)
+    level = max(here.noise.level for here in tested)
     # Past the step that suits this noise, so that the differences stay on one side of the kinks.
     distance = min(2 * level ** (1 / 3), STEPS[-1]) if level > DOUBLE_NOISE else BESIDE
     offset = at.jitter(distance, at.stream.of("beside"))
     besides = [moved for sign in (1, -1) if unsettled and (moved := at.moved(sign * offset))]
+    quick = [here.k for here in tested if here.is_quick and here.k in unsettled]
     for here in tested:
         nearby = []
         for beside in besides if here.k in unsettled else ():
-            nearby.append(input_tests(beside, here.k))
+            passed: dict[int, InputTests] = {}
+            if here.is_quick:
+                jointly = here.resolved.mean() > MOST_OUTPUTS
+                passed = beside.cached("quick tests", partial(quick_tests, beside, quick, jointly=jointly))
+            nearby.append(passed.get(here.k) or input_tests(beside, here.k))
             accept_beside(at, beside, nearby[-1].findings)
             by_chance = not here.unexplained and here.resolved.mean() > NEARLY_ALL
             if by_chance and (here.resolved | nearby[0].resolved).all():
@@ -71,7 +78,7 @@ def only_through(at: Linearization, outputs: Array, rest: Array | None = None) -
 def _account(at: Linearization, tested: Sequence[InputTests], resolution: float) -> Coverage:
     """For one input: its tests at the test's own point, and then those beside it."""
     here, k = tested[0], tested[0].k
-    part, noise, doubts = at.function.inputs[k], forward_noise(at, k), []
+    part, noise, doubts = at.function.inputs[k], here.noise, []
     gaps = [t.unexplained for t in tested if t.unexplained and all(f.status != "kink" for f in t.findings)]
     if len(gaps) == len(tested):
         if len(gaps) > 1 and min(gap.error_ratio for gap in gaps) > DIFFUSE_MARGIN:
@@ -81,11 +88,8 @@ def _account(at: Linearization, tested: Sequence[InputTests], resolution: float)
     margin = DIFFUSE_MARGIN if noise.is_rounded else 1
     resolution = min(resolution, *(margin * t.resolution for t in tested))
     single = margin * min(t.element_resolution for t in tested)
-    like_half = noise.level > max(HALF_NOISE, OWN_ROUNDINGS * at.function.precision.eps)
     if all(t.flat for t in tested) and _is_zero(at, k):
         resolution = 0.0
-    elif like_half and at.tolerance.precision.width != "half":
-        doubts.append(f"forward is only good to {noise.level:.0e}, as if it rounded to 16 bits")
     if noise.level > max(DOUBLE_NOISE, OWN_ROUNDINGS * at.function.precision.eps):
         at.allows("forward rounding")
 
@@ -103,7 +107,8 @@ def _account(at: Linearization, tested: Sequence[InputTests], resolution: float)
         others = at.stream.of("others").choose(np.arange(part.start, part.stop), FEWEST_EXAMINED)
         found |= accept(at, visit(at, others.tolist()))
     noted = tuple((k, doubt) for doubt in doubts)
-    return found | Coverage({k: resolution}, doubts=noted, element_resolution={k: single})
+    levels = {k: noise.level} if noise.is_rounded else {}
+    return found | Coverage({k: resolution}, doubts=noted, element_resolution={k: single}, noise=levels)
 
 
 def _is_zero(at: Linearization, k: int) -> bool:

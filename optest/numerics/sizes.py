@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import hypot, isfinite
 
 import numpy as np
@@ -21,6 +22,10 @@ LOW_DECILE, LOW_QUARTILE, HIGH_QUARTILE, HIGH_DECILE = 0.1, 0.25, 0.75, 0.9
 SAME_FILL, FILL_QUANTILE, FILL_OVER_REST = 1 / 16, 0.98, 16
 # A mask's fill is at least this large.
 LEAST_FILL = 2.0**10
+
+
+def blocks(count: int, length: int = BLOCK) -> Iterator[slice]:
+    return (slice(start, start + length) for start in range(0, count, length))
 
 
 def subsample(values: Array) -> Array:
@@ -72,7 +77,7 @@ def all_finite(values: Array) -> bool:
 
 def product_norm(a: Array, b: Array) -> float:
     """``norm(a * b)``, without the whole product in memory."""
-    return hypot(*(norm(a[i : i + BLOCK] * b[i : i + BLOCK]) for i in range(0, a.size, BLOCK)))
+    return hypot(*(norm(a[block] * b[block]) for block in blocks(a.size)))
 
 
 def norm(values: Array) -> float:

@@ -14,7 +14,7 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.numerics.function import Function, Point
-from optest.numerics.sizes import BLOCK
+from optest.numerics.sizes import BLOCK, blocks
 
 # Curvature shows in the cubic residual, and noise in both alike; by chance this ratio comes up in 1 of 25.
 CUBIC_DOMINANCE = 16
@@ -50,19 +50,19 @@ ONE_SIDED = Stencil((0.1618, 0.4615, 0.8143, 1.0))
 PAIR = Stencil((-1.0, 1.0))
 
 
-def changes(function: Function, point: Point, step: Array, stencil: Stencil) -> Array:
+def changes(function: Function, point: Point, step: Array, stencil: Stencil, factor: float = 1.0) -> Array:
     """How each output changes at each node. Taken before any sum, so untouched outputs give exactly 0."""
     table = np.empty((len(stencil.nodes), point.y.size))
     moved = np.empty_like(step)
     for row, node in zip(table, stencil.nodes, strict=True):
-        for start in range(0, step.size, MOVE_BLOCK):
-            block = slice(start, start + MOVE_BLOCK)
-            np.add(np.multiply(step[block], node, out=moved[block]), point.x[block], out=moved[block])
+        for block in blocks(step.size, MOVE_BLOCK):
+            np.add(np.multiply(step[block], factor * node, out=moved[block]), point.x[block], out=moved[block])
         y = function.value(moved)
         if y is None:
             table.fill(np.nan)
             break
         np.subtract(y, point.y, out=row)
+        del y
     return table
 
 

@@ -14,9 +14,8 @@ import numpy as np
 
 from optest.core.dtypes import Array
 from optest.core.precision import DOUBLE_NOISE
-from optest.numerics.function import Point
 from optest.numerics.linearization import Linearization
-from optest.numerics.sizes import BLOCK, finite, typical
+from optest.numerics.sizes import BLOCK, blocks, finite, typical
 from optest.numerics.stencil import CENTRAL, Stencil, changes, fit
 
 # From below float32's last bit to where bfloat16 shows a slope; closer where noise needs large steps.
@@ -38,6 +37,8 @@ RESOLVED = 0.25
 SLOW_DRIFT = 1.2
 # A kink counts only within this factor of the best step's error, and this far above the floor (empirical).
 KINK_MARGIN = 8
+# Among a million rounded outputs, some have a residual of four times their noise by chance.
+KINK_OVER_NOISE = 6
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ class Sweep:
         still: Array = (self.change == 0) & (self.error == 0)
         return still
 
-    def leaves_domain(self, point: Point) -> bool:
+    def leaves_domain(self, y: Array) -> bool:
         """Whether some output that is finite at the point is undefined at every step."""
-        return bool((np.isinf(self.error).all(0) & np.isfinite(point.y)).any())
+        return bool((np.isinf(self.error).all(0) & np.isfinite(y)).any())
 
 
 @dataclass(frozen=True)
@@ -117,9 +118,12 @@ class Slopes:
         With a ``total`` that sums each of several groups of outputs, these are arrays.
         """
         terms, errors = weights * self.value, np.where(weights == 0, 0, weights * self.error)
-        peak = np.abs(finite(np.r_[terms, errors])).max(initial=0) or 1.0  # so that no square overflows
-        error, spread = (peak * np.sqrt(total((values / peak) ** 2)) for values in (errors, terms))
-        return (value := total(terms)), error, np.maximum(np.abs(value), spread)
+        value = total(terms)
+        # So that no square overflows.
+        peak = max(np.abs(finite(values)).max(initial=0) for values in (terms, errors)) or 1.0
+        for values in (terms, errors):
+            np.square(np.divide(values, peak, out=values), out=values)
+        return value, peak * np.sqrt(total(errors)), np.maximum(np.abs(value), peak * np.sqrt(total(terms)))
 
 
 def usable_steps(at: Linearization) -> list[float]:
@@ -129,16 +133,47 @@ def usable_steps(at: Linearization) -> list[float]:
 def sweep_steps(at: Linearization, direction: Array, steps: list[float], stencil: Stencil = CENTRAL) -> Sweep:
     change, error = np.empty((2, len(steps), at.point.y.size))
     for k, step in enumerate(steps):
-        change[k], error[k] = fit(changes(at.function, at.point, step * direction, stencil), stencil)
-    undefined = ~np.isfinite(error)
-    change[undefined], error[undefined] = 0, np.inf
+        table = changes(at.function, at.point, direction, stencil, step)
+        for block in blocks(table.shape[1]):
+            change[k, block], error[k, block] = _defined_fit(table[:, block], stencil)
+        del table
     return Sweep(direction, tuple(steps), stencil, change, error, at.tolerance.floor)
 
 
+def sparse_sweep(
+    at: Linearization, direction: Array, steps: list[float], stencil: Stencil
+) -> tuple[Array, Sweep]:
+    """The outputs that some step changes, and the sweep of those. One element moves few of them."""
+    rows, touched = [], np.zeros(at.point.y.size, bool)
+    for step in steps:
+        table = changes(at.function, at.point, direction, stencil, step)
+        moved = np.flatnonzero(table.any(0))
+        rows.append((moved, _defined_fit(table[:, moved], stencil)))
+        touched[moved] = True
+        del table
+    outputs = np.flatnonzero(touched)
+    change, error = np.zeros((2, len(steps), outputs.size))
+    for k, (moved, fitted) in enumerate(rows):
+        places = np.searchsorted(outputs, moved)
+        change[k, places], error[k, places] = fitted
+    return outputs, Sweep(direction, tuple(steps), stencil, change, error, at.tolerance.floor)
+
+
+def _defined_fit(table: Array, stencil: Stencil) -> tuple[Array, Array]:
+    change, error = fit(table, stencil)
+    undefined = ~np.isfinite(error)
+    change[undefined], error[undefined] = 0, np.inf
+    return change, error
+
+
 def best_slopes(sweep: Sweep, noise: Noise) -> Slopes:
-    blocks = [slice(start, start + BLOCK) for start in range(0, max(noise.size.size, 1), BLOCK)]
-    found = [vars(_best_slopes(sweep.of(block), noise.of(block))).values() for block in blocks]
-    return Slopes(*map(np.concatenate, zip(*found, strict=True)))
+    if (count := noise.size.size) <= BLOCK:
+        return _best_slopes(sweep, noise)
+    slopes = Slopes(*(np.empty(count, dtype) for dtype in (float, float, np.int8, bool, bool)))
+    for block in blocks(count):
+        for name, values in vars(_best_slopes(sweep.of(block), noise.of(block))).items():
+            getattr(slopes, name)[block] = values
+    return slopes
 
 
 def _best_slopes(sweep: Sweep, noise: Noise) -> Slopes:
@@ -162,9 +197,12 @@ def _best_slopes(sweep: Sweep, noise: Noise) -> Slopes:
         slow &= (next_drift > SLOW_DRIFT * drift) & (drift > 2 * error)
         error[slow] = np.maximum(error, drift**2 / (next_drift - drift))[slow]
     # On a kink the error of the slope is the same at every step.
-    own = np.where(sweep.error > AGREEMENT * noise.size, sweep.error / steps, np.nan)
+    clear = KINK_OVER_NOISE if noise.is_rounded else AGREEMENT
+    own = np.where(sweep.error > clear * noise.size, sweep.error / steps, np.nan)
     kinked = np.zeros(value.shape, bool)
+    # So is the rounding of an output that starts near 0, and grows with the step.
+    rounding = max(floor, noise.level) * np.abs(value)
     for k in range(len(steps) - 1):
         stuck = (own[k + 1] < 2 * own[k]) & (k <= row + 1)
-        kinked |= stuck & (own[k] < KINK_MARGIN * error) & (own[k] > KINK_MARGIN * floor * np.abs(value))
+        kinked |= stuck & (own[k] < KINK_MARGIN * error) & (own[k] > KINK_MARGIN * rounding)
     return Slopes(value, error, row, ~np.logical_and.reduce(unchanged), kinked)

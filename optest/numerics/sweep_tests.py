@@ -1,0 +1,136 @@
+"""The dot-product tests that the slopes along one direction serve: random ones, and more under noise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from optest.core.dtypes import Array
+from optest.numerics.blocks import Blocks, by_blocks
+from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, Differences, DotTest
+from optest.numerics.linearization import Linearization
+from optest.numerics.sizes import finite, typical
+from optest.numerics.stencil import CENTRAL, PAIR, Stencil
+from optest.numerics.step_sweep import AGREEMENT, Noise, Slopes, Sweep, best_slopes
+
+# An output has a slope if that is this many error estimates from 0.
+SLOPED = 4
+# Under noise, outputs are tested in groups of this size or more, so that one element can stand out.
+GROUP, MOST_GROUPS = 2**10, 24
+# Under a cotangent with the slopes' own signs, this share of the noise is taken to add up (empirical).
+COHERENT = 0.25
+# A chosen cotangent is this large, and its elements at most this many times that: both suit float16.
+SIZE, MOST_WEIGHT = 0.7, 4
+# It leaves out the outputs whose error estimate is this many times the usual one (empirical).
+ROUGH = 64
+
+
+@dataclass(frozen=True)
+class SweepTests:
+    """A sweep's slopes, without its table. Each test costs one call of backward."""
+
+    at: Linearization
+    direction: Array
+    steps: tuple[float, ...]
+    stencil: Stencil
+    slopes: Slopes
+    is_noisy: bool
+
+    @classmethod
+    def of(cls, at: Linearization, sweep: Sweep, noise: Noise) -> SweepTests:
+        return cls(at, sweep.direction, sweep.steps, sweep.stencil, best_slopes(sweep, noise), noise.is_rounded)
+
+    @property
+    def is_flat(self) -> bool:
+        return not (np.abs(self.slopes.value) > SLOPED * self.slopes.error).any()
+
+    @property
+    def best_step(self) -> float:
+        """That of most outputs."""
+        return self.steps[self._best_row]
+
+    @property
+    def good_steps(self) -> list[float]:
+        """The best and its neighbours."""
+        return list(self.steps[max(self._best_row - 1, 0) : self._best_row + 2])
+
+    @property
+    def group_count(self) -> int:
+        return min(self.slopes.error.size // GROUP, MOST_GROUPS)
+
+    @cached_property
+    def differences(self) -> Differences:
+        at, slopes = self.at, self.slopes
+        steepest = min(typical(self.direction), float(np.abs(slopes.value).max()))
+        lost = 0 if self.is_noisy else SLOPE_ROUNDINGS * at.function.precision.eps * steepest
+        return Differences(at, self.direction, slopes.value, np.where(slopes.kinked, np.inf, slopes.error + lost))
+
+    def ordinary(self) -> Iterator[DotTest]:
+        """With the signs of the ordinary cotangent and against them, so that every output meets both."""
+        at, differences = self.at, self.differences
+        yield differences.weighted_test(at.cotangent, -SMALL_GAIN)
+        if np.isfinite(differences.error).all():
+            yield differences.compare(at.cotangent, at.gradient, 1.0)
+        else:
+            yield differences.test(at.cotangent, 1.0)
+
+    def random(self, k: int | None = None, *, changed_only: bool = False) -> tuple[DotTest, Blocks]:
+        """Under noise it is also read in blocks, if only input ``k`` has moved."""
+        differences, factors = self.differences, self._signed(self.slopes.error.size)
+        test = differences.weighted_test(factors * self.slopes.changed if changed_only else factors, LARGE_GAIN)
+        if k is None or not self.is_noisy:
+            return test, Blocks()
+        blocks = by_blocks(differences, test, k)
+        return blocks.worst or replace(test, block_limit=blocks.limit), blocks
+
+    def aligned(self) -> Iterator[DotTest]:
+        """With the slopes' own signs an error of scale adds up, while most of the noise still cancels."""
+        at, slopes, differences = self.at, self.slopes, self.differences
+        signed = np.minimum(typical(differences.error) / differences.error, MOST_WEIGHT)
+        signed *= at.stream.of("input tests").positive(signed.size)
+        np.copysign(signed, slopes.value, out=signed)
+        signed *= np.abs(slopes.value) > AGREEMENT * differences.error
+        yield differences.test(signed, COHERENT)
+        if not slopes.changed.all():
+            yield differences.test(at.cotangent * ~slopes.changed, COHERENT)
+
+    def groups(self) -> Iterator[DotTest]:
+        """For a Jacobian that has no blocks: an element that reaches few outputs stands out among them."""
+        count, groups = self.slopes.error.size, self.group_count
+        for i in range(groups) if groups > 1 else ():
+            start, stop, factors = i * count // groups, (i + 1) * count // groups, np.zeros(count)
+            factors[start:stop] = self._signed(stop - start)
+            yield self.differences.weighted_test(factors, SMALL_GAIN)
+
+    def patterns(self) -> Iterator[DotTest]:
+        """With the cotangents under which a forgotten term adds up: the slopes' signs, and the outputs."""
+        y, error = finite(self.at.point.y), self.differences.error
+        for pattern in (np.sign(self.slopes.value), np.clip(y / (typical(y) or 1.0), -MOST_WEIGHT, MOST_WEIGHT)):
+            yield self.differences.test(np.where(error < ROUGH * typical(error), SIZE * pattern, 0), 1.0)
+
+    def most_to_blame(self, test: DotTest, cleared: Sequence[int] = ()) -> int:
+        """Bisect a failed test, over the outputs of the one step at which it fails most clearly."""
+        slopes, parts = self.slopes, []
+        differences = Differences(test.at, test.direction, slopes.value, slopes.error)
+        for row in (rows := np.unique(slopes.row[test.cotangent != 0])):
+            cotangent = np.where(slopes.row == row, test.cotangent, 0)
+            gradient = finite(test.at.point.vjp(cotangent)) if rows.size > 1 else test.gradient
+            parts.append((differences.compare(cotangent, gradient), self.steps[row]))
+            parts = [max(parts, key=lambda pair: pair[0].error_ratio)]
+        focus, step = parts[0] if parts else (test, self.steps[0])
+        # Two points gather the least noise, but without noise their curvature would hide a small gap.
+        stencil = PAIR if self.stencil is CENTRAL and self.is_noisy else self.stencil
+        moved = test.direction != 0
+        moved[list(cleared)] = False
+        return focus.bisect(np.flatnonzero(moved), step, stencil)
+
+    @cached_property
+    def _best_row(self) -> int:
+        rows = self.slopes.row[self.slopes.changed]
+        return int(np.median(rows)) if rows.size else len(self.steps) - 1
+
+    def _signed(self, count: int) -> Array:
+        return self.at.stream.of("input tests").signed(count)
