@@ -44,7 +44,12 @@ def check_formula(flat: Flat, at: Linearization, options: GradOptions, source: s
     weaknesses = [f"{names[k]}: {doubt}" for k, doubt in covered.doubts]
     tallies = [_tally(flat, at, covered, k, name) for k, name in enumerate(names)]
     result = replace(result, kinks=covered.kinks.size, unverified=covered.unverified.size)
-    return extended(result, compared=[source], weaknesses=[*weaknesses, unresolved(at, names, tallies, covered.noise)], tallies=tallies)
+    return extended(
+        result,
+        compared=[source],
+        weaknesses=[*weaknesses, unresolved(at, covered, names, tallies)],
+        tallies=tallies,
+    )
 
 
 def _tally(flat: Flat, at: Linearization, covered: Coverage, k: int, name: str) -> Tally:
@@ -65,7 +70,7 @@ def _tally(flat: Flat, at: Linearization, covered: Coverage, k: int, name: str) 
         gap = f"no element of the gradient of {name} is finite, so nothing was compared"
     uniform, element = covered.resolution[k], covered.element_resolution.get(k, np.inf)
     is_shipped = all(flat.inputs[n].dtype == array.dtype for n, array in flat.runner.sample.inputs.items())
-    least = least_resolutions(at, k)
+    least = least_resolutions(at, k, covered.rounded[k].level if k in covered.rounded else 0)
     figures = max(least[0], uniform), max(least[1], element if uniform else 0)
     return Tally(grad_name(name), size, verified, gap, *figures, is_zero=not uniform, is_shipped=is_shipped)
 

@@ -23,6 +23,7 @@ from optest.checks.precision import PrecisionCheck
 from optest.checks.randomness import draw_differently
 from optest.checks.reference import undefined, widest_run
 from optest.checks.tied_gradients import TiedGradients
+from optest.checks.unresolved import Coarse
 from optest.checks.zero_gradient import without_zero_gradients
 from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array, is_floating
@@ -128,7 +129,8 @@ class Values:
             for run in runs if all_finite(narrow.origin.y[np.isfinite(wide.origin.y)]) else ():
                 with suppress(Failed):
                     other = self._afresh()._against(run, result)
-                    if is_excused or accounted(other).weaknesses == result.weaknesses:
+                    doubts = (w for w in accounted(other).weaknesses if w not in result.weaknesses)
+                    if is_excused or all(isinstance(doubt, Coarse) for doubt in doubts):
                         return granted("other function", NOT_WIDENED, other)
             return None
         is_coarse = faults.is_stored_coarsely(gradient, widest.gradient_for(self.narrow.cotangent), narrow)

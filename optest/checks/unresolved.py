@@ -2,47 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from optest.core.precision import HALF_NOISE
 from optest.core.result import WEAK_RESOLUTION, Tally
+from optest.numerics.coverage import Coverage, Rounded
 from optest.numerics.linearization import Linearization
 from optest.numerics.noise import OWN_ROUNDINGS
 
-# A pass is weak if all elements could be off by the first share, or the second share of them wholly wrong.
-UNIFORM, WHOLLY_WRONG = 0.05, 0.01
+# Under noise, a pass is weak if all elements could be off by the first share, or by the second with random
+# signs. That is as much as one element in a hundred that is wholly wrong.
+UNIFORM, SCATTERED = 0.05, 0.1
 
-_ADVICE = "`compare`, or a `reference` in the test, resolves more"
+_ADVICE = "`compare` resolves more, as does a test's `reference`"
+
+
+class Coarse(str):
+    """The weakness of a pass that has still shown the gradient to be roughly right."""
 
 
 def unresolved(
-    at: Linearization, names: Sequence[str], tallies: Sequence[Tally], noise: Mapping[int, float]
+    at: Linearization, covered: Coverage, names: Sequence[str], tallies: Sequence[Tally]
 ) -> str | None:
-    """``noise`` has forward's relative noise for each input that it was measured for."""
-    coarse = [k for k, tally in enumerate(tallies) if _is_coarse(at, tally, noise.get(k, 0.0))]
+    compared = (k for k, tally in enumerate(tallies) if tally.verified and not tally.is_zero)
+    coarse = [k for k in compared if tallies[k].uniform > WEAK_RESOLUTION or _is_coarse(at, covered, k)]
     if not coarse:
         return None
-    uniform, element = (max(getattr(tallies[k], name) for k in coarse) for name in ("uniform", "element"))
-    level = max(noise.get(k, 0.0) for k in coarse)
+    uniform, element = max(tallies[k].uniform for k in coarse), max(tallies[k].element for k in coarse)
     hidden = "any error"
     if uniform < 1:
-        alone = f"of {_percent(element)}" if element < 1 else "of any size"
+        alone = f"of {_percent(element)}" if element < 1 else "a wholly wrong value"
         hidden = f"an error of {_percent(uniform)} in all elements, or {alone} in a few,"
-    reason = f", as forward is only good to {level:.0e}" * (level > HALF_NOISE)
+    level = max(covered.rounded.get(k, Rounded(0, 0)).level for k in coarse)
+    reason = f", since forward is only good to {level:.0e}" * (level > HALF_NOISE)
     inputs = ", ".join(names[k] for k in coarse)
-    return f"differences cannot resolve the gradient of {inputs}{reason}: {hidden} could pass; {_ADVICE}"
+    text = f"differences cannot resolve the gradient of {inputs}{reason}: {hidden} could pass; {_ADVICE}"
+    return text if uniform > WEAK_RESOLUTION else Coarse(text)
 
 
-def _is_coarse(at: Linearization, tally: Tally, noise: float) -> bool:
-    if not tally.verified or tally.is_zero:
+def _is_coarse(at: Linearization, covered: Coverage, k: int) -> bool:
+    if not (rounded := covered.rounded.get(k)):
         return False
-    if noise > HALF_NOISE:
-        # In a wider test that may be a cast which nobody meant.
-        is_unexpected = at.tolerance.precision.width != "half" and noise > OWN_ROUNDINGS * at.function.precision.eps
-        if is_unexpected or tally.element > WEAK_RESOLUTION:
+    if rounded.level > HALF_NOISE:
+        # In a wider test, such noise may come from a cast that nobody meant.
+        is_wider = at.tolerance.precision.width != "half"
+        if is_wider and rounded.level > OWN_ROUNDINGS * at.function.precision.eps:
             return True
-    # Errors in many elements add up as a random walk does.
-    return tally.uniform > UNIFORM or (noise > 0 and max(WHOLLY_WRONG * tally.size, 1) < tally.element**2 < float("inf"))
+        if covered.element_resolution[k] > WEAK_RESOLUTION:
+            return True
+    return covered.resolution[k] > UNIFORM or rounded.scattered > SCATTERED
 
 
 def _percent(share: float) -> str:

@@ -155,13 +155,20 @@ class Measurement:
         del direction
         rough = total(np.where(experiment.cotangent == 0, 0, experiment.cotangent * self.rough(slopes)) ** 2)
         # A slope may hide in the rounding of one of the outputs that did not change, not of all.
-        weights = experiment.cotangent / np.sqrt(np.where(slopes.changed, 1, total(~slopes.changed)[self.lanes.owner]))
+        weights = experiment.cotangent / np.sqrt(
+            np.where(slopes.changed, 1, total(~slopes.changed)[self.lanes.owner])
+        )
         return *slopes.project(weights, total), rough, total(slopes.changed) > 0
 
 
 def _steps(experiment: Experiment) -> list[Step]:
     """Steps of one size, steps in proportion to each element, and then larger and smaller ones."""
     share, ratio = experiment.noise.best_step, NOISY_STEP_RATIO if experiment.noise.is_rounded else STEP_RATIO
-    steps = [Step(share), Step(share, True), Step(min(share * ratio, LARGEST_STEP)), Step(share / ratio, True)]
+    steps = [
+        Step(share),
+        Step(share, True),
+        Step(min(share * ratio, LARGEST_STEP)),
+        Step(share / ratio, True),
+    ]
     # Tiny or huge inputs may go into a function that bends on the scale of 1.
     return steps if 1 / ratio <= experiment.scale <= ratio else [*steps, Step(share / experiment.scale)]

@@ -109,13 +109,17 @@ def _factor(survey: Survey) -> Cause | None:
 def _stays(survey: Survey, factor: Factor) -> bool | None:
     """Whether a wrong element has the same factor at another input. None if that cannot be told."""
     experiment, errors = survey.experiment, survey.errors
-    element = int(np.where(errors.wrong & errors.judged, finite(np.abs(errors.expected) / errors.allowed), 0).argmax())
+    element = int(
+        np.where(errors.wrong & errors.judged, finite(np.abs(errors.expected) / errors.allowed), 0).argmax()
+    )
     lane, steps = Lanes.of_one(experiment, element), survey.measurement.steps
     for distance in ELSEWHERE:
         offset, drifts = _offset(experiment, distance), []
         # Either way will do: the other may leave the range of values that is wrong.
         for sign in (1, -1):
-            found = _measured(experiment.moved(sign * offset), lane, steps[: 1 if experiment.x.size >= LARGE else None])
+            found = _measured(
+                experiment.moved(sign * offset), lane, steps[: 1 if experiment.x.size >= LARGE else None]
+            )
             if not found:
                 continue
             truth, error, analytic = found
@@ -137,7 +141,9 @@ def _offset(experiment: Experiment, distance: float) -> Array:
     return experiment.packed(distance * size * experiment.signs())
 
 
-def _measured(moved: Experiment | None, lane: Lanes, steps: list[Step]) -> tuple[complex, float, complex] | None:
+def _measured(
+    moved: Experiment | None, lane: Lanes, steps: list[Step]
+) -> tuple[complex, float, complex] | None:
     """The one element's true gradient, that one's error estimate, and backward's."""
     if moved is None:
         return None

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from optest.core.allowances import Terms
-from optest.numerics.backward_noise import backward_precision
+from optest.core.precision import Precision
+from optest.numerics.backward_noise import backward_precision, finest_precision
 from optest.numerics.forward_noise import is_measured
 from optest.numerics.linearization import Linearization, unsaturated_gradient
 from optest.numerics.sizes import HIGH_QUARTILE, LOW_DECILE, finite, rms, subsample, typical
@@ -32,14 +33,19 @@ def allowed_error(
     return at.tolerance.precision.formula_error * size + at.tolerance.allowances.total(terms)
 
 
-def least_resolutions(at: Linearization, k: int) -> tuple[float, float]:
-    """What passes however exact the differences are: in all elements, and in one of the rms size."""
+def least_resolutions(at: Linearization, k: int, noise: float) -> tuple[float, float]:
+    """What passes however exact the differences are: in all elements, and in one of the rms size.
+
+    ``noise`` is forward's level, or 0 if it is exact.
+    """
     size, share = rms(at.gradient[at.function.inputs[k]]), at.tolerance.precision.formula_error
     cotangent, y = np.abs(subsample(at.cotangent)), np.abs(finite(subsample(at.point.y)))
     weight = cotangent.max(initial=0)
     terms = formula_terms(at, k, size, weight, (cotangent * y).max(initial=0)) if size else {}
     if size and is_measured(at, k):
         terms |= rounding_terms(at, k, size, weight)
+    elif size and noise:
+        terms |= _rounding_in(finest_precision(at, noise), at, k, size, weight)
     allowed = float(at.tolerance.allowances.total(terms)) / (size or 1)
     least = share + max(allowed, share + at.tolerance.relative)
     return least, max(least, ONE_ELEMENT * share)
@@ -60,7 +66,10 @@ def formula_terms(at: Linearization, k: int, size: Any, weight: Any, output: Any
 
 def rounding_terms(at: Linearization, k: int, size: Any, weight: Any) -> Terms:
     """The allowances for the precision that backward is found to work in."""
-    precision = backward_precision(at, k)
+    return _rounding_in(backward_precision(at, k), at, k, size, weight)
+
+
+def _rounding_in(precision: Precision, at: Linearization, k: int, size: Any, weight: Any) -> Terms:
     share = precision.backward_roundings * precision.eps
     # 1 - exp(-y) loses eps of a slope of order 1, however small the result.
     steepest = min(at.cached("steepest", lambda: _steepest(at))[k], 1.0)

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.core.precision import FP32, FP64, HALF_NOISE, Precision, like_half
+from optest.core.precision import DOUBLE_NOISE, FP32, FP64, HALF_NOISE, Precision, like_half
 from optest.numerics.forward_noise import forward_noise
 from optest.numerics.jitter import JITTER_ROUNDINGS, UNEVEN, response
 from optest.numerics.linearization import Linearization, natural_gradient
@@ -39,6 +39,12 @@ def backward_precision(at: Linearization, k: int) -> Precision:
     return at.cached(("backward", k, noise.level), partial(_measure, at, k, noise))
 
 
+def finest_precision(at: Linearization, level: float) -> Precision:
+    """At best backward is as exact as a forward with noise of that ``level``."""
+    found = max(at.function.backward_precision, FP32 if level > DOUBLE_NOISE else FP64)
+    return max(found, like_half(level)) if level > HALF_NOISE else found
+
+
 def backward_noise(at: Linearization, k: int, cotangent: Array, gradient: Array) -> Array:
     """How far each element of ``gradient`` may be off through backward's rounding alone."""
     precision = backward_precision(at, k)
@@ -55,10 +61,8 @@ def backward_noise(at: Linearization, k: int, cotangent: Array, gradient: Array)
 
 
 def _measure(at: Linearization, k: int, noise: Noise) -> Precision:
-    # At best it is as exact as forward, and at worst it works in the test's dtype.
-    found = max(at.function.backward_precision, FP32 if noise.is_rounded else FP64)
-    if noise.level > HALF_NOISE:
-        found = max(found, like_half(noise.level))
+    # At worst it works in the test's dtype.
+    found = finest_precision(at, noise.level)
     for candidate in dict.fromkeys((max(at.tolerance.precision, FP32), FP32)):
         if candidate > found and (_scatters(at, k, candidate) or _rounds_cotangent(at, k, candidate)):
             return candidate
@@ -99,7 +103,7 @@ def _rounds_cotangent(at: Linearization, k: int, precision: Precision) -> bool:
 def _forward_follows(at: Linearization, k: int, level: float, scatter: Array) -> bool:
     """Whether forward's slope scatters along with backward, as among many kinks or sharp bends."""
     function, stream, cotangent = at.function, at.stream.of("backward noise"), at.cotangent
-    direction = at.only_input(k, at.uniform(FOLLOW_STEP, stream, aligned=False))
+    direction = at.only_inputs([k], at.uniform(FOLLOW_STEP, stream, aligned=False))
     gaps, room = [], FOLLOWS * norm(scatter * direction[function.inputs[k]])
     for _ in range(FOLLOWED_POINTS):
         point = function.at(at.point.x + at.relative(level, stream, zeros=False))

@@ -12,7 +12,16 @@ from optest.numerics.forward_noise import forward_noise, smallest_step
 from optest.numerics.linearization import TOWARDS_ZERO, Linearization
 from optest.numerics.sizes import finite, typical
 from optest.numerics.stencil import CENTRAL, ONE_SIDED, Stencil
-from optest.numerics.step_sweep import FINER_STEPS, STEPS, Noise, Slopes, Sweep, best_slopes, sparse_sweep, sweep_steps
+from optest.numerics.step_sweep import (
+    FINER_STEPS,
+    STEPS,
+    Noise,
+    Slopes,
+    Sweep,
+    best_slopes,
+    sparse_sweep,
+    sweep_steps,
+)
 
 # At four calls a step. Three are the fewest that tell a kink from a singularity.
 FEWEST_STEPS, MOST_STEPS = 3, 16

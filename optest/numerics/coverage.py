@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,11 @@ class Refuted(Exception):
         self.at, self.k, self.witness = at, k, witness
 
 
+class Rounded(NamedTuple):
+    level: float  # forward's relative noise
+    scattered: float  # the resolution of an error with random signs, relative to the gradient's rms
+
+
 @dataclass(frozen=True)
 class Coverage:
     """Parts of a check are joined with ``|``."""
@@ -32,7 +38,7 @@ class Coverage:
     unverified: Array = field(default_factory=lambda: np.empty(0, np.intp))  # likewise
     doubts: tuple[tuple[int, str], ...] = ()  # each with its input
     element_resolution: Mapping[int, float] = field(default_factory=dict)  # of an error in one element
-    noise: Mapping[int, float] = field(default_factory=dict)  # forward's, relative, where it is not exact
+    rounded: Mapping[int, Rounded] = field(default_factory=dict)  # the inputs in which forward is not exact
 
     def __or__(self, other: Coverage) -> Coverage:
         return Coverage(
@@ -41,7 +47,7 @@ class Coverage:
             _union(self.unverified, other.unverified),
             self.doubts + other.doubts,
             _finest(self.element_resolution, other.element_resolution),
-            {**self.noise, **other.noise},
+            {**self.rounded, **other.rounded},
         )
 
 

@@ -126,7 +126,9 @@ def _is_clear(test: DotTest | None) -> TypeGuard[DotTest]:
     return test is not None and test.error_ratio > CLEAR_RATIO
 
 
-def _confirm(at: Linearization, test: DotTest | None, fits: bool | None, among: Array | None = None) -> Coverage:
+def _confirm(
+    at: Linearization, test: DotTest | None, fits: bool | None, among: Array | None = None
+) -> Coverage:
     """Follow a joint test that failed clearly straight to an element. This only saves calls."""
     if not _is_clear(test):
         return Coverage()

@@ -139,7 +139,7 @@ def _inward(at: Linearization, k: int) -> Sweep:
 def _sweep(
     at: Linearization, k: int, direction: Array, steps: list[float], stencil: Stencil = CENTRAL
 ) -> Sweep:
-    along = partial(sweep_steps, at, at.only_input(k, direction), stencil=stencil)
+    along = partial(sweep_steps, at, at.only_inputs([k], direction), stencil=stencil)
     sweep = along(steps)
     roughness = np.where(sweep.unchanged[0], np.nan, sweep.error[0] / np.abs(sweep.change[0]))
     # Where the smallest step is already lost in rounding, finer ones show nothing.

@@ -43,6 +43,7 @@ class InputTests:
     flat: bool = True  # whether no output has a slope
     is_quick: bool = False  # whether ``quick_tests`` made them
     resolution: float = np.inf
+    scattered_resolution: float = np.inf  # of an error with random signs
     element_resolution: float = np.inf
     findings: list[Finding] = field(default_factory=list)
     unexplained: DotTest | None = None  # a gap beyond tolerance that no element confirmed
@@ -54,7 +55,8 @@ class InputTests:
     def note(self, test: DotTest) -> None:
         """Count a test that backward has passed."""
         part = self.at.function.inputs[self.k]
-        self.resolution = min(self.resolution, test.resolution(part))
+        self.resolution = min(self.resolution, resolution := test.resolution(part))
+        self.scattered_resolution = min(self.scattered_resolution, np.inf if test.aligned else resolution)
         self.element_resolution = min(self.element_resolution, test.element_resolution(part))
 
     def follow_up(self, swept: SweepTests, test: DotTest) -> None:
@@ -98,7 +100,7 @@ def input_tests(at: Linearization, k: int) -> InputTests:
             found.follow_up(swept, test)
             if found.is_wrong:
                 return found
-    targeted = targeted_tests(at, k, noise, sweeps[0].good_steps, found.element_resolution)
+    targeted = targeted_tests(at, k, noise, sweeps[0].best_step, found.element_resolution)
     for swept, test in targeted if noise.is_rounded else ():
         if test.error_ratio > 1:
             found.follow_up(swept, test)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from optest.core.dtypes import Array
-from optest.core.precision import FP64
+from optest.core.precision import DOUBLE_NOISE, FP64
 from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, Differences, DotTest
-from optest.numerics.linearization import Linearization
+from optest.numerics.linearization import FEW_INPUTS, Linearization
 from optest.numerics.sizes import BLOCK, all_finite, subsample, typical
 from optest.numerics.stencil import CENTRAL, changes, fit, is_curved
 from optest.numerics.step_sweep import STEP
@@ -56,7 +56,7 @@ class JointTests:
 
     def unresolved(self, at: Linearization) -> list[int]:
         """The inputs in which an error could still hide."""
-        hides = (self.resolution > at.tolerance.target) | (self.usual_resolution > ELEMENT_TARGET)
+        hides = (self.resolution > _target(at)) | (self.usual_resolution > ELEMENT_TARGET)
         return [k for k in at.inputs if hides[k]]
 
     def are_conclusive(self, at: Linearization) -> bool:
@@ -74,7 +74,7 @@ class JointTests:
         table = changes(at.function, at.point, direction, CENTRAL)
         some = subsample(table).copy()
         differences, resolved = _fit_exact(at, direction, table)
-        rough = not resolved.all() and _is_rough(differences)
+        rough = not resolved.all() and _is_rough(differences) and not is_curved(some, CENTRAL)
         resolved |= self.resolved
         test = differences.weighted_test(factors, gain)
         terms = (subsample(test.gradient[part]) * subsample(direction[part]) for part in at.function.inputs)
@@ -116,8 +116,11 @@ def joint_tests(at: Linearization, first_step: float | None = None) -> JointTest
         if found.suspect or found.is_rough:
             break
         # Following the gradient's signs shows an error of scale; random signs let one element stand out.
-        aligned = bool(step == STEP or found.resolution.max() > at.tolerance.target)
+        left = found.unresolved(at)
+        aligned = bool(step == STEP or (found.resolution.max() > _target(at) and len(left) <= FEW_INPUTS))
         direction = at.uniform(step, stream, aligned=aligned)
+        if step != STEP and left and found.resolved.all():  # the others would only add to the errors
+            direction = at.only_inputs(left, direction)
         found = found.plus(at, direction, stream.signed(at.point.y.size), LARGE_GAIN, aligned)
         everywhere = found.resolved.all()
         if everywhere and not found.unresolved(at) and not (step == STEP and found.hides_small):
@@ -149,9 +152,15 @@ def joint_tests_beside(at: Linearization, offset: Array) -> JointTests:
     return found
 
 
+def _target(at: Linearization) -> float:
+    """Many inputs are resolved as the parts of one array are, each with its share of the signal."""
+    return float(at.tolerance.target * max(len(at.inputs) / FEW_INPUTS, 1) ** 0.5)
+
+
 def _is_rough(differences: Differences) -> bool:
-    moved = differences.change != 0
-    return 2 * np.count_nonzero(moved & (differences.error > ROUGH * np.abs(differences.change))) > moved.sum()
+    size, moved = np.abs(differences.change), differences.change != 0
+    rough = differences.error > np.maximum(ROUGH * size, DOUBLE_NOISE * np.abs(differences.at.point.y))
+    return bool(2 * np.count_nonzero(rough & moved) > np.count_nonzero(moved))
 
 
 def _fit_exact(at: Linearization, direction: Array, table: Array) -> tuple[Differences, Array]:

@@ -5,7 +5,7 @@ Steps are scaled to each input's typical size, as is usual for finite difference
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -27,6 +27,8 @@ FLOOR_SHARE = 1 / 640
 TARGET_SHARE = 1 / 5
 # With more outputs than this, a search that is unlikely to find anything takes seconds.
 LARGE = 2**16
+# More inputs than this, such as a model's parameters, are moved one by one only where that is needed.
+FEW_INPUTS = 4
 # The share of an input's large values that sets its scale, where they span many decades (empirical).
 LARGE_VALUES = 1 / 4
 # Values whose spread is below this share of their size lie round an offset (empirical).
@@ -115,9 +117,10 @@ class Linearization:
         direction[element] = 1
         return direction
 
-    def only_input(self, k: int, direction: Array) -> Array:
+    def only_inputs(self, inputs: Iterable[int], direction: Array) -> Array:
         kept = np.zeros_like(direction)
-        kept[self.function.inputs[k]] = direction[self.function.inputs[k]]
+        for part in (self.function.inputs[k] for k in inputs):
+            kept[part] = direction[part]
         return kept
 
     def uniform(self, step: float, stream: Stream, *, aligned: bool = True) -> Array:

@@ -55,7 +55,9 @@ def estimate_noise(function: Function, point: Point, sweep: Sweep, max_noise: fl
         _in_one_output(np.abs(finite(point.y[part])), sweep.of(part), eps, max_noise, reach)
         for part in function.outputs
     ]
-    size, quantum = (np.concatenate([getattr(noise, name) for noise in found]) for name in ("size", "quantum"))
+    size, quantum = (
+        np.concatenate([getattr(noise, name) for noise in found]) for name in ("size", "quantum")
+    )
     return Noise(size, quantum, max(noise.level for noise in found))
 
 

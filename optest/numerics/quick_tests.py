@@ -1,6 +1,6 @@
 """A rounded forward at a fraction of the calls: one step-size sweep of all inputs measures the noise.
 
-Each input is then differenced only at the steps that this sweep found best. As that noise need not be the
+Each input is then differenced only from the step that this sweep found best. As that noise need not be the
 input's own, these tests may clear a gradient, and never fail it.
 """
 
@@ -11,65 +11,114 @@ from itertools import chain
 
 import numpy as np
 
+from optest.core.precision import HALF_NOISE
 from optest.numerics.dot_test import DotTest
 from optest.numerics.forward_noise import common_noise, input_steps
 from optest.numerics.input_tests import InputTests
-from optest.numerics.linearization import Linearization
+from optest.numerics.linearization import FEW_INPUTS, Linearization
 from optest.numerics.noise import with_input_rounding
 from optest.numerics.sizes import typical
-from optest.numerics.step_sweep import Noise, Sweep, sweep_steps
+from optest.numerics.step_sweep import Noise, sweep_upwards, usable_steps
 from optest.numerics.sweep_tests import SweepTests
 from optest.numerics.targeted_tests import BLIND, targeted_tests
 
-# Of more inputs than this, only those in which an element could hide are also moved one by one.
-FEW_INPUTS = 4
+# Of many inputs, so many are moved one by one, and the others in so many groups.
+MOST_ALONE, GROUPS = 12, 8
 # An input whose residuals are this many times below the common noise deserves to have its own measured.
 QUIETER = 64
-# A longer step is tried while the residuals are below this many times the noise.
-STRAIGHT = 2
+# Float32's noise allows a finer resolution than this, unless other inputs' kinks have cut the steps short.
+SPOILT = 0.03
 
 
 def quick_tests(at: Linearization, inputs: Sequence[int], *, jointly: bool = False) -> dict[int, InputTests]:
     """Those of ``inputs`` that pass; the others need ``input_tests``. ``jointly`` moves none by itself."""
-    if not (inputs and (common := _common_sweeps(at))):
+    if not (inputs and at.gradient.any() and (common := _common_sweeps(at))):
         return {}
-    noise, (uniform, *others) = common
-    del common
-    resolved = ~np.isfinite(at.point.y)
-    kinks = False
-    for swept in (uniform, *others):
-        resolved |= swept.slopes.resolved(at.function.outputs)
-        kinks |= bool(swept.slopes.kinked.any())
-    found = {k: InputTests(at, k, noise, resolved, kinks=kinks, flat=False, is_quick=True) for k in inputs}
-    is_only = len(at.inputs) == 1
+    tests, sweeps = _Tests(at, inputs, *common), common[1]
+    is_clear = tests.all_at_once(sweeps, is_last=jointly or len(at.inputs) > FEW_INPUTS)
+    if jointly and is_clear:
+        return tests.passed
+    left = list(tests.passed.values())
+    if is_clear and len(at.inputs) > FEW_INPUTS:
+        left = [each for each in left if each.element_resolution > BLIND]
+    left.sort(key=lambda each: -each.element_resolution)
+    has_blocks = [tests.alone(each) for each in left[:MOST_ALONE]]
+    for group in filter(None, (left[MOST_ALONE + i :: GROUPS] for i in range(GROUPS))):
+        tests.together(group)
+    if not all(has_blocks):
+        tests.count(tests.uniform, tests.uniform.groups(), list(tests.passed.values()))
+    return {
+        k: each
+        for k, each in tests.passed.items()
+        if each.noise.level > HALF_NOISE or each.scattered_resolution <= SPOILT or len(left) > MOST_ALONE
+    }
 
-    def passes(swept: SweepTests, tests: Iterable[DotTest]) -> bool:
-        """A test of all inputs that fails takes out the input that is most to blame."""
-        if not (failed := _first_failure(list(found.values()), tests)):
+
+class _Tests:
+    """``passed`` has the inputs that no test has put under suspicion so far."""
+
+    def __init__(
+        self, at: Linearization, inputs: Sequence[int], noise: Noise, sweeps: list[SweepTests]
+    ) -> None:
+        self.at, self.noise, self.uniform = at, noise, sweeps[0]
+        resolved, kinks = ~np.isfinite(at.point.y), any(swept.slopes.kinked.any() for swept in sweeps)
+        for swept in sweeps:
+            resolved |= swept.slopes.resolved(at.function.outputs)
+        self.passed = {
+            k: InputTests(at, k, noise, resolved, kinks=kinks, flat=False, is_quick=True) for k in inputs
+        }
+
+    def all_at_once(self, sweeps: list[SweepTests], is_last: bool) -> bool:
+        """Whether no test fails. It ``is_last`` for some inputs if they may get no tests of their own."""
+        tests, everyone = self.uniform.ordinary(), list(self.passed.values())
+        if is_last:
+            tests = chain(tests, [self.uniform.random()[0]], self.uniform.aligned())
+        is_clear = self.count(self.uniform, tests, everyone)
+        while len(sweeps) > 1 and self.passed:
+            swept = sweeps.pop()
+            is_clear &= self.count(
+                swept, [swept.random(0 if len(self.at.inputs) == 1 else None)[0]], everyone
+            )
+        return is_clear
+
+    def alone(self, tests: InputTests) -> bool:
+        """One input's own tests. Tells whether groups of outputs could add nothing to them."""
+        at, k = self.at, tests.k
+        own = self.uniform if len(at.inputs) == 1 else self._sweep([k], input_steps(at, k))
+        if own is None or own.is_flat:
+            del self.passed[k]
             return True
-        found.pop(0 if is_only else at.input_of(swept.most_to_blame(failed)), None)
-        return False
+        test, blocks = own.random(k)
+        if not self.count(own, chain([test], own.aligned()), [tests]):
+            return True
+        del test
+        targeted = targeted_tests(at, k, self.noise, own.best_step, tests.element_resolution)
+        if not all(test.error_ratio <= 1 for _, test in targeted):
+            del self.passed[k]
+        return blocks.agreeing >= own.group_count or tests.element_resolution <= BLIND
 
-    is_clear = passes(uniform, uniform.ordinary())
-    while others and found:
-        swept = others.pop()
-        is_clear &= passes(swept, [swept.random(0 if is_only else None)[0]])
-    del swept
-    are_many = len(at.inputs) > FEW_INPUTS
-    if found and (jointly or are_many):
-        is_clear &= passes(uniform, chain([uniform.random()[0]], uniform.aligned()))
-    needs_groups = False
-    for k, tests in list(found.items()):
-        if is_clear and (jointly or (are_many and tests.element_resolution <= BLIND)):
-            continue
-        own = uniform if is_only else _alone(at, k, noise, uniform.best_step)
-        if own is None or not (blocks := _blocks_passed(tests, own)):
-            del found[k]
-        elif blocks < uniform.group_count and tests.element_resolution > BLIND:
-            needs_groups = True
-    if needs_groups:
-        passes(uniform, uniform.groups())
-    return found
+    def together(self, group: Sequence[InputTests]) -> None:
+        if swept := self._sweep([each.k for each in group], usable_steps(self.at)):
+            self.count(swept, chain([swept.random()[0]], swept.aligned()), group)
+
+    def count(self, swept: SweepTests, tests: Iterable[DotTest], moved: Sequence[InputTests]) -> bool:
+        """Whether all ``tests`` pass. One that fails takes out the input that is most to blame."""
+        for test in tests if self.passed else ():
+            if not test.error_ratio <= 1:
+                blamed = moved[0].k if len(moved) == 1 else self.at.input_of(swept.most_to_blame(test))
+                self.passed.pop(blamed, None)
+                return False
+            for each in moved:
+                each.note(test)
+        return True
+
+    def _sweep(self, inputs: Sequence[int], steps: list[float]) -> SweepTests | None:
+        """None if these inputs pass through far less rounding than the others."""
+        at, noise = self.at, self.noise
+        direction = at.only_inputs(inputs, at.uniform(1.0, at.stream.of("noise")))
+        sweep = sweep_upwards(at, direction, steps, self.uniform.best_step, noise)
+        is_quieter = len(inputs) == 1 and 0 < typical(sweep.error[0] / noise.size) < 1 / QUIETER
+        return None if is_quieter else SweepTests.of(at, sweep, noise)
 
 
 def _common_sweeps(at: Linearization) -> tuple[Noise, list[SweepTests]] | None:
@@ -82,43 +131,7 @@ def _common_sweeps(at: Linearization) -> tuple[Noise, list[SweepTests]] | None:
         return None
     if len(sweeps) == 1 and at.point.x.any():
         direction = at.relative(1.0, at.stream.of("noise"), zeros=False)
-        relative = sweep_steps(at, direction, [sweeps[0].best_step])
+        relative = sweep_upwards(at, direction, usable_steps(at), sweeps[0].best_step, noise)
         noise = with_input_rounding(noise, relative)
         sweeps.append(SweepTests.of(at, relative, noise))
     return noise, sweeps
-
-
-def _alone(at: Linearization, k: int, noise: Noise, first: float) -> SweepTests | None:
-    """Input ``k`` from the step ``first`` up, until it bends. None if it is not like the others."""
-    direction = at.only_input(k, at.uniform(1.0, at.stream.of("noise")))
-    sweep: Sweep | None = None
-    for step in (step for step in input_steps(at, k) if step >= first):
-        row = sweep_steps(at, direction, [step])
-        residual = typical(row.error[0] / noise.size)
-        if 0 < residual < 1 / QUIETER:
-            return None
-        sweep = sweep.below(row) if sweep else row
-        if residual > STRAIGHT:
-            break
-    assert sweep
-    swept = SweepTests.of(at, sweep, noise)
-    return None if swept.is_flat else swept
-
-
-def _blocks_passed(tests: InputTests, own: SweepTests) -> int:
-    """In how many blocks one input has passed its own tests; 0 if it has not."""
-    test, blocks = own.random(tests.k)
-    if _first_failure([tests], chain([test], own.aligned())):
-        return 0
-    del test
-    targeted = targeted_tests(tests.at, tests.k, tests.noise, [own.best_step], tests.element_resolution)
-    return blocks.agreeing * all(test.error_ratio <= 1 for _, test in targeted)
-
-
-def _first_failure(found: Sequence[InputTests], tests: Iterable[DotTest]) -> DotTest | None:
-    for test in tests:
-        if not test.error_ratio <= 1:
-            return test
-        for each in found:
-            each.note(test)
-    return None

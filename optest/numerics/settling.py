@@ -13,7 +13,15 @@ import numpy as np
 from optest.core.dtypes import Array
 from optest.core.precision import DOUBLE_NOISE
 from optest.numerics.backward_noise import backward_noise
-from optest.numerics.coverage import FEWEST_EXAMINED, Coverage, Refuted, accept, accept_beside, examine_some
+from optest.numerics.coverage import (
+    FEWEST_EXAMINED,
+    Coverage,
+    Refuted,
+    Rounded,
+    accept,
+    accept_beside,
+    examine_some,
+)
 from optest.numerics.elements import visit
 from optest.numerics.input_tests import InputTests, input_tests
 from optest.numerics.joint_tests import MOST_OUTPUTS
@@ -107,8 +115,9 @@ def _account(at: Linearization, tested: Sequence[InputTests], resolution: float)
         others = at.stream.of("others").choose(np.arange(part.start, part.stop), FEWEST_EXAMINED)
         found |= accept(at, visit(at, others.tolist()))
     noted = tuple((k, doubt) for doubt in doubts)
-    levels = {k: noise.level} if noise.is_rounded else {}
-    return found | Coverage({k: resolution}, doubts=noted, element_resolution={k: single}, noise=levels)
+    scattered = margin * min(t.scattered_resolution for t in tested) if resolution else 0.0
+    rounded = {k: Rounded(noise.level, scattered)} if noise.is_rounded else {}
+    return found | Coverage({k: resolution}, doubts=noted, element_resolution={k: single}, rounded=rounded)
 
 
 def _is_zero(at: Linearization, k: int) -> bool:

@@ -56,7 +56,9 @@ def changes(function: Function, point: Point, step: Array, stencil: Stencil, fac
     moved = np.empty_like(step)
     for row, node in zip(table, stencil.nodes, strict=True):
         for block in blocks(step.size, MOVE_BLOCK):
-            np.add(np.multiply(step[block], factor * node, out=moved[block]), point.x[block], out=moved[block])
+            np.add(
+                np.multiply(step[block], factor * node, out=moved[block]), point.x[block], out=moved[block]
+            )
         y = function.value(moved)
         if y is None:
             table.fill(np.nan)

@@ -31,6 +31,8 @@ LEAST_SHARE_OF_EPS = 1 / 16
 AGREEMENT = 3.0
 # An error estimate this many times the noise shows a bend (empirical).
 BEND = 16
+# With a residual below this many times the noise, a longer step may be better.
+STRAIGHT = 2
 # An output is resolved when its error estimate is below this share of its slope plus a typical one.
 RESOLVED = 0.25
 # Slopes that drift apart by this ratio from step to step converge as a power of the step (empirical).
@@ -138,6 +140,19 @@ def sweep_steps(at: Linearization, direction: Array, steps: list[float], stencil
             change[k, block], error[k, block] = _defined_fit(table[:, block], stencil)
         del table
     return Sweep(direction, tuple(steps), stencil, change, error, at.tolerance.floor)
+
+
+def sweep_upwards(
+    at: Linearization, direction: Array, steps: list[float], first: float, noise: Noise
+) -> Sweep:
+    """Those of ``steps`` from ``first`` up, and only as many as it takes for most outputs to bend."""
+    steps = [step for step in steps if step >= first] or steps[-1:]
+    sweep = sweep_steps(at, direction, steps[:1])
+    for step in steps[1:]:
+        if typical(sweep.error[-1] / noise.size) > STRAIGHT:
+            break
+        sweep = sweep.below(sweep_steps(at, direction, [step]))
+    return sweep
 
 
 def sparse_sweep(

@@ -41,21 +41,19 @@ class SweepTests:
 
     @classmethod
     def of(cls, at: Linearization, sweep: Sweep, noise: Noise) -> SweepTests:
-        return cls(at, sweep.direction, sweep.steps, sweep.stencil, best_slopes(sweep, noise), noise.is_rounded)
+        return cls(
+            at, sweep.direction, sweep.steps, sweep.stencil, best_slopes(sweep, noise), noise.is_rounded
+        )
 
     @property
     def is_flat(self) -> bool:
         return not (np.abs(self.slopes.value) > SLOPED * self.slopes.error).any()
 
-    @property
+    @cached_property
     def best_step(self) -> float:
         """That of most outputs."""
-        return self.steps[self._best_row]
-
-    @property
-    def good_steps(self) -> list[float]:
-        """The best and its neighbours."""
-        return list(self.steps[max(self._best_row - 1, 0) : self._best_row + 2])
+        rows = self.slopes.row[self.slopes.changed]
+        return self.steps[int(np.median(rows)) if rows.size else 0]
 
     @property
     def group_count(self) -> int:
@@ -66,7 +64,9 @@ class SweepTests:
         at, slopes = self.at, self.slopes
         steepest = min(typical(self.direction), float(np.abs(slopes.value).max()))
         lost = 0 if self.is_noisy else SLOPE_ROUNDINGS * at.function.precision.eps * steepest
-        return Differences(at, self.direction, slopes.value, np.where(slopes.kinked, np.inf, slopes.error + lost))
+        return Differences(
+            at, self.direction, slopes.value, np.where(slopes.kinked, np.inf, slopes.error + lost)
+        )
 
     def ordinary(self) -> Iterator[DotTest]:
         """With the signs of the ordinary cotangent and against them, so that every output meets both."""
@@ -80,7 +80,9 @@ class SweepTests:
     def random(self, k: int | None = None, *, changed_only: bool = False) -> tuple[DotTest, Blocks]:
         """Under noise it is also read in blocks, if only input ``k`` has moved."""
         differences, factors = self.differences, self._signed(self.slopes.error.size)
-        test = differences.weighted_test(factors * self.slopes.changed if changed_only else factors, LARGE_GAIN)
+        test = differences.weighted_test(
+            factors * self.slopes.changed if changed_only else factors, LARGE_GAIN
+        )
         if k is None or not self.is_noisy:
             return test, Blocks()
         blocks = by_blocks(differences, test, k)
@@ -108,7 +110,10 @@ class SweepTests:
     def patterns(self) -> Iterator[DotTest]:
         """With the cotangents under which a forgotten term adds up: the slopes' signs, and the outputs."""
         y, error = finite(self.at.point.y), self.differences.error
-        for pattern in (np.sign(self.slopes.value), np.clip(y / (typical(y) or 1.0), -MOST_WEIGHT, MOST_WEIGHT)):
+        for pattern in (
+            np.sign(self.slopes.value),
+            np.clip(y / (typical(y) or 1.0), -MOST_WEIGHT, MOST_WEIGHT),
+        ):
             yield self.differences.test(np.where(error < ROUGH * typical(error), SIZE * pattern, 0), 1.0)
 
     def most_to_blame(self, test: DotTest, cleared: Sequence[int] = ()) -> int:
@@ -126,11 +131,6 @@ class SweepTests:
         moved = test.direction != 0
         moved[list(cleared)] = False
         return focus.bisect(np.flatnonzero(moved), step, stencil)
-
-    @cached_property
-    def _best_row(self) -> int:
-        rows = self.slopes.row[self.slopes.changed]
-        return int(np.median(rows)) if rows.size else len(self.steps) - 1
 
     def _signed(self, count: int) -> Array:
         return self.at.stream.of("input tests").signed(count)

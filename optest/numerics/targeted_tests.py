@@ -9,9 +9,10 @@ import numpy as np
 from optest.core.dtypes import Array
 from optest.core.precision import HALF_NOISE
 from optest.numerics.dot_test import DotTest
+from optest.numerics.forward_noise import input_steps
 from optest.numerics.linearization import Linearization
 from optest.numerics.sizes import finite
-from optest.numerics.step_sweep import Noise, sweep_steps
+from optest.numerics.step_sweep import Noise, sweep_upwards
 from optest.numerics.sweep_tests import SweepTests
 
 # If the tests would miss an error of this size in one element, this many stretches get a spot check.
@@ -19,12 +20,14 @@ BLIND, SPOTS = 0.01, 24
 
 
 def targeted_tests(
-    at: Linearization, k: int, noise: Noise, steps: list[float], element_resolution: float
+    at: Linearization, k: int, noise: Noise, step: float, element_resolution: float
 ) -> Iterator[tuple[SweepTests, DotTest]]:
-    """``element_resolution`` is what the random tests of input ``k`` have reached."""
+    """The random tests of input ``k`` have reached ``element_resolution``, at ``step``."""
 
     def along(direction: Array) -> SweepTests:
-        return SweepTests.of(at, sweep_steps(at, at.only_input(k, direction), steps), noise)
+        return SweepTests.of(
+            at, sweep_upwards(at, at.only_inputs([k], direction), input_steps(at, k), step, noise), noise
+        )
 
     stream, zero = at.stream.of("input tests"), at.gradient[at.function.inputs[k]] == 0
     if element_resolution > BLIND:
