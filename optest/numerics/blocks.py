@@ -49,12 +49,12 @@ class Blocks(NamedTuple):
     worst: DotTest | None = None  # a test of one block's outputs alone, which has failed
 
 
-def by_blocks(differences: Differences, test: DotTest, k: int) -> Blocks:
-    """``test`` is one of ``differences``, in which only input ``k`` has moved."""
+def by_blocks(differences: Differences, test: DotTest, k: int, coherent: float = 0) -> Blocks:
+    """``test`` is one of ``differences``, in which only input ``k`` has moved. ``coherent`` is as it had."""
     function, found, retests = test.at.function, Blocks(), RETESTS
     part, cotangent = function.inputs[k], test.cotangent
-    errors = np.where(cotangent == 0, 0, cotangent * differences.error)
-    unit = float(np.abs(errors).max()) or 1.0  # so that no square overflows
+    errors = np.abs(np.where(cotangent == 0, 0, cotangent * differences.error))
+    unit = float(errors.max()) or 1.0  # so that no square overflows
     errors /= unit
     moved = [i for i, o in enumerate(function.outputs) if differences.change[o].any()]
     outputs, shapes = [function.outputs[i] for i in moved], [function.output_shapes[i] for i in moved]
@@ -64,7 +64,10 @@ def by_blocks(differences: Differences, test: DotTest, k: int) -> Blocks:
         gaps = np.abs(gaps - ours.dot(test.gradient[part], test.direction[part]))
         size = sum(o.stop - o.start for o in outputs) // ours.blocks
         limits = np.sqrt(sum(split.dot(errors[o], errors[o]) for split, o in pairs))
-        limits *= WORST_OF_MANY * error_estimates(size) * unit
+        limits *= WORST_OF_MANY * error_estimates(size)
+        if coherent:
+            limits += coherent * sum(split.view(errors[o]).sum((0, 2)) for split, o in pairs)
+        limits *= unit
         share = np.mean(gaps > limits)
         if not share:
             found = max(found, Blocks(ours.blocks, float(limits.max())), key=lambda each: each.agreeing)
@@ -73,7 +76,7 @@ def by_blocks(differences: Differences, test: DotTest, k: int) -> Blocks:
             alone, block = np.zeros_like(cotangent), int(np.argmax(gaps - limits))
             for split, o in pairs:
                 split.view(alone[o])[:, block] = split.view(cotangent[o])[:, block]
-            if (worst := differences.test(alone)).error_ratio > WORST_OF_MANY:
+            if (worst := differences.test(alone, coherent)).error_ratio > 1:
                 return Blocks(worst=worst)
     return found
 

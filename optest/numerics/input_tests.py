@@ -112,11 +112,11 @@ def input_tests(at: Linearization, k: int) -> InputTests:
 
 
 def _random_tests(swept: SweepTests, k: int) -> Iterator[DotTest]:
-    yield from swept.ordinary()
+    yield from swept.ordinary(k)
     test, blocks = swept.random(k)
     yield test
     if swept.is_noisy:
-        yield from swept.aligned()
+        yield from swept.aligned(k)
         if blocks.agreeing < swept.group_count:
             yield from swept.groups()
 

@@ -7,6 +7,7 @@ input's own, these tests may clear a gradient, and never fail it.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -26,6 +27,8 @@ from optest.numerics.targeted_tests import BLIND, targeted_tests
 MOST_ALONE, GROUPS = 12, 8
 # An input whose residuals are this many times below the common noise deserves to have its own measured.
 QUIETER = 64
+# The noise is the largest of several residuals. A usual one is at least this share of it (empirical).
+USUAL_RESIDUAL = 0.4
 # Float32's noise allows a finer resolution than this, unless other inputs' kinks have cut the steps short.
 SPOILT = 0.03
 
@@ -70,36 +73,39 @@ class _Tests:
 
     def all_at_once(self, sweeps: list[SweepTests], is_last: bool) -> bool:
         """Whether no test fails. It ``is_last`` for some inputs if they may get no tests of their own."""
-        tests, everyone = self.uniform.ordinary(), list(self.passed.values())
+        everyone, k = list(self.passed.values()), 0 if len(self.at.inputs) == 1 else None
+        tests = self.uniform.ordinary(k)
         if is_last:
-            tests = chain(tests, [self.uniform.random()[0]], self.uniform.aligned())
+            tests = chain(tests, [self.uniform.random(k)[0]], self.uniform.aligned(k))
         is_clear = self.count(self.uniform, tests, everyone)
         while len(sweeps) > 1 and self.passed:
             swept = sweeps.pop()
-            is_clear &= self.count(
-                swept, [swept.random(0 if len(self.at.inputs) == 1 else None)[0]], everyone
-            )
+            is_clear &= self.count(swept, [swept.random(k)[0]], everyone)
         return is_clear
 
     def alone(self, tests: InputTests) -> bool:
         """One input's own tests. Tells whether groups of outputs could add nothing to them."""
         at, k = self.at, tests.k
-        own = self.uniform if len(at.inputs) == 1 else self._sweep([k], input_steps(at, k))
-        if own is None or own.is_flat:
+        own, noise = (
+            self._sweep([k], input_steps(at, k)) if len(at.inputs) > 1 else (self.uniform, self.noise)
+        )
+        if own.is_flat or noise.level < self.noise.level / QUIETER:
             del self.passed[k]
             return True
         test, blocks = own.random(k)
-        if not self.count(own, chain([test], own.aligned()), [tests]):
+        if not self.count(own, chain([test], own.aligned(k)), [tests]):
             return True
         del test
-        targeted = targeted_tests(at, k, self.noise, own.best_step, tests.element_resolution)
+        targeted = targeted_tests(
+            at, k, replace(noise, level=self.noise.level), own.best_step, tests.element_resolution
+        )
         if not all(test.error_ratio <= 1 for _, test in targeted):
             del self.passed[k]
         return blocks.agreeing >= own.group_count or tests.element_resolution <= BLIND
 
     def together(self, group: Sequence[InputTests]) -> None:
-        if swept := self._sweep([each.k for each in group], usable_steps(self.at)):
-            self.count(swept, chain([swept.random()[0]], swept.aligned()), group)
+        swept, _ = self._sweep([each.k for each in group], usable_steps(self.at))
+        self.count(swept, chain([swept.random()[0]], swept.aligned()), group)
 
     def count(self, swept: SweepTests, tests: Iterable[DotTest], moved: Sequence[InputTests]) -> bool:
         """Whether all ``tests`` pass. One that fails takes out the input that is most to blame."""
@@ -112,13 +118,14 @@ class _Tests:
                 each.note(test)
         return True
 
-    def _sweep(self, inputs: Sequence[int], steps: list[float]) -> SweepTests | None:
-        """None if these inputs pass through far less rounding than the others."""
+    def _sweep(self, inputs: Sequence[int], steps: list[float]) -> tuple[SweepTests, Noise]:
+        """With these inputs' share of the noise: they may pass through fewer roundings than the others."""
         at, noise = self.at, self.noise
         direction = at.only_inputs(inputs, at.uniform(1.0, at.stream.of("noise")))
         sweep = sweep_upwards(at, direction, steps, self.uniform.best_step, noise)
-        is_quieter = len(inputs) == 1 and 0 < typical(sweep.error[0] / noise.size) < 1 / QUIETER
-        return None if is_quieter else SweepTests.of(at, sweep, noise)
+        share = min(typical(sweep.error[0] / noise.size) / USUAL_RESIDUAL or 1, 1)
+        noise = Noise(share * noise.size, noise.quantum, share * noise.level) if share < 1 else noise
+        return SweepTests.of(at, sweep, noise), noise
 
 
 def _common_sweeps(at: Linearization) -> tuple[Noise, list[SweepTests]] | None:

@@ -51,17 +51,20 @@ class Range(NamedTuple):
 
 
 class _Secants:
-    """The lowest and highest secant of each output, each less its noise."""
+    """The lowest and highest secant of each output, each less its noise. Only outputs that move are kept."""
 
     def __init__(self, column: Column, cotangent: Array) -> None:
-        self.cotangent, self.noise, slopes = cotangent, column.noise.size, column.slopes
-        self.slope, self.error, self.margin = np.zeros((3, cotangent.size))
-        self.slope[column.outputs], self.error[column.outputs] = slopes.value, slopes.error
-        self.kinked = column.outputs[slopes.kinked]
-        self.low, self.high = self.slope.copy(), self.slope.copy()
-        self.low[self.kinked], self.high[self.kinked] = np.inf, -np.inf
+        self._cotangent, self._noise, slopes = cotangent, column.noise.size, column.slopes
+        self.outputs, self.slope, self.error, self.kinked = (
+            column.outputs,
+            slopes.value,
+            slopes.error,
+            slopes.kinked,
+        )
+        self.low, self.high = (np.where(self.kinked, end, self.slope) for end in (np.inf, -np.inf))
+        self.margin, self.first_width = np.zeros((2, self.outputs.size))
+        self.two_slopes, self.several = np.zeros((2, self.outputs.size), bool)  # the second: where kinks meet
         self.spread = NOISY_SPREAD if column.noise.is_rounded else SPREAD
-        self.several = np.zeros(cotangent.shape, bool)  # the outputs where kinks meet
 
     @property
     def width(self) -> Array:
@@ -72,30 +75,51 @@ class _Secants:
         return finite(np.maximum(np.abs(self.low), np.abs(self.high)))
 
     def add(self, left: Sample, right: Sample) -> None:
-        width = right.offset - left.offset
-        secant, noise = (right.y - left.y) / width, 2 * self.noise / width
+        self._include(left.y != right.y)
+        width, outputs = right.offset - left.offset, self.outputs
+        secant, noise = (right.y[outputs] - left.y[outputs]) / width, 2 * self._noise[outputs] / width
         for bound, value, sign in ((self.low, secant + noise, -1), (self.high, secant - noise, 1)):
             beyond = sign * value > sign * bound
             bound[beyond], self.margin[beyond] = value[beyond], np.maximum(self.margin, 2 * noise)[beyond]
 
-    def bends(self, left: Sample, middle: Sample, right: Sample) -> Array:
-        rise, next_rise = middle.y - left.y, right.y - middle.y
-        straight = self.spread * (np.abs(rise) + np.abs(next_rise)) + SECOND_DIFFERENCE * self.noise
-        edge = (np.isfinite(left.y) != np.isfinite(right.y)) & (self.cotangent != 0)
-        bent: Array = (np.abs(next_rise - rise) > straight) | edge
-        return bent
+    def bends(self, *samples: Sample) -> bool:
+        left, middle, right = (sample.y[self.outputs] for sample in samples)
+        rise, next_rise = middle - left, right - middle
+        straight = (
+            self.spread * (np.abs(rise) + np.abs(next_rise)) + SECOND_DIFFERENCE * self._noise[self.outputs]
+        )
+        edge = (np.isfinite(left) != np.isfinite(right)) & (self._cotangent[self.outputs] != 0)
+        return bool(((np.abs(next_rise - rise) > straight) | edge).any())
 
     def summed(self) -> Range:
-        width, size, weight = self.width, self.size, np.abs(self.cotangent)
-        kinked = width > self.spread * size
-        kinked[self.kinked] = True
+        width, size, cotangent = self.width, self.size, self._cotangent[self.outputs]
+        weight = np.abs(cotangent)
+        kinked = (width > self.spread * size) | self.kinked
         kinked &= np.isfinite(self.low) & np.isfinite(self.high) & (weight != 0)
         half = np.abs(width) / 2 + self.margin + ENDS * self.spread * size
         reach = float(np.dot(weight, np.where(kinked, half, 0)))
         reach += CONFIRMED * norm(np.where(kinked, 0, weight * self.error))
-        centre = float(np.dot(self.cotangent, np.where(kinked, (self.low + self.high) / 2, self.slope)))
+        centre = float(np.dot(cotangent, np.where(kinked, (self.low + self.high) / 2, self.slope)))
         beyond = float(np.dot(weight, np.where(kinked & self.several, np.abs(width), 0)))
         return Range(centre - reach, centre + reach, bool(kinked.any()), beyond)
+
+    def _include(self, moved: Array) -> None:
+        """Outputs that have not moved before have had a slope of 0 so far."""
+        moved[self.outputs] = False
+        if (new := np.flatnonzero(moved)).size:
+            self.outputs = np.r_[self.outputs, new]
+            for name in (
+                "slope",
+                "error",
+                "kinked",
+                "low",
+                "high",
+                "margin",
+                "first_width",
+                "two_slopes",
+                "several",
+            ):
+                setattr(self, name, np.pad(getattr(self, name), (0, new.size)))
 
 
 def secant_ranges(column: Column, cotangent: Array) -> Iterator[Range]:
@@ -112,7 +136,7 @@ def secant_ranges(column: Column, cotangent: Array) -> Iterator[Range]:
     seen.add(sample(at.point.x, -step), here)
     seen.add(here, sample(at.point.x, step))
     yield seen.summed()
-    first_width, two_slopes = seen.width, seen.width > seen.spread * seen.size
+    seen.first_width, seen.two_slopes = seen.width, seen.width > seen.spread * seen.size
     for _ in range(ONE_SIDED_JITTERS if column.is_one_sided else JITTERS):
         offset = at.jitter(step / at.scales[at.input_of(element)], at.stream.of("secants"))
         offset[element] = 0
@@ -125,10 +149,9 @@ def secant_ranges(column: Column, cotangent: Array) -> Iterator[Range]:
             middle = sample(x, (left.offset + right.offset) / 2)
             seen.add(left, middle)
             seen.add(middle, right)
-            bent = seen.bends(left, middle, right)
-            if depth < HALVINGS and bent.any():
+            if depth < HALVINGS and seen.bends(left, middle, right):
                 stretches += (left, middle, depth + 1), (middle, right, depth + 1)
-            seen.several |= two_slopes & (seen.width > WIDER * first_width + seen.margin)
+            seen.several |= seen.two_slopes & (seen.width > WIDER * seen.first_width + seen.margin)
             yield seen.summed()
         else:
             seen.several[:] = True  # more kinks than could be visited

@@ -24,7 +24,6 @@ from optest.numerics.coverage import (
 )
 from optest.numerics.elements import visit
 from optest.numerics.input_tests import InputTests, input_tests
-from optest.numerics.joint_tests import MOST_OUTPUTS
 from optest.numerics.kinks import check_kinks
 from optest.numerics.linearization import Linearization
 from optest.numerics.noise import OWN_ROUNDINGS
@@ -37,6 +36,8 @@ from optest.numerics.streams import COTANGENT
 BESIDE = 2.0**-13
 # Backward is not differenced, so for its subgradient interval this many times the noise is far enough.
 CLEAR_OF_NOISE = 64
+# With this share of the outputs resolved at the test's point, the inputs are only moved jointly beside it.
+MOSTLY = 0.75
 # With this share of the outputs resolved, the few rough ones are chance, and need no second side.
 NEARLY_ALL = 0.999
 # A direction alone fails the check only at this many times the allowed gap (empirical).
@@ -59,7 +60,7 @@ def settle(at: Linearization, tested: Sequence[InputTests], known: Coverage) -> 
         for beside in besides if here.k in unsettled else ():
             passed: dict[int, InputTests] = {}
             if here.is_quick:
-                jointly = here.resolved.mean() > MOST_OUTPUTS
+                jointly = here.resolved.mean() > MOSTLY
                 passed = beside.cached("quick tests", partial(quick_tests, beside, quick, jointly=jointly))
             nearby.append(passed.get(here.k) or input_tests(beside, here.k))
             accept_beside(at, beside, nearby[-1].findings)

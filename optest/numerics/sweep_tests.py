@@ -30,7 +30,10 @@ ROUGH = 64
 
 @dataclass(frozen=True)
 class SweepTests:
-    """A sweep's slopes, without its table. Each test costs one call of backward."""
+    """A sweep's slopes, without its table. A test costs one call of backward.
+
+    Under noise, a test is also read in blocks if it is told the one input ``k`` that has moved.
+    """
 
     at: Linearization
     direction: Array
@@ -46,8 +49,13 @@ class SweepTests:
         )
 
     @property
+    def sloped(self) -> Array:
+        sloped: Array = np.abs(self.slopes.value) > SLOPED * self.slopes.error
+        return sloped
+
+    @property
     def is_flat(self) -> bool:
-        return not (np.abs(self.slopes.value) > SLOPED * self.slopes.error).any()
+        return not self.sloped.any()
 
     @cached_property
     def best_step(self) -> float:
@@ -68,34 +76,32 @@ class SweepTests:
             at, self.direction, slopes.value, np.where(slopes.kinked, np.inf, slopes.error + lost)
         )
 
-    def ordinary(self) -> Iterator[DotTest]:
+    def ordinary(self, k: int | None = None) -> Iterator[DotTest]:
         """With the signs of the ordinary cotangent and against them, so that every output meets both."""
         at, differences = self.at, self.differences
         yield differences.weighted_test(at.cotangent, -SMALL_GAIN)
         if np.isfinite(differences.error).all():
-            yield differences.compare(at.cotangent, at.gradient, 1.0)
+            test = differences.compare(at.cotangent, at.gradient, 1.0)
         else:
-            yield differences.test(at.cotangent, 1.0)
+            test = differences.test(at.cotangent, 1.0)
+        yield self._blocks(test, k, 1.0).worst or test
 
-    def random(self, k: int | None = None, *, changed_only: bool = False) -> tuple[DotTest, Blocks]:
-        """Under noise it is also read in blocks, if only input ``k`` has moved."""
-        differences, factors = self.differences, self._signed(self.slopes.error.size)
-        test = differences.weighted_test(
-            factors * self.slopes.changed if changed_only else factors, LARGE_GAIN
-        )
-        if k is None or not self.is_noisy:
-            return test, Blocks()
-        blocks = by_blocks(differences, test, k)
+    def random(self, k: int | None = None, outputs: Array | bool = True) -> tuple[DotTest, Blocks]:
+        """Of some ``outputs``."""
+        test = self.differences.weighted_test(self._signed(self.slopes.error.size) * outputs, LARGE_GAIN)
+        blocks = self._blocks(test, k)
         return blocks.worst or replace(test, block_limit=blocks.limit), blocks
 
-    def aligned(self) -> Iterator[DotTest]:
+    def aligned(self, k: int | None = None) -> Iterator[DotTest]:
         """With the slopes' own signs an error of scale adds up, while most of the noise still cancels."""
         at, slopes, differences = self.at, self.slopes, self.differences
         signed = np.minimum(typical(differences.error) / differences.error, MOST_WEIGHT)
         signed *= at.stream.of("input tests").positive(signed.size)
         np.copysign(signed, slopes.value, out=signed)
         signed *= np.abs(slopes.value) > AGREEMENT * differences.error
-        yield differences.test(signed, COHERENT)
+        test = differences.test(signed, COHERENT)
+        del signed
+        yield self._blocks(test, k, COHERENT).worst or test
         if not slopes.changed.all():
             yield differences.test(at.cotangent * ~slopes.changed, COHERENT)
 
@@ -131,6 +137,9 @@ class SweepTests:
         moved = test.direction != 0
         moved[list(cleared)] = False
         return focus.bisect(np.flatnonzero(moved), step, stencil)
+
+    def _blocks(self, test: DotTest, k: int | None, coherent: float = 0) -> Blocks:
+        return by_blocks(self.differences, test, k, coherent) if k is not None and self.is_noisy else Blocks()
 
     def _signed(self, count: int) -> Array:
         return self.at.stream.of("input tests").signed(count)

@@ -31,12 +31,15 @@ def targeted_tests(
 
     stream, zero = at.stream.of("input tests"), at.gradient[at.function.inputs[k]] == 0
     if element_resolution > BLIND:
+        directions = [_spots(at, k)]
         if zero.any() and not zero.all():  # a block that backward never wrote
-            tests = along(np.where(at.gradient == 0, at.uniform(1.0, stream), 0))
-            yield from ((tests, test) for test in tests.patterns())
-        tests = along(at.uniform(1.0, stream) * _spots(at, k))
-        yield tests, tests.random(k, changed_only=True)[0]
-        yield from ((tests, test) for test in tests.aligned())
+            directions.insert(0, at.gradient == 0)
+        for moved in directions:
+            tests = along(at.uniform(1.0, stream) * moved)
+            yield tests, tests.random(k, tests.sloped)[0]
+            yield from ((tests, test) for test in tests.aligned(k))
+            if moved is not directions[-1]:
+                yield from ((tests, test) for test in tests.patterns())
     if noise.level > HALF_NOISE:  # a normalisation's forgotten term: a scaling, or a shift
         for direction in (finite(at.point.x).copy(), np.full_like(at.point.x, at.scales[k])):
             tests = along(at.held(direction))

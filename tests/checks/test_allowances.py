@@ -175,6 +175,7 @@ masked_softmax = kernel(
     single(lambda x: probabilities(x + MASK)),
     single(lambda g, y, x: y * (g - row_sum(g * y))),
     "float32",
+    exhaustive=True,
 )
 log_of_negative = (with_last(-1), np.log, lambda g, y, x: g / np.exp(y))
 
@@ -190,6 +191,7 @@ CASES = [
             single(lambda x: np.float32(1000) * (FAINT < 1) + x * FAINT),
             single(lambda g, y, x: g * FAINT),
             "float32",
+            exhaustive=True,
         ),
     ),
     ("staircase", zoo("three_decimals_zero", "float64")),
