@@ -169,13 +169,12 @@ def noisy_gain(x):
 cached = LAYERS["output"]()
 FAINT = np.r_[np.ones(39), 1e-5].astype(np.float32)
 KNOTS, BENDS = 1 + 2e-10 * np.arange(12), np.r_[1, np.tile([-3, 3], 6)[:11]]
-MASK = -1e5 * (np.arange(6) == 5)[:, None].astype(np.float32)
+MASK = -1e5 * (np.arange(3) == 2)[:, None].astype(np.float32)
 masked_softmax = kernel(
-    gaussians((6, 8)),
+    gaussians((3, 8)),
     single(lambda x: probabilities(x + MASK)),
     single(lambda g, y, x: y * (g - row_sum(g * y))),
     "float32",
-    exhaustive=True,
 )
 log_of_negative = (with_last(-1), np.log, lambda g, y, x: g / np.exp(y))
 

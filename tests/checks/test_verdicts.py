@@ -11,8 +11,9 @@ from tests.zoo import SPECIMENS, trials
 LARGE = 10_000
 FIRST = {trial.name: trial.dtype for trial in reversed(list(trials(SPECIMENS)))}
 TRIALS = [(f"{trial.name}_{trial.dtype}", trial) for trial in trials(SPECIMENS)]
-# Forward rounds to 16 bits in a float32 test: right, but only coarsely checked.
-WEAK = {"half_inside_plain_float32"}
+# Forward rounds to 16 bits, even in its widest run: right, but only coarsely checked.
+COARSE = ("half_inside", "only_float16", "only_bfloat16", "stored_statistic", "bfloat16_norm")
+WEAK = {name for name, _ in TRIALS if name.startswith(COARSE)}
 # The gradient is zero, so a wrong factor would pass.
 WEAK |= {name for name, _ in TRIALS if name.startswith("at_a_minimum")}
 # The gradient has all but vanished in 1 - p, and a doubled one passes too.
