@@ -21,6 +21,7 @@ _WIDE[torch.complex64] = torch.complex128
 # Their numbers depend on the dtype that they are drawn in.
 _RANDOM = {"rand", "randn", "rand_like", "randn_like"}
 _RANDOM_OF = {"normal", "normal_", "uniform_", "bernoulli", "bernoulli_", "exponential_", "multinomial"}
+_ATOMS = {int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device, torch.Size}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "rdiv", "truediv", "rtruediv", "radd", "rmul"}
 
 
@@ -49,8 +50,9 @@ class Wide(TorchFunctionMode):  # type: ignore[misc]
         self.widened: dict[int, tuple[Any, Any]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, self._widen, (args, kwargs or {}), is_leaf=_is_size)
-        name, target = _name(func), _target(func, args, kwargs)
+        args = tuple(map(self._widen_all, args))
+        kwargs = {key: self._widen_all(value) for key, value in (kwargs or {}).items()}
+        target = _target(name := _name(func), args, kwargs)
         if name == "view" and target is not None:
             if args[0].dtype == torch.float64 and target.itemsize in (2, 4):  # it reads the bits
                 args = (args[0].to(torch.float32 if target.itemsize == 4 else self.dtype), *args[1:])
@@ -74,6 +76,15 @@ class Wide(TorchFunctionMode):  # type: ignore[misc]
     def _narrow(self, tensor: Any) -> Any:
         return tensor.to(self.dtype) if tensor.dtype == torch.float64 else tensor
 
+    def _widen_all(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._widen(value)
+        if type(value) in _ATOMS:  # walking a tree takes longer than most ops
+            return value
+        if type(value) in (tuple, list):
+            return type(value)(map(self._widen_all, value))
+        return tree_map_only(torch.Tensor, self._widen, value, is_leaf=_is_size)
+
     def _widen(self, tensor: Any) -> Any:
         if tensor.dtype not in _WIDE:
             return tensor
@@ -93,7 +104,7 @@ class Narrow(TorchFunctionMode):  # type: ignore[misc]
         kwargs, name = kwargs or {}, _name(func)
         if not any(isinstance(arg, torch.Tensor) and arg.dtype == self.dtype for arg in args):
             return func(*args, **kwargs)
-        target = _target(func, args, kwargs)
+        target = _target(name, args, kwargs)
         is_wider = target in (torch.float32, torch.float64) and target.itemsize > self.dtype.itemsize
         if is_wider and name not in ("view", *_RANDOM) and getattr(args[0], "dtype", None) == self.dtype:
             func, args, kwargs = _retargeted(func, args, kwargs, self.dtype)
@@ -175,10 +186,12 @@ def _is_size(value: Any) -> bool:
     return isinstance(value, torch.Size)
 
 
-def _target(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _target(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The dtype that the call asks for, if any."""
-    named = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype))
-    return next(named, _CASTS.get(_name(func)))
+    for value in (*args, *kwargs.values()):
+        if type(value) is torch.dtype:
+            return value
+    return _CASTS.get(name)
 
 
 def _retargeted(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: Any) -> tuple[Any, Any, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from optest.checks.flat import Flat, jittered_inputs
 from optest.core import dtypes
-from optest.core.dtypes import Array, doubled
+from optest.core.dtypes import Array, as_double, doubled
 from optest.core.kernel import Arrays, Kernel, copies, grad_name
 from optest.core.precision import Precision, arithmetic_of, narrowest
 from optest.core.runner import Runner
@@ -49,7 +49,7 @@ class Evaluation:
 
     @cached_property
     def doubled(self) -> Arrays:
-        return {name: doubled(value) for name, value in self.values.items()}
+        return {name: as_double(value) for name, value in self.values.items()}
 
     @cached_property
     def precision(self) -> Precision:

@@ -87,15 +87,14 @@ class Judgement:
             judges, used = judges | coarse.judges, ("coarser arithmetic", *coarse.allowances.used)
         for name in used:
             self.allowances.use(name)
-        errors = {name: _figures(judge) for name, judge in judges.items()}
-        if self.needs_resolution:
-            for term in self._estimated_terms(settled.model, result.kinks):
-                apply(settled.judges, term, Allowances())
-            errors = {n: errors[n]._replace(resolution=judge.resolution()) for n, judge in judges.items()}
+        sizes = {name: _sizes(judge) for name, judge in judges.items()}
+        for term in self._estimated_terms(settled.model, result.kinks) if self.needs_resolution else ():
+            apply(settled.judges, term, Allowances())
+        errors = {name: TensorError(*sizes[name], judge.resolution()) for name, judge in judges.items()}
         weaknesses = [weakness, *(self._weakness(n, judges[n], errors[n], settled.model) for n in judges)]
         if self.basis == "own" and "crossed kink" in used and not result.kinks:
             # What was taken for a jump was a sharp bend, and has excused the whole tensor.
-            blind = (n for n, judge in judges.items() if judge.size.any() and errors[n].resolution >= 1)
+            blind = (n for n, judge in judges.items() if judge.peak and errors[n].resolution >= 1)
             where = f"in {self.precision.name}, it changes too much within a rounding of the inputs"
             weaknesses += [f"any error in {self.subject.words(name)} could pass: {where}" for name in blind]
         labelled = {self.subject.label(name): figures for name, figures in errors.items()}
@@ -253,11 +252,11 @@ class Judgement:
 
     def _is_zero(self, judge: Judge, figures: TensorError) -> bool:
         """The rounding residue of a result that is truly zero is rightly no better than zeros."""
-        peak = float(judge.size.max(initial=0))
-        return not peak or (not self.strict and peak < RESIDUE and not figures.resolution < WEAK_RESOLUTION)
+        is_residue = not self.strict and judge.peak < RESIDUE and not figures.resolution < WEAK_RESOLUTION
+        return not judge.peak or is_residue
 
     def _weakness(self, name: str, judge: Judge, figures: TensorError, model: ErrorModel) -> str | None:
-        subject, peak, runs = self.subject, float(judge.size.max(initial=0)), model.runs
+        subject, runs = self.subject, model.runs
         has_reference = self.basis in ("reference", "differences")
         if self._is_zero(judge, figures) or (subject.is_gradient and not has_reference):
             return None
@@ -273,7 +272,7 @@ class Judgement:
         if self.precision is not subject.precision:
             return f"the reference gives {what} in {self.precision.name}, so it was compared only that finely"
         if figures.resolution >= 1 and not subject.is_gradient:
-            return f"zeros would have passed for {name}, whose largest value is {peak:.2g}"
+            return f"zeros would have passed for {name}, whose largest value is {judge.peak:.2g}"
         if has_reference and figures.resolution > WEAK_RESOLUTION:
             return f"{hidden} in {what} could pass: at these inputs, {judge.precision.name} cannot resolve it"
         return None
@@ -300,11 +299,13 @@ class Judgement:
             failure, notes=(f"Also wrong: {also}.",) * bool(also), precision=self.precision.name
         )
         allowed = failure.allowed if finding.kind == "element" else None
-        raise Failed(replace(failure, allowed=allowed, errors=None if judge.codes else _figures(judge)))
+        errors = None if judge.codes else TensorError(*_sizes(judge), judge.resolution())
+        raise Failed(replace(failure, allowed=allowed, errors=errors))
 
 
-def _figures(judge: Judge) -> TensorError:
-    return TensorError(judge.relative(judge.actual - judge.truth), judge.expected_error(), judge.resolution())
+def _sizes(judge: Judge) -> tuple[float, float]:
+    """The kernel's relative error, and that which is to be expected."""
+    return judge.relative(judge.actual - judge.truth), judge.expected_error()
 
 
 def _problem(name: str, judge: Judge, finding: Finding) -> str | None:

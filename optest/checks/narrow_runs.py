@@ -63,7 +63,7 @@ class NarrowRuns:
     def inaccurate(self, errors: Arrays) -> list[str]:
         """The tensors that are too far off to judge by."""
         most = INACCURATE[self.precision.width]
-        judges = {n: self.judges[n] for n in errors if self.judges[n].size.any() and not self.judges[n].codes}
+        judges = {n: self.judges[n] for n in errors if self.judges[n].peak and not self.judges[n].codes}
         return [name for name, judge in judges.items() if judge.relative(finite(errors[name])) > most]
 
     def is_unmeasured(self, name: str) -> bool:

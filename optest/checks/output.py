@@ -18,7 +18,7 @@ from optest.checks.running import loosened_if_needed, run_check
 from optest.checks.tied_indices import tied_indices
 from optest.core import dtypes
 from optest.core.allowances import Allowances
-from optest.core.dtypes import Array, DType, doubled
+from optest.core.dtypes import Array, DType, as_double, doubled
 from optest.core.errors import ContractError
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import OutputOptions
@@ -150,7 +150,7 @@ class Outputs:
                 result = extended(result, weaknesses=[ties.note])
         judgement = Judgement(
             subject,
-            {name: doubled(values) for name, values in expected.items()},
+            {name: as_double(values) for name, values in expected.items()},
             lambda: wide or subject.widened or subject,
             basis,
             source,
@@ -174,8 +174,10 @@ class Outputs:
     def _slack(self, subject: Evaluation, expected: Arrays, basis: Basis) -> Iterator[Term]:
         options, sample = self.options, subject.runner.sample
         has_tolerance = options.atol is not None or options.rtol is not None
-        for name, values in expected.items():
-            is_floating, truth = dtypes.is_floating(subject.values[name].dtype), doubled(values)
+        for name, values in (
+            expected.items() if has_tolerance or basis == "given" or any(self.loosened) else ()
+        ):
+            is_floating, truth = dtypes.is_floating(subject.values[name].dtype), as_double(values)
             # The test's values are only as good as the dtypes that it computed them from and in.
             theirs = (
                 narrowest({name: values}, rounded_inputs(sample, values)) if basis == "given" else narrowest()
@@ -197,6 +199,8 @@ class Outputs:
     ) -> None:
         """What no statistic covers: values that are not finite, and integers beyond float64's reach."""
         out, notes = self.run.values[name], []
+        if dtypes.is_floating(expected.dtype) and np.isfinite(expected).all():
+            return
         actual, truth = doubled(out), doubled(expected)
         odd = ~np.isfinite(truth) & (actual != truth)
         odd &= ~(np.isnan(truth) & np.isnan(actual) & (self.options.equal_nan or basis == "own"))

@@ -135,8 +135,10 @@ def undefined(actual: Arrays, truth: Arrays, inputs: Arrays, *, of_gradients: bo
 
     Gives a weakness for each tensor that is partly NaN, unless the inputs have had such values.
     """
-    inherited = not all(np.isfinite(a).all() for a in inputs.values() if dtypes.is_floating(a.dtype))
     odd = {n: t for n, t in truth.items() if dtypes.is_floating(t.dtype) and not np.isfinite(t).all()}
+    if not odd:
+        return
+    inherited = not all(np.isfinite(a).all() for a in inputs.values() if dtypes.is_floating(a.dtype))
     is_void = odd.keys() == truth.keys() and all(np.isnan(values).all() for values in odd.values())
     for name, values in odd.items():
         ours, lost, what = actual[name], np.isnan(values), "the gradient of " * of_gradients + name

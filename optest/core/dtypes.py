@@ -67,6 +67,11 @@ def doubled(array: Array) -> Array:
     return np.array(array, with_precision(array.dtype, FLOAT64), order="C")
 
 
+def as_double(array: Array) -> Array:
+    """``doubled``, for reading only: it may be ``array`` itself."""
+    return np.asarray(array, with_precision(array.dtype, FLOAT64), order="C")
+
+
 def from_bfloat16_bits(bits: Array) -> Array:
     """Read uint16 values as the bits of bfloat16 values."""
     return np.array(bits, dtype=np.uint16, order="C").view(BFLOAT16)

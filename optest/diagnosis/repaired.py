@@ -44,7 +44,7 @@ def truncation(evidence: WrongValues, tensor: Tensor) -> Cause | None:
     inexact = chopped != judge.nearest
     is_chopped = inexact.sum() >= ENOUGH_CHOPPED and (judge.actual == chopped)[inexact].mean() >= CHOPPED
     if not is_chopped:
-        follows = judge.truncation(np.asarray(judge.error / judge.spread)) > CLEAR_TRUNCATION
+        follows = judge.truncation() > CLEAR_TRUNCATION
         if not follows or judge.against(judge.actual + signs * step / 2).finding():
             return None
     text = f"truncation: {tensor.label} is cut towards zero, not rounded to the nearest {judge.dtype}"

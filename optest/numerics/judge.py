@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from functools import reduce
+from functools import cached_property, reduce
+from math import hypot
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,8 +20,8 @@ from optest.core import dtypes
 from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array, DType
 from optest.core.precision import FP32, Precision, precision_of
-from optest.numerics.projection import Projection
-from optest.numerics.sizes import fills, finite, rms, typical
+from optest.numerics.projection import Projection, slice_sums
+from optest.numerics.sizes import FILL_OVER_REST, fills, finite, rms, typical
 
 # The limits, in standard deviations (empirical).
 ELEMENT_LIMIT, RMS_LIMIT, SLICE_RMS_LIMIT, SCALE_LIMIT, SLICE_SCALE_LIMIT = 16.0, 2.0, 4.0, 6.0, 8.0
@@ -51,8 +52,14 @@ NEAR_OVERFLOW = 8
 FILL_ERROR = 2
 # Relative to the tensor's peak: keeps squares within float64's range.
 TINY = 1e-100
+# A share that widens the standard deviations by less than this is not worth computing them again for.
+NEGLIGIBLE = 1e-3
 # A term is named in the result if it takes this share off the worst statistic.
 HELPED = 0.1
+
+# What a judge has worked out from its samples, and from its slack.
+_OF_SAMPLES = "_deviation", "spread", "_fit"
+_OF_SLACK = "error", "_fit"
 
 Kind = Literal["element", "truncation", "scale", "slice", "noise", "noisy slice"]
 
@@ -82,10 +89,22 @@ class Term(NamedTuple):
     amounts: Mapping[str, Any]
 
 
+class _Samples(NamedTuple):
+    """Those of one kind and name, in a judge's units."""
+
+    errors: list[Array]
+    squares: Array  # their sum
+
+    @property
+    def mean_square(self) -> Array:
+        return self.squares / len(self.errors) if len(self.errors) > 1 else self.squares
+
+
 class Judge:
     """``actual`` against ``truth``. It was computed in ``precision``, and is stored in ``dtype``.
 
     Elements whose truth is not finite are not judged. ``share`` is the least relative standard deviation.
+    The arrays that it gives are kept until a term changes them, and must not be written to.
     """
 
     def __init__(
@@ -100,54 +119,51 @@ class Judge:
         self.dtype, self.precision, self.allowances = dtype, precision, allowances
         self.stored = precision_of(dtype) if dtypes.is_floating(dtype) else None
         self._floor = 0.0  # the least ``s``
-        if self.stored and (filled := _right_fills(actual, truth, self.stored, precision, share)).any():
+        self._set_values(actual, truth)
+        if self.stored and (filled := self._right_fills(self.stored, share)).any():
             # As infinities they are not judged. Else their rounding would excuse the other values.
             infinity = np.copysign(np.inf, truth)
-            actual, truth = np.where(filled, infinity, actual), np.where(filled, infinity, truth)
+            self._set_values(np.where(filled, infinity, actual), np.where(filled, infinity, truth))
             # They may be data, such as saturated losses, beside others that have vanished in a sum with 1.
             self._floor = ROUNDING * min(precision, FP32).eps
-        self.actual, self.truth = actual, truth
-        self.size = np.abs(finite(truth))
-        self.count = max(int(np.isfinite(truth).sum()), 1)  # of the elements that are judged
-        self.unit = float(self.size.max(initial=0) or np.abs(finite(actual)).max(initial=0) or 1)
+        self.unit = float(self.peak or np.abs(finite(self.actual)).max(initial=0) or 1)
         is_coarse = self.stored is not None and self.stored > precision
         # Codes, such as integers or a quantised float8, are right or wrong: no statistics apply.
         self.codes = self.stored is None or (
-            is_coarse and dtype in dtypes.FLOAT8S and np.array_equal(self.nearest, truth, True)
+            is_coarse and dtype in dtypes.FLOAT8S and np.array_equal(self.nearest, self.truth, True)
         )
         self.share, self.scale = share, FINEST_SCALE * precision.eps
         self.tail = 0.0
         self.variance_factor = 1.0  # 2 if the truth has been rounded as much
-        self.unrounded = truth  # where these are equal, so may the errors be
+        self.unrounded = self.truth  # where these are equal, so may the errors be
         self._slack: dict[Allowance | None, Any] = {}
-        self._samples: dict[tuple[str, Allowance | None], list[Array]] = {}
-        self._spread: Array | None = None
+        self._samples: dict[tuple[str, Allowance | None], _Samples] = {}
         if is_coarse and not self.codes:  # any value must become the nearest that the dtype has
             self._slack[None] = self.step / 2
 
     def add(self, term: Term, amount: Any) -> None:
-        self._spread = None
         if term.kind == "slack":
             self._slack[term.name] = np.fmax(self._slack.get(term.name, 0), amount)
+            self._forget(*_OF_SLACK)
         elif term.kind == "share":
-            self.share += amount
+            before, self.share = self._rounding, self.share + amount
+            if self._rounding > (1 + NEGLIGIBLE) * before:
+                self._forget(*_OF_SAMPLES)
         elif term.kind == "scale":
             self.scale = max(self.scale, amount)
         elif term.kind == "tail":
             self.tail = max(self.tail, amount)
         elif term.kind == "precision":
             self.precision, self.scale = amount, max(self.scale, FINEST_SCALE * amount.eps)
+            self._forget(*_OF_SAMPLES, *_OF_SLACK)
         elif not self.codes:
-            group = term.kind, None if term.kind == "run" else term.name
-            sample = finite(np.asarray(amount / self.unit))
-            self._samples.setdefault(group, []).append(
-                sample if self.count == sample.size else sample * np.isfinite(self.truth)
-            )
+            self._add_sample((term.kind, None if term.kind == "run" else term.name), amount)
 
     def against(self, actual: Array, truth: Array | None = None) -> Judge:
         """The same judge of other values, as when a repair is tried."""
         other = copy.copy(self)
         other.actual, other.truth = actual, self.truth if truth is None else truth
+        other._forget(*_OF_SLACK, "_judged")
         return other
 
     @property
@@ -168,18 +184,15 @@ class Judge:
     def slack(self) -> Any:
         return sum(self._slack.values())
 
-    @property
+    @cached_property
     def spread(self) -> Array:
         """Each element's ``s``."""
-        if self._spread is None:
-            jumps = [_mean_square(group) for (kind, _), group in self._samples.items() if kind == "jump"]
-            self._spread = np.asarray(self.unit * np.sqrt(sum(jumps, self._variance())))
-        return self._spread
+        return np.asarray(self.unit * self._deviation)
 
     @property
     def smooth_spread(self) -> Array:
         """``spread`` without the jumps."""
-        return np.asarray(self.unit * np.sqrt(self._variance()))
+        return np.asarray(self.unit * np.sqrt(self._variance())) if self._jumps else self.spread
 
     @property
     def most_z(self) -> Any:
@@ -191,15 +204,15 @@ class Judge:
     @property
     def limit(self) -> Array:
         """The most that one element may be off, whatever the others do."""
-        limit: Array = self.slack + self.most_z * self.spread + self.free_scale * self.size
-        return limit
+        limit: Array = self.most_z * self.spread + self.free_scale * self.size
+        return self.slack + limit if self._slack else limit
 
     @property
     def free_scale(self) -> float:
         """An error of scale that always passes."""
         return 0.0 if self.codes else self.scale + SHARED * self.share
 
-    @property
+    @cached_property
     def error(self) -> Array:
         """What is beyond the slack. It is infinite where the result is not finite, and should be."""
         error = np.asarray(self.actual - self.truth)
@@ -208,55 +221,58 @@ class Judge:
         if self.stored and self.unit * (1 + NEAR_OVERFLOW * self.precision.eps) >= self.stored.largest:
             error = self._without_overflow(error, self.stored.largest)
         if self._slack:
-            size = np.abs(error)
-            error = np.where(size > self.slack, error * (1 - self.slack / np.maximum(size, TINY**3)), 0)
+            size, slack = np.abs(error), self.slack
+            error = np.where(size > slack, error * (1 - slack / np.maximum(size, TINY**3)), 0)
         return error
 
-    def finding(self) -> Finding | None:
-        """The first statistic that fails, from the most local to the most diffuse."""
+    def finding(self, level: float = 1.0) -> Finding | None:
+        """The first statistic that is beyond ``level`` times its limit, from the most local to the most diffuse."""
         if not self.size.size:
             return None
-        z = self.error / self.spread
-        if self.codes or not np.abs(z).max() < 1 / TINY:
-            wrong = int(np.count_nonzero(z if self.codes else ~(np.abs(z) < 1 / TINY)))
-            return Finding("element", 1 + wrong / TINY) if wrong else None
-        fit = self.fit(z)
-        free = float(np.clip(fit.scale, -self.free_scale, self.free_scale))
+        z = self.error / self.spread if self.codes else self._fit.z
+        if self.codes or not _is_moderate(z):
+            if wrong := int(np.count_nonzero(z if self.codes else ~(np.abs(z) < 1 / TINY))):
+                return Finding("element", 1 + wrong / TINY)
+            if self.codes:
+                return None
+        fit = self._fit
+        free = min(max(fit.scale, -self.free_scale), self.free_scale)
         left = np.abs(z - free * fit.weights)
-        if (excess := float((left / self.most_z).max())) > 1:
+        if (excess := float((left / self.most_z).max() if self.tail else left.max() / ELEMENT_LIMIT)) > level:
             return Finding("element", excess, fit.scale)
-        if (beyond := abs(fit.scale - free)) > SCALE_LIMIT * fit.least_error:
+        if (beyond := abs(fit.scale - free)) > level * SCALE_LIMIT * fit.least_error:
             excess = beyond / (SCALE_LIMIT * fit.standard_error(clustered=True))
-            if excess > 1:
+            if excess > level:
                 return Finding("scale", excess, fit.scale)
-        if (excess := self.truncation(z) / TRUNCATION_LIMIT) > 1:
+        if (excess := self.truncation() / TRUNCATION_LIMIT) > level:
             return Finding("truncation", excess, fit.scale)
         free_slice = max(self.free_scale, STATISTIC * self.precision.eps)
-        for axis, position, scale, excess in fit.slices_beyond(free_slice, SLICE_SCALE_LIMIT):
-            return Finding("slice", excess, scale, axis, position)
+        for axis, position, scale, excess in fit.slices_beyond(free_slice, level * SLICE_SCALE_LIMIT):
+            return Finding("slice", level * excess, scale, axis, position)
         squares = np.square(left)
-        if (excess := float(np.sqrt(squares.sum() / self.count)) / _rms_limit(RMS_LIMIT, self.count)) > 1:
+        if (excess := float(np.sqrt(squares.sum() / self.count)) / _rms_limit(RMS_LIMIT, self.count)) > level:
             return Finding("noise", excess, fit.scale)
         for axis, means in _slice_means(squares):
             excess = float(np.sqrt(means.max())) / _rms_limit(SLICE_RMS_LIMIT, left.size / means.size)
-            if excess > 1:
+            if excess > level:
                 return Finding("noisy slice", excess, fit.scale, axis, int(means.argmax()))
         return None
 
-    def fit(self, z: Array | None = None) -> Projection:
-        """The error's projection on the truth."""
-        z = finite(np.asarray(self.error / self.spread)) if z is None else z
-        samples, truth = list(self._samples.values()), finite(self.truth)
-        return Projection(z, truth / self.spread, finite(self.unrounded), samples, self.spread / self.unit)
+    def fit(self, z: Array) -> Projection:
+        """The projection of ``z`` on the truth."""
+        samples = [group.errors for group in self._samples.values()]
+        truth = self.truth if self._judged is None else np.where(self._judged, self.truth, 0)
+        unrounded = truth if self.unrounded is self.truth else finite(self.unrounded)
+        return Projection(z, truth / self.spread, unrounded, samples, self._deviation)
 
-    def truncation(self, z: Array) -> float:
+    def truncation(self) -> float:
         """In standard errors, how clearly the error follows the dtype's step rather than the value.
 
         Chopping loses half a step, which doubles at each power of two. A rounded constant loses a share.
         """
         if self.stored is None or self.stored.width != "half":
             return 0.0
-        if (fit := self.fit(z)).scale > -TRUNCATED * self.stored.eps / 2:
+        if (fit := self._fit).scale > -TRUNCATED * self.stored.eps / 2:
             return 0.0
         # Chopping misses the nearest value half of the time. A few values may be rounded down by chance.
         missed = np.isfinite(self.truth) & (self.actual != self.nearest)
@@ -271,66 +287,125 @@ class Judge:
 
     def resolution(self) -> float:
         """The smallest error of scale that would fail."""
-        if not self.size.any():
+        if not self.peak:
             return np.inf
         if self.codes:
             return self.precision.kink_distance + float(np.min((self.slack / self.size)[self.size > 0]))
-        fit = self.fit()
+        fit = self._fit if _is_moderate(self._fit.z) else self.fit(finite(np.asarray(self._fit.z)))
         slack = fit.of(np.sign(finite(self.truth)) * self.slack / self.spread) if self._slack else 0.0
         return self.free_scale + slack + SURELY * SCALE_LIMIT * fit.standard_error()
 
     def element_resolution(self) -> float:
         """The smallest error that would fail in any element off the kinks, relative to it or to the rms."""
-        usual = self.unit * rms((self.size / self.unit).reshape(-1)) * (self.size.size / self.count) ** 0.5
+        usual = self.unit * self._length / self.count**0.5
         if not usual:
             return np.inf
-        shares, judged = np.asarray(self.limit / np.maximum(self.size, usual)), np.isfinite(self.truth)
+        shares = np.asarray(self.limit / np.maximum(self.size, usual))
+        if self._judged is None and not self._jumps and "crossed kink" not in self._slack:
+            return float(shares.max())
+        judged = np.isfinite(self.truth)
         smooth = judged & (self._slack.get("crossed kink", 0) == 0) & (self.spread == self.smooth_spread)
         return float(shares[smooth if smooth.any() else judged].max())
 
     def relative(self, error: Array) -> float:
         """An error's rms over the truth's. One that is not finite where the truth is counts as infinite."""
-        scaled = np.where(np.isfinite(self.truth), error, 0) / self.unit
-        ours, whole = (
-            float(np.linalg.norm(values.reshape(-1))) for values in (scaled, self.size / self.unit)
-        )
-        return 0.0 if not ours else ours / whole if whole and ours < np.inf else np.inf
+        ours = _length((error if self._judged is None else np.where(self._judged, error, 0)) / self.unit)
+        return 0.0 if not ours else ours / self._length if self._length and ours < np.inf else np.inf
 
     def expected_error(self) -> float:
         """What the reference's runs show, or else the samples, or else one rounding of the truth."""
-        groups = [samples for (kind, _), samples in self._samples.items() if kind == "run"]
-        if groups:
-            return self.relative(groups[0][0] * self.unit)
-        variance = sum(map(_mean_square, self._samples.values()), np.zeros(self.size.shape))
-        rounding = np.abs(self.nearest - self.truth) if self.stored else 0
-        return self.relative(np.hypot(np.sqrt(variance) * self.unit, finite(np.asarray(rounding))))
+        if runs := self._samples.get(("run", None)):
+            return self.relative(runs.errors[0] * self.unit)
+        error = finite(np.asarray(self.nearest - self.truth)) if self.stored else np.zeros(self.size.shape)
+        sampled = sum(float(group.mean_square.sum()) for group in self._samples.values()) ** 0.5
+        return float(np.hypot(self.relative(error), sampled and sampled / np.float64(self._length)))
 
     def largest_run_error(self) -> float:
         """Among the elements below the rms, whose own rounding is small."""
-        size = self.size / self.unit
-        small = size <= rms(size.reshape(-1))
-        runs = self._samples.get(("run", None), ())
-        return self.unit * max((float(np.abs(run * small).max(initial=0)) for run in runs), default=0.0)
+        if not (self.size.size and (runs := self._samples.get(("run", None)))):
+            return 0.0
+        small = self.size / self.unit <= self._length / self.size.size**0.5
+        return self.unit * max(float(np.abs(run * small).max()) for run in runs.errors)
+
+    def _set_values(self, actual: Array, truth: Array) -> None:
+        self.actual, self.truth = actual, truth
+        self._forget("_judged")
+        self.size = np.abs(truth if self._judged is None else np.where(self._judged, truth, 0))
+        self.count = max(truth.size if self._judged is None else int(np.count_nonzero(self._judged)), 1)
+        self.peak = float(self.size.max(initial=0))
+
+    def _right_fills(self, stored: Precision, share: float) -> Array:
+        """Where the truth has a mask's fill, and the kernel has it too."""
+        if self.peak <= FILL_OVER_REST or self.truth.dtype.kind == "c" or stored.dtype in dtypes.FLOAT8S:
+            return np.zeros((), bool)
+        # The lowest value of float64 stands for that of the dtype.
+        size = np.minimum(self.size, stored.largest)
+        if (right := fills(size)).any():
+            allowed = FILL_ERROR * max(stored, self.precision).eps + SHARED * share
+            right &= np.abs(self.actual - np.copysign(size, self.truth)) <= allowed * size
+        return right
+
+    def _add_sample(self, key: tuple[str, Allowance | None], amount: Any) -> None:
+        sample = np.asarray(amount / self.unit)
+        if self._judged is not None or not _is_moderate(sample):
+            sample = finite(sample) * np.isfinite(self.truth)
+            squares = np.square(np.minimum(np.abs(sample), 1 / TINY))
+        else:
+            squares = (sample.conj() * sample).real
+        errors, before = self._samples.get(key, ([], None))
+        self._samples[key] = _Samples([*errors, sample], squares if before is None else before + squares)
+        self._forget(*_OF_SAMPLES)
+
+    def _forget(self, *names: str) -> None:
+        for name in names:
+            vars(self).pop(name, None)
+
+    @cached_property
+    def _judged(self) -> Array | None:
+        """Where the truth is finite. None if it is everywhere."""
+        judged: Array = np.isfinite(self.truth)
+        return None if judged.all() else judged
+
+    @cached_property
+    def _length(self) -> float:
+        """The truth's 2-norm, in units."""
+        return _length(self.size / self.unit)
+
+    @cached_property
+    def _fit(self) -> Projection:
+        return self.fit(self.error / self.spread)
+
+    @property
+    def _rounding(self) -> float:
+        """The relative standard deviation that needs no sample."""
+        return hypot(ROUNDING * self.precision.eps, self.share)
+
+    @property
+    def _jumps(self) -> list[_Samples]:
+        return [group for (kind, _), group in self._samples.items() if kind == "jump"]
+
+    @cached_property
+    def _deviation(self) -> Array:
+        """``spread``, in units."""
+        return np.sqrt(sum((group.mean_square for group in self._jumps), self._variance()))
 
     def _variance(self) -> Array:
         if self.codes:
             return np.full(self.size.shape, TINY**2)
         size = self.size / self.unit
-        variance = np.square(size * np.hypot(ROUNDING * self.precision.eps, self.share))
-        for (kind, _), samples in self._samples.items():
+        variance = np.square(size * self._rounding)
+        for (kind, _), group in self._samples.items():
             if kind != "jump":
-                variance = variance + _mean_square(samples)
+                variance += group.mean_square
         # A few huge elements must not excuse the rest: they take at most half the digits of a typical one.
         # But errors on the scale of 1 are everywhere.
         huge = max(typical(size.reshape(-1)) / self.precision.eps**0.5, 1 / self.unit)
-        pooled = _pooled(variance if huge >= 1 else variance * np.square(huge / np.maximum(size, huge)))
-        pooled = pooled * (size.size / self.count)
+        counted = variance if huge >= 1 else variance * np.square(huge / np.maximum(size, huge))
         assert self.stored
         lost = max(self.precision.underflow, min(self.stored, self.precision).underflow)
-        least = max(max(lost, self._floor) / self.unit, TINY)
-        return np.asarray(
-            self.variance_factor * (variance + (POOLED**2 * pooled + min(least, 1 / TINY) ** 2))
-        )
+        least = min(max(max(lost, self._floor) / self.unit, TINY), 1 / TINY)
+        variance += _pooled(counted, POOLED**2 * size.size / self.count, least**2)
+        return np.asarray(variance if self.variance_factor == 1 else self.variance_factor * variance)
 
     def _without_overflow(self, error: Array, largest: float) -> Array:
         """Hardware gives an infinity, a NaN or the largest value for what the dtype cannot hold."""
@@ -369,18 +444,6 @@ def apply(judges: Mapping[str, Judge], term: Term, allowances: Allowances) -> bo
     return True
 
 
-def _right_fills(actual: Array, truth: Array, stored: Precision, precision: Precision, share: float) -> Array:
-    """Where the truth has a mask's fill, and the kernel has it too."""
-    if truth.dtype.kind == "c" or stored.dtype in dtypes.FLOAT8S:
-        return np.zeros(truth.shape, bool)
-    # The lowest value of float64 stands for that of the dtype.
-    due = np.clip(finite(truth), -stored.largest, stored.largest)
-    if (right := fills(np.abs(due))).any():
-        allowed = FILL_ERROR * max(stored, precision).eps + SHARED * share
-        right &= np.abs(actual - due) <= allowed * np.abs(due)
-    return right
-
-
 def _rms_limit(limit: float, count: float) -> float:
     return float(limit * (1 + FEW_ELEMENTS / count**0.5))
 
@@ -389,15 +452,21 @@ def _slice_means(values: Array) -> Iterator[tuple[int, Array]]:
     """For each axis whose slices are large enough, their means."""
     for axis, length in enumerate(np.shape(values)):
         if 1 < length <= values.size / FEWEST_POOLED:
-            yield axis, values.mean(tuple(a for a in range(values.ndim) if a != axis), keepdims=True)
+            means = slice_sums(values, axis) * (length / values.size)
+            yield axis, means.reshape(length, *[1] * (values.ndim - axis - 1))
 
 
-def _pooled(variance: Array) -> Any:
-    """The mean over the tensor, or over a slice that the element lies in if that is larger."""
-    whole: Any = np.mean(variance) if variance.size else 0.0
-    return reduce(np.maximum, (means for _, means in _slice_means(variance)), whole)
+def _pooled(variance: Array, factor: float, least: float) -> Any:
+    """``least`` plus ``factor`` times the mean over the tensor, or over a slice of the element if that is larger."""
+    whole = variance.sum() / max(variance.size, 1)
+    means = (whole, *(means for _, means in _slice_means(variance)))
+    return reduce(np.maximum, (factor * mean + least for mean in means))
 
 
-def _mean_square(samples: list[Array]) -> Array:
-    total: Any = sum(np.square(np.minimum(np.abs(sample), 1 / TINY)) for sample in samples)
-    return np.asarray(total / len(samples))
+def _length(values: Array) -> float:
+    return float(np.sqrt(np.vdot(values, values).real))
+
+
+def _is_moderate(values: Array) -> bool:
+    """Whether all are finite, and can be squared. It reads them once, and writes nothing."""
+    return _length(values) < 1 / TINY

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
@@ -44,8 +45,7 @@ class Projection:
         """With ``clustered``, slices may each have a scale of their own."""
         if not self.power:
             return np.inf
-        sampled = sum(np.mean([np.square(self.of(s / self.spread)) for s in group]) for group in self.samples)
-        errors = [max(self._scatter, 1) * self._repeats(self.weights) * self.least_error, sampled**0.5]
+        errors = [self._unclustered_error]
         for axis in self._axes if clustered else ():
             if (count := self.z.shape[axis]) >= FEWEST_SLICES:
                 left = self._sums(self.z, axis) - self.scale * self._sums(self.weights, axis)
@@ -64,8 +64,11 @@ class Projection:
 
         Gives its axis, its position, its scale, and the statistic over its limit.
         """
+        if not self._axes:
+            return
+        products, squares = self._products(self.z), self._products(self.weights)
         for axis in self._axes:
-            sums, power = self._sums(self.z, axis), self._sums(self.weights, axis)
+            sums, power = slice_sums(products, axis), slice_sums(squares, axis)
             length = np.sqrt(np.where(power > 0, power, np.inf))
             beyond = (np.abs(sums) - free * power) / length / limit
             if beyond.max() <= 1:
@@ -87,22 +90,44 @@ class Projection:
 
     def _sums(self, z: Array, axis: int) -> Array:
         """The dot product with the weights, for each slice along ``axis``."""
-        others = tuple(a for a in range(z.ndim) if a != axis)
-        sums: Array = (self.weights.conj() * z).real.sum(others)
-        return sums
+        return slice_sums(self._products(z), axis)
+
+    def _products(self, z: Array) -> Array:
+        products: Array = (self.weights.conj() * z).real
+        return products
+
+    @cached_property
+    def _unclustered_error(self) -> float:
+        weights = self.weights / self.spread if self.samples else self.weights
+        groups = (
+            np.array([_dot(weights, sample) for sample in group]) / self.power for group in self.samples
+        )
+        sampled = sum(_dot(scales, scales) / scales.size for scales in groups)
+        return float(
+            max(max(self._scatter, 1) * self._repeats(self.weights) * self.least_error, sampled**0.5)
+        )
 
     @cached_property
     def _scatter(self) -> float:
         """The rms of what the scale leaves of ``z``."""
         left = self.z - self.scale * self.weights
-        return float((_dot(left, left) / max(int(np.count_nonzero(left)), 1)) ** 0.5)
+        return float((_dot(left, left) / max(int(np.count_nonzero(left != 0)), 1)) ** 0.5)
 
     def _repeats(self, weights: Array) -> float:
         """How much wider the standard error is because equal values are rounded alike."""
-        bits = np.abs(self.truth).reshape(-1).view(np.int64) >> (np.finfo(float).nmant - MANTISSA_BITS)
-        sizes = np.abs(weights).reshape(-1)
-        sums = np.bincount(bits & (2**MANTISSA_BITS - 1), sizes)
+        bits, sizes = np.abs(self.truth).reshape(-1).view(np.int64), np.abs(weights).reshape(-1)
+        bits >>= np.finfo(float).nmant - MANTISSA_BITS
+        bits &= 2**MANTISSA_BITS - 1
+        sums = np.bincount(bits, sizes)
         return float((_dot(sums, sums) / _dot(sizes, sizes)) ** 0.5)
+
+
+def slice_sums(values: Array, axis: int) -> Array:
+    """The sum of each slice along ``axis``. A product with ones is several times quicker than ``sum``."""
+    length, after = values.shape[axis], prod(values.shape[axis + 1 :])
+    rows = (values.reshape(-1, after) @ np.ones(after) if after > 1 else values).reshape(-1, length)
+    sums: Array = np.ones(len(rows)) @ rows if len(rows) > 1 else rows[0]
+    return sums
 
 
 def _dot(a: Array, b: Array) -> float:
