@@ -125,9 +125,12 @@ class Judgement:
             (t for t in self.slack if not t.name), model.runs.first_terms() if model.runs else ()
         ):
             apply(judges, term, allowances)
+        is_clear = model.runs and model.runs.is_decisive()
+        if model.runs and not is_clear:
+            apply(judges, model.runs.second_term(), allowances)
         # The figures of a pass count these terms, needed or not: a larger error would have been given them.
         usual = chain((term for term in self.slack if term.name), self._usual_terms(model))
-        findings = settle(judges, chain(usual, self._further_terms(model)), allowances)
+        findings = {} if is_clear else settle(judges, chain(usual, self._further_terms(model)), allowances)
         for term in usual:
             apply(judges, term, allowances)
         return Settled(judges, findings, model, allowances)

@@ -17,8 +17,11 @@ from optest.numerics.judge import Judge, Term
 from optest.numerics.sizes import finite
 from optest.numerics.streams import Stream
 
-# Runs of the reference in the dtype: those that every check makes, and the most.
+# Runs of the reference in the dtype: those that a verdict near a limit rests on, and the most.
 FIRST_RUNS, RUNS = 2, 8
+# The second run can at most halve a variance. So it is left out if every statistic is within this share of its
+# limit, and each tensor and cotangent has enough elements for one run to show the size of its errors.
+CLEARLY_INSIDE, FEWEST_FOR_ONE_RUN = 0.5**0.5, 32
 # In eps. Nearby points are rounded afresh, yet have the data's distribution.
 NEARBY = 1.5
 # Their cotangents are scaled by 0.5 to 1 times this.
@@ -83,7 +86,18 @@ class NarrowRuns:
         # A code is right if the reference in the dtype gives it too.
         codes = {name: np.abs(finite(e)) for name, e in self.own_error.items() if self.judges[name].codes}
         yield Term(None, "slack", codes)
-        yield from (Term(None, "run", self._nearby("narrow")) for _ in range(FIRST_RUNS - 1))
+
+    def is_decisive(self) -> bool:
+        """Whether the judges pass so clearly on ``first_terms`` that ``second_term`` is not needed."""
+        judges = self.judges.values()
+        # All of a loss's gradient shares the roundings of its one cotangent.
+        sizes = [judge.count for judge in judges] + [dout.size for dout in self.subject.point.douts.values()]
+        is_large = min(sizes) >= FEWEST_FOR_ONE_RUN
+        return is_large and not any(judge.finding(CLEARLY_INSIDE) for judge in judges)
+
+    def second_term(self) -> Term:
+        """It may tighten a limit, as well as widen it."""
+        return Term(None, "run", self._nearby("narrow"))
 
     def further_terms(self) -> Iterator[Term]:
         for _ in range(FIRST_RUNS, RUNS, 2):

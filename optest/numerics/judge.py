@@ -46,6 +46,9 @@ TRUNCATED, TRUNCATION_LIMIT, FEWEST_TRUNCATED = 0.3, 5.0, 32
 MOST_STEPS = 1.5
 # An error right at the limit fails only half of the time, and further samples may widen the limit.
 SURELY = 2
+# A standard error that rests on one run is taken to be this much larger: it gives too much weight to the
+# elements whose error is small by chance.
+ONE_RUN = 1.25
 # A result this many eps below the dtype's largest value may already overflow.
 NEAR_OVERFLOW = 8
 # In eps. A mask's fill may have been rounded, added to and scaled.
@@ -293,7 +296,11 @@ class Judge:
             return self.precision.kink_distance + float(np.min((self.slack / self.size)[self.size > 0]))
         fit = self._fit if _is_moderate(self._fit.z) else self.fit(finite(np.asarray(self._fit.z)))
         slack = fit.of(np.sign(finite(self.truth)) * self.slack / self.spread) if self._slack else 0.0
-        return self.free_scale + slack + SURELY * SCALE_LIMIT * fit.standard_error()
+        error, runs = fit.standard_error(), self._samples.get(("run", None))
+        if runs and len(runs.errors) == 1:
+            # One run's scale may be small by chance. Its slices show what further runs would give.
+            error = ONE_RUN * max(error, fit.clustered_error(runs.errors[0] / self._deviation))
+        return self.free_scale + slack + SURELY * SCALE_LIMIT * error
 
     def element_resolution(self) -> float:
         """The smallest error that would fail in any element off the kinks, relative to it or to the rms."""

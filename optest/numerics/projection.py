@@ -45,12 +45,16 @@ class Projection:
         """With ``clustered``, slices may each have a scale of their own."""
         if not self.power:
             return np.inf
-        errors = [self._unclustered_error]
-        for axis in self._axes if clustered else ():
-            if (count := self.z.shape[axis]) >= FEWEST_SLICES:
-                left = self._sums(self.z, axis) - self.scale * self._sums(self.weights, axis)
-                errors.append(float(np.linalg.norm(left)) / self.power * (count / (count - 1)) ** 0.5)
-        return float(max(errors))
+        return max(self._unclustered_error, self.clustered_error(self.z) if clustered else 0.0)
+
+    def clustered_error(self, z: Array) -> float:
+        """The standard error of the scale of ``z``, from how much its slices differ."""
+        axes = [axis for axis in self._axes if self.z.shape[axis] >= FEWEST_SLICES]
+        if not (axes and self.power):
+            return 0.0
+        products = self._products(z - self.of(z) * self.weights)
+        sums = (slice_sums(products, axis) for axis in axes)
+        return max((_dot(s, s) * s.size / (s.size - 1)) ** 0.5 for s in sums) / self.power
 
     def beside(self, pattern: Array) -> tuple[float, float]:
         """The error's coefficient on ``pattern``, whatever its scale, and that one's standard error."""
