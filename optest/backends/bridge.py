@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from optest.core.dtypes import FLOAT64, Array, DType, is_floating
 from optest.core.errors import ContractError
 from optest.core.fatal import tolerated
 from optest.core.kernel import Arithmetic, Arrays, Forward, Kernel, copies, grad_name
-from optest.core.memory import Layouts, arranged, block_of, stand_in
+from optest.core.memory import Layouts, arranged, block_of, is_watched, stand_in
 from optest.core.op import Framework
 from optest.core.transforms import Jvp, Transform, Vmap
 from optest.numerics.guards import all_guarded
@@ -36,7 +36,7 @@ _CONSTANT_ARGUMENT = re.compile(
 class Bridge:
     """Calls ``function`` on NumPy arrays, and differentiates it with its framework's autograd.
 
-    What the function does to its tensors shows in the arrays, so the checks see an overwritten argument.
+    What the function does to its tensors shows in the arrays, if they are watched, as the contract's are.
     """
 
     adapter: Adapter
@@ -190,14 +190,15 @@ class Bridge:
         """A layout that is only being tried gives way to the user's, if the function needs that."""
         adapter = self.adapter
         if adapter.keeps_memory and any(map(_is_trial, (*inputs.values(), *douts.values()))):
-            usual_inputs = all_guarded(inputs, self.layouts, "large")
+            usual_inputs = cache(partial(all_guarded, inputs, self.layouts, "large"))
             # One that refuses strided inputs may still be handed a strided cotangent, and misread it.
-            for arrays in (inputs, usual_inputs) if douts else (inputs,):
+            for is_usual in (False, True) if douts else (False,):
+                arrays = usual_inputs() if is_usual else inputs
                 with tolerated(), adapter.calling(self.device, self.seed) as drew, self.scope():
                     result = step(arrays, douts)
                     if not drew():  # random masks are drawn in memory order, so they would be others
                         return result
-            inputs, douts = usual_inputs, all_guarded(douts, {}, "large")
+            inputs, douts = usual_inputs(), all_guarded(douts, {}, "large")
         with adapter.calling(self.device, self.seed), self.scope():
             return step(inputs, douts)
 
@@ -211,13 +212,16 @@ class Bridge:
 
     def _backward(self, wrt: Sequence[str], outs: Arrays, inputs: Arrays, douts: Arrays) -> Arrays:
         handed: Tensors = {}
-        outputs: Tensors = {}
+        saved: Tensors = {}  # the outputs whose overwriting is to show
         before: dict[str, bytes] = {}
 
         def watched(tensors: Tensors) -> Tensors:
             handed.update(tensors)
-            outputs.update(self.function(tensors))
-            before.update({name: array.tobytes() for name, array in self._arrays(outputs).items()})
+            outputs = self.function(tensors)
+            saved.update(
+                {name: out for name, out in outputs.items() if name in outs and is_watched(outs[name])}
+            )
+            before.update({name: array.tobytes() for name, array in self._arrays(saved).items()})
             return outputs
 
         adapter = self.adapter
@@ -231,8 +235,8 @@ class Bridge:
             self._write_back(handed, inputs)
             self._write_back(cotangents, douts)
         # Autograd saves the outputs of its own run of forward, and not ``outs``.
-        for name, array in self._arrays(outputs).items():
-            if name in outs and array.tobytes() != before[name]:
+        for name, array in self._arrays(saved).items():
+            if array.tobytes() != before[name]:
                 _overwrite(outs[name], array)
         return gradients
 
@@ -246,7 +250,8 @@ class Bridge:
     def _write_back(self, tensors: Tensors, arrays: Arrays) -> None:
         if self.adapter.mutable and not self.adapter.keeps_memory:
             for name in arrays.keys() - self.private:
-                _overwrite(arrays[name], self.adapter.to_numpy(tensors[name]))
+                if is_watched(arrays[name]):
+                    _overwrite(arrays[name], self.adapter.to_numpy(tensors[name]))
 
     def _recast(self, arithmetic: Arithmetic | None, dtype: DType) -> Bridge:
         if not arithmetic:

@@ -15,6 +15,7 @@ def device_of(place: Any) -> str:
     return f"{kind}:{index}" if index else kind
 
 
+@cache
 def parse_device(device: str) -> tuple[str, int]:
     """The kind of device and its index."""
     match = re.fullmatch(r"(?:place\()?([a-z]\w*)(?::(\d+))?\)?", device.strip().lower())

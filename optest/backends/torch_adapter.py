@@ -16,16 +16,16 @@ from optest.backends import torch_compile
 from optest.backends.adapter import Adapter, Loan, Named, Notes, Tensors
 from optest.backends.devices import parse_device
 from optest.backends.torch_arithmetic import AutocastWatch, Narrow, Wide
-from optest.backends.torch_memory import AS_BITS, mirrored, shared
+from optest.backends.torch_memory import AS_BITS, NATIVE, mirrored, shared
 from optest.backends.torch_subclasses import PLAIN, in_class_of, is_opaque, stripped, unseen
-from optest.core.dtypes import KNOWN, Array, DType
+from optest.core.dtypes import Array, DType
 from optest.core.fatal import tolerated
 from optest.core.kernel import Arithmetic, Arrays, Forward
 from optest.core.memory import MemoryLayout
 
 __unittest = True
 
-_DTYPES = {getattr(torch, dtype.name): dtype for dtype in KNOWN if hasattr(torch, dtype.name)}
+_DTYPES = {native: dtype for dtype, native in NATIVE.items()}
 
 
 class _Alias(torch.autograd.Function):  # type: ignore[misc]
@@ -57,7 +57,7 @@ class Torch(Adapter):
             return _DTYPES.get(tensor.dtype) if is_dense else None
 
     def native_dtype(self, dtype: DType) -> Any:
-        return getattr(torch, dtype.name)
+        return NATIVE[dtype]
 
     def place_of(self, tensor: Any) -> Any:
         with unseen():

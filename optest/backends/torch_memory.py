@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from optest.backends.devices import parse_device
-from optest.core.dtypes import BFLOAT16, FLOAT8S, Array
-from optest.core.memory import Block, MemoryLayout, block_of, laid_out
+from optest.core.dtypes import BFLOAT16, FLOAT8S, KNOWN, Array
+from optest.core.memory import Block, MemoryLayout, block_of, is_watched, laid_out
 
 __unittest = True
 
+NATIVE = {dtype: getattr(torch, dtype.name) for dtype in KNOWN if hasattr(torch, dtype.name)}
 # Those that PyTorch cannot exchange with NumPy, and the integers that carry their bits.
 AS_BITS = {BFLOAT16: "int16"} | dict.fromkeys(FLOAT8S, "int8")
 # Where a storage is an address, and so can start inside another.
@@ -24,7 +25,7 @@ _ADDRESSED = ("cpu", "cuda", "xpu")
 
 def shared(array: Array) -> Any:
     """A tensor on the array's own memory, if PyTorch can have that."""
-    dtype = getattr(torch, array.dtype.name)
+    dtype = NATIVE[array.dtype]
     if not array.size:  # NumPy gives an empty array strides of zero, which PyTorch reads as overlap
         return torch.empty(array.shape, dtype=dtype, device="cpu")
     if not array.flags.writeable or min(array.strides, default=0) < 0:
@@ -38,7 +39,7 @@ def shared(array: Array) -> Any:
 
 @contextmanager
 def mirrored(array: Array, device: str, *, conj: bool = False, neg: bool = False) -> Iterator[Any]:
-    """A tensor on a copy of all the array's memory, guards and gaps too, which is copied back afterwards.
+    """A tensor on a copy of all the array's memory, guards and gaps too. A watched one is copied back.
 
     With ``conj`` or ``neg`` it has that bit set, so that its memory holds other values than it does.
     """
@@ -65,9 +66,11 @@ def mirrored(array: Array, device: str, *, conj: bool = False, neg: bool = False
         tensor = _view(storage[head:] if head else storage, block)
         tensor = tensor.conj() if conj else tensor
         yield torch._neg_view(tensor) if neg else tensor
-        host.copy_(memory)
+        if is_watched(array):
+            host.copy_(memory)
     finally:
-        if (conj or neg or placed is not array) and array.flags.writeable:
+        is_stale = conj or neg if placed is array else is_watched(array)
+        if is_stale and array.flags.writeable:
             array[...] = flipped(placed)
 
 
@@ -77,5 +80,5 @@ def _head(block: Block) -> int:
 
 
 def _view(storage: Any, block: Block) -> Any:
-    tensor = torch.empty(0, dtype=getattr(torch, block.element.name), device=storage.device)
+    tensor = torch.empty(0, dtype=NATIVE[block.element], device=storage.device)
     return tensor.set_(storage, block.layout.offset, block.layout.shape, block.layout.strides)

@@ -19,8 +19,8 @@ from optest.numerics.streams import Stream
 
 # Runs of the reference in the dtype: those that a verdict near a limit rests on, and the most.
 FIRST_RUNS, RUNS = 2, 8
-# The second run can at most halve a variance. So it is left out if every statistic is within this share of its
-# limit, and each tensor and cotangent has enough elements for one run to show the size of its errors.
+# The second run can at most halve a variance. So it is left out if every statistic is within this share of
+# its limit, and each tensor and cotangent has enough elements for one run to show the size of its errors.
 CLEARLY_INSIDE, FEWEST_FOR_ONE_RUN = 0.5**0.5, 32
 # In eps. Nearby points are rounded afresh, yet have the data's distribution.
 NEARBY = 1.5

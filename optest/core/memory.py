@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from types import EllipsisType
 from typing import TypeAlias
@@ -30,13 +30,14 @@ class MemoryLayout:
     strides: tuple[int, ...]
     offset: int = 0
 
-    @classmethod
-    def dense(cls, shape: tuple[int, ...]) -> MemoryLayout:
+    @staticmethod
+    @lru_cache  # a check asks for the same few many times, and each keeps what it has worked out
+    def dense(shape: tuple[int, ...]) -> MemoryLayout:
         strides, step = [], 1
         for length in reversed(shape):
             strides.append(step)
             step *= max(length, 1)
-        return cls(shape, tuple(reversed(strides)))
+        return MemoryLayout(shape, tuple(reversed(strides)))
 
     @classmethod
     def of(cls, array: Array) -> MemoryLayout:
@@ -70,12 +71,17 @@ class MemoryLayout:
             reach += (length - 1) * stride
         return False
 
+    @cached_property
+    def is_packed(self) -> bool:
+        """Whether its elements fill their span, each in a place of its own."""
+        return self.span == self.size and not self.may_overlap
+
     @property
     def is_plain(self) -> bool:
         """Whether a new array would have it."""
         return not self.size or self == MemoryLayout.dense(self.shape)
 
-    @property
+    @cached_property
     def is_contiguous(self) -> bool:
         dense = MemoryLayout.dense(self.shape).strides
         return all(n < 2 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True))
@@ -117,6 +123,7 @@ class Block(np.ndarray[tuple[int], np.dtype[np.uint8]]):
     length: int  # in elements, margins included
     padding: int  # the bytes before an aligned address
     is_trial: bool = False  # whether the layout is none that the user gave
+    is_watched: bool = False  # whether anyone will look at what a kernel has written to it
 
     @classmethod
     def of(cls, layout: MemoryLayout, dtype: DType, margin: int = 0, multiple: int = 1) -> Block:
@@ -170,6 +177,12 @@ def block_of(array: Array) -> Block | None:
     return base if isinstance(base, Block) else None
 
 
+def is_watched(array: Array) -> bool:
+    """Whether a kernel that works on a copy, as on a device, must bring back what it writes there."""
+    block = block_of(array)
+    return block is not None and block.is_watched
+
+
 def laid_out(values: Array, layout: MemoryLayout, *, is_trial: bool = False) -> Array:
     """A copy in ``layout``, or as near to that as holds the values. Zeros are valid values and indices."""
     block = Block.of(layout.fitting(values), values.dtype)
@@ -181,13 +194,15 @@ def laid_out(values: Array, layout: MemoryLayout, *, is_trial: bool = False) -> 
 
 @contextmanager
 def stand_in(array: Array) -> Iterator[Array]:
-    """A copy that may be overwritten. What is written round its elements shows round the array's."""
+    """A watched copy that may be overwritten. What is written round its elements shows round the array's."""
     block = block_of(array)
     if block is None:
-        yield array.copy(order="K")
+        twin = Block.of(MemoryLayout.of(np.empty_like(array)), array.dtype)
+        twin.is_watched = True
+        yield twin.holding(array)
         return
     twin, values = Block.of(block.layout, block.element, block.margin, block.length or 1), array.copy()
-    twin.is_trial, twin.raw()[...] = block.is_trial, block.raw()
+    twin.is_trial, twin.is_watched, twin.raw()[...] = block.is_trial, True, block.raw()
     yield twin.array()
     block.raw()[...] = twin.raw()
     block.holding(values)
@@ -198,6 +213,17 @@ def bands(array: Array) -> list[slice | EllipsisType]:
         return [...]
     rows = max(BAND * len(array) // array.size, FEWEST_ROWS)
     return [slice(start, start + rows) for start in range(0, len(array), rows)]
+
+
+def in_bands(a: Array, b: Array) -> Iterator[tuple[Array, Array]]:
+    """Both, a band at a time. Columns that lie far apart evict each other from the cache: gather them."""
+    if a.size <= BAND or a.ndim < 2 or a.strides == b.strides:
+        return ((a[rows], b[rows]) for rows in bands(a))
+    return ((_gathered(a[rows]), _gathered(b[rows])) for rows in bands(a))
+
+
+def _gathered(band: Array) -> Array:
+    return band if band.flags.c_contiguous else np.ascontiguousarray(band.copy(order="K"))
 
 
 def arranged(arrays: dict[str, Array], layouts: Layouts) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import lru_cache
 from typing import Literal, TypeAlias
 
 import ml_dtypes
@@ -22,17 +22,24 @@ LARGE = 1e15
 
 
 class _Guarded(Block):
+    is_watched = True
     tile: Array  # the bits that the memory is filled with
 
     def tiles(self) -> Array:
-        return self.memory().view(self.tile.dtype).reshape(-1, self.tile.size)
+        return np.ndarray((self.length // TILE, self.tile.size), self.tile.dtype, self, self.padding)
 
-    def exposed(self) -> list[slice]:
+    def exposed(self) -> list[Array]:
         """The tiles that may hold something besides the array's elements."""
-        layout = self.layout
-        if layout.span != layout.size or layout.may_overlap or layout.size < LONGEST_GUARD:
-            return [slice(None)]
-        return [slice(self.lowest // TILE + 1), slice((self.lowest + layout.span) // TILE, None)]
+        tiles = self.tiles()
+        if not self.layout.is_packed:
+            return [tiles]
+        return [tiles[: self.lowest // TILE + 1], tiles[(self.lowest + self.layout.span) // TILE :]]
+
+    def has_whole_margins(self) -> bool:
+        """Whether the poison before and after a packed array is as it was."""
+        before, after = ((tiles != self.tile).reshape(-1) for tiles in self.exposed())
+        parts, end = self.tile.size // TILE, (self.lowest + self.layout.span) % TILE
+        return not (before[: self.lowest * parts].any() or after[end * parts :].any())
 
 
 def guarded(values: Array, layout: MemoryLayout | None, poison: Poison, *, is_trial: bool = False) -> Array:
@@ -45,8 +52,8 @@ def guarded(values: Array, layout: MemoryLayout | None, poison: Poison, *, is_tr
     block = _Guarded.of(layout, values.dtype, TILE * (1 + reach // TILE), TILE)
     assert isinstance(block, _Guarded)
     block.is_trial, block.tile = is_trial, _tile(values, poison, block.lowest + layout.span)
-    for rows in block.exposed():
-        block.tiles()[rows] = block.tile
+    for tiles in block.exposed():
+        tiles[...] = block.tile
     return block.holding(values)
 
 
@@ -66,10 +73,9 @@ def breach(array: Array) -> tuple[str, str] | None:
     """Where a ``guarded`` array's poison was overwritten, and how much of it, in words."""
     block = block_of(array)
     assert isinstance(block, _Guarded)
-    tiles = block.tiles()
-    changed: Array = np.zeros(tiles.shape, bool)
-    for rows in block.exposed():
-        np.not_equal(tiles[rows], block.tile, out=changed[rows])
+    if block.layout.is_packed and block.has_whole_margins():
+        return None
+    changed = block.tiles() != block.tile
     if block.tile.size != TILE:  # a complex element has two parts
         changed = changed[:, ::2] | changed[:, 1::2]
     changed = changed.reshape(-1)
@@ -88,16 +94,21 @@ def breach(array: Array) -> tuple[str, str] | None:
 def _tile(values: Array, poison: Poison, end: int) -> Array:
     """``end`` is the place just past the array's last element."""
     if is_floating(values.dtype):
-        tile = _floating_tile(values.dtype, poison)
-        return np.roll(tile, end * (tile.size // TILE))
+        return _floating_tile(values.dtype, poison, end % TILE)
     # Integers may be indices, so they get values that the array has. A constant one gets zero or one.
     low, high = (values.min(), values.max()) if values.size else (0, 0)
     value = low if poison != "large" else high if high != low else not low
     return np.full(TILE, value, values.dtype).view(f"u{values.itemsize}")
 
 
-@cache
-def _floating_tile(dtype: DType, poison: Poison) -> Array:
+@lru_cache
+def _floating_tile(dtype: DType, poison: Poison, end: int) -> Array:
+    following = _following(dtype, poison)
+    return np.roll(following, end * (following.size // TILE))
+
+
+@lru_cache
+def _following(dtype: DType, poison: Poison) -> Array:
     """What follows the array's end. Large values alternate in sign, and start with a positive one."""
     info = ml_dtypes.finfo(dtype)
     real, parts = info.dtype, dtype.itemsize // info.dtype.itemsize

@@ -21,7 +21,7 @@ from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array, DType
 from optest.core.precision import FP32, Precision, precision_of
 from optest.numerics.projection import Projection, slice_sums
-from optest.numerics.sizes import FILL_OVER_REST, fills, finite, rms, typical
+from optest.numerics.sizes import FILL_OVER_REST, fills, finite, typical
 
 # The limits, in standard deviations (empirical).
 ELEMENT_LIMIT, RMS_LIMIT, SLICE_RMS_LIMIT, SCALE_LIMIT, SLICE_SCALE_LIMIT = 16.0, 2.0, 4.0, 6.0, 8.0
@@ -61,7 +61,7 @@ NEGLIGIBLE = 1e-3
 HELPED = 0.1
 
 # What a judge has worked out from its samples, and from its slack.
-_OF_SAMPLES = "_deviation", "spread", "_fit"
+_OF_SAMPLES = "spread", "_fit"
 _OF_SLACK = "error", "_fit"
 
 Kind = Literal["element", "truncation", "scale", "slice", "noise", "noisy slice"]
@@ -190,7 +190,8 @@ class Judge:
     @cached_property
     def spread(self) -> Array:
         """Each element's ``s``."""
-        return np.asarray(self.unit * self._deviation)
+        variance = sum((group.mean_square for group in self._jumps), self._variance())
+        return np.asarray(self.unit * np.sqrt(variance))
 
     @property
     def smooth_spread(self) -> Array:
@@ -229,7 +230,7 @@ class Judge:
         return error
 
     def finding(self, level: float = 1.0) -> Finding | None:
-        """The first statistic that is beyond ``level`` times its limit, from the most local to the most diffuse."""
+        """The first statistic beyond ``level`` times its limit, from the most local to the most diffuse."""
         if not self.size.size:
             return None
         z = self.error / self.spread if self.codes else self._fit.z
@@ -266,7 +267,7 @@ class Judge:
         samples = [group.errors for group in self._samples.values()]
         truth = self.truth if self._judged is None else np.where(self._judged, self.truth, 0)
         unrounded = truth if self.unrounded is self.truth else finite(self.unrounded)
-        return Projection(z, truth / self.spread, unrounded, samples, self._deviation)
+        return Projection(z, truth / self.spread, unrounded, samples, self.spread, self.unit)
 
     def truncation(self) -> float:
         """In standard errors, how clearly the error follows the dtype's step rather than the value.
@@ -299,7 +300,7 @@ class Judge:
         error, runs = fit.standard_error(), self._samples.get(("run", None))
         if runs and len(runs.errors) == 1:
             # One run's scale may be small by chance. Its slices show what further runs would give.
-            error = ONE_RUN * max(error, fit.clustered_error(runs.errors[0] / self._deviation))
+            error = ONE_RUN * max(error, fit.clustered_error(runs.errors[0] * self.unit / self.spread))
         return self.free_scale + slack + SURELY * SCALE_LIMIT * error
 
     def element_resolution(self) -> float:
@@ -391,11 +392,6 @@ class Judge:
     def _jumps(self) -> list[_Samples]:
         return [group for (kind, _), group in self._samples.items() if kind == "jump"]
 
-    @cached_property
-    def _deviation(self) -> Array:
-        """``spread``, in units."""
-        return np.sqrt(sum((group.mean_square for group in self._jumps), self._variance()))
-
     def _variance(self) -> Array:
         if self.codes:
             return np.full(self.size.shape, TINY**2)
@@ -464,7 +460,7 @@ def _slice_means(values: Array) -> Iterator[tuple[int, Array]]:
 
 
 def _pooled(variance: Array, factor: float, least: float) -> Any:
-    """``least`` plus ``factor`` times the mean over the tensor, or over a slice of the element if that is larger."""
+    """``least`` plus ``factor`` times the mean over the tensor, or over an element's slice if larger."""
     whole = variance.sum() / max(variance.size, 1)
     means = (whole, *(means for _, means in _slice_means(variance)))
     return reduce(np.maximum, (factor * mean + least for mean in means))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
 from optest.core.dtypes import COMPLEX128, Array
-from optest.core.memory import BAND, MemoryLayout, bands, laid_out
+from optest.core.memory import MemoryLayout, in_bands, laid_out
 
 
+@lru_cache
 def other_layout(own: MemoryLayout) -> MemoryLayout:
     """Transposed and with gaps, so that a kernel that ignores strides reads wrong values, within bounds.
 
@@ -33,11 +36,9 @@ def same_bits(a: Array, b: Array) -> bool:
     if a.dtype == COMPLEX128:
         return bool(np.array_equal(a, b, equal_nan=True))
     bits = f"u{a.dtype.itemsize}"
-    if a.size <= BAND or a.strides == b.strides:
-        return bool((a.view(bits) == b.view(bits)).all())
-    return all((a[rows].view(bits) == b[rows].view(bits)).all() for rows in bands(a))
+    return all((ours == theirs).all() for ours, theirs in in_bands(a.view(bits), b.view(bits)))
 
 
 def within(a: Array, b: Array, limit: float) -> bool:
     """Whether no two elements differ by more than ``limit``, or are NaN."""
-    return all(np.abs(a[rows] - b[rows]).max(initial=0) <= limit for rows in bands(a))
+    return all(np.abs(ours - theirs).max(initial=0) <= limit for ours, theirs in in_bands(a, b))

@@ -23,13 +23,21 @@ FEWEST_SLICES = 3
 class Projection:
     """``z`` is the error and ``weights`` the truth, both over each element's standard deviation.
 
-    Each of ``samples`` is a group of errors that rounding could make. Over ``spread`` they are like ``z``.
+    Each of ``samples`` is a group of errors that rounding could make, in ``unit``s. Times ``unit`` over
+    ``spread`` they are like ``z``.
     """
 
     def __init__(
-        self, z: Array, weights: Array, truth: Array, samples: Sequence[Sequence[Array]], spread: Array
+        self,
+        z: Array,
+        weights: Array,
+        truth: Array,
+        samples: Sequence[Sequence[Array]],
+        spread: Array,
+        unit: float,
     ) -> None:
-        self.z, self.weights, self.truth, self.samples, self.spread = z, weights, truth, samples, spread
+        self.z, self.weights, self.truth, self.samples = z, weights, truth, samples
+        self.spread, self.unit = spread, unit
         self.power = _dot(weights, weights)
         self.scale = self.of(z)
 
@@ -54,7 +62,7 @@ class Projection:
             return 0.0
         products = self._products(z - self.of(z) * self.weights)
         sums = (slice_sums(products, axis) for axis in axes)
-        return max((_dot(s, s) * s.size / (s.size - 1)) ** 0.5 for s in sums) / self.power
+        return float(max(_dot(s, s) * s.size / (s.size - 1) for s in sums) ** 0.5 / self.power)
 
     def beside(self, pattern: Array) -> tuple[float, float]:
         """The error's coefficient on ``pattern``, whatever its scale, and that one's standard error."""
@@ -79,7 +87,9 @@ class Projection:
                 continue
             sampled = np.zeros_like(power)
             for group in self.samples:
-                sampled += np.mean([(self._sums(s / self.spread, axis) / length) ** 2 for s in group], 0)
+                sampled += np.mean(
+                    [(self._sums(s * self.unit / self.spread, axis) / length) ** 2 for s in group], 0
+                )
             # A few samples may happen to be small in one slice, so the others count too.
             chance = np.sqrt(np.maximum(sampled, max(sampled.mean(), self._scatter**2, 1)))
             # Where one element dominates a slice, that element's wider limit applies.
@@ -102,7 +112,7 @@ class Projection:
 
     @cached_property
     def _unclustered_error(self) -> float:
-        weights = self.weights / self.spread if self.samples else self.weights
+        weights = self.weights / (self.spread / self.unit) if self.samples else self.weights
         groups = (
             np.array([_dot(weights, sample) for sample in group]) / self.power for group in self.samples
         )

@@ -65,5 +65,5 @@ def by_value(values: Array, salt: int) -> Array:
     for multiplier in MULTIPLIERS:
         bits ^= bits >> np.uint64(SHIFT)
         bits *= np.uint64(multiplier)
-    drawn: Array = _pool()[(bits >> np.uint64(64 - POOL_BITS)).astype(np.intp)]
+    drawn: Array = _pool()[(bits >> np.uint64(64 - POOL_BITS)).view(np.int64)]
     return drawn.reshape(values.shape)

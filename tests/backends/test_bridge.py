@@ -12,6 +12,7 @@ from optest.backends.bridge import Bridge
 from optest.core.dtypes import BFLOAT16, as_dtype
 from optest.core.errors import ContractError
 from optest.core.kernel import grad_name
+from optest.numerics.guards import guarded
 from tests.backends.helpers import FLOATS, Strict, gapped, uniform
 from tests.support.markers import needs
 from tests.support.properties import seeded_examples
@@ -85,7 +86,7 @@ class EveryFramework:
 
 class Mutable(EveryFramework):
     def test_overwritten_input_shows(self):
-        x = np.ones(3)
+        x = guarded(np.ones(3), None, "nan")
         self.kernel(lambda x: x.add_(x)).forward({"x": x})
         assert_array_equal(x, [2, 2, 2])
 

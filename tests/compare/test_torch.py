@@ -56,6 +56,19 @@ class TestFunctions(Torch):
         self.rejects("gradient of x", fused_rms_norm(dx=1.01), rms_norm, arguments)
         self.rejects("gradient of w", fused_rms_norm(dw=1.04), rms_norm, arguments)
 
+    def test_a_second_run_of_the_reference_only_near_a_limit(self):
+        def runs(kernel):
+            seen = []
+            self.passes(kernel, lambda x: seen.append(x.dtype) or sine(x), tensor(64, 64, dtype="bfloat16"))
+            return len(seen)
+
+        def noisy(x):
+            wide = x.detach().float()
+            return (x.float().sin() + 2.0**-8 * (1e4 * wide).sin()).to(x.dtype)
+
+        self.assertEqual(runs(sine), 6)
+        self.assertEqual(runs(noisy), 8)
+
     def test_about_four_calls_in_its_own_dtype(self):
         seen = []
         watched = lambda kernel: lambda x, w: seen.append((x.dtype, w.dtype)) or kernel(x, w)

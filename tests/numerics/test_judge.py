@@ -95,6 +95,36 @@ class TestTerms(Quiet):
         self.assertEqual(settle({"Out": judge}, terms, judge.allowances), {})
         self.assertEqual((judge.allowances.used, next(terms).name), (("saved output",), "crossed kink"))
 
+    def test_figures_follow_each_term(self):
+        """A judge that is asked between the terms ends as one that is not."""
+        terms = [
+            ("run", BF16.eps * NOISE),
+            ("share", 0.01),
+            ("slack", 0.001),
+            ("precision", FP16),
+            ("run", STEP),
+        ]
+        asked = judge_of(TRUTH)
+        for count, (kind, amount) in enumerate(terms, 1):
+            unasked = judge_of(TRUTH)
+            asked.add(Term(None, kind, {}), amount)
+            for earlier, size in terms[:count]:
+                unasked.add(Term(None, earlier, {}), size)
+            ours, theirs = ((j.finding(), j.resolution(), j.element_resolution()) for j in (asked, unasked))
+            self.assertEqual(ours, theirs)
+        self.assertEqual(kind_of(asked.against(2 * TRUTH)), "element")
+        self.assertIsNone(asked.finding())
+
+    def test_one_run_whose_rows_cancel_by_chance_claims_no_finer_resolution(self):
+        def resolution(*row_errors):
+            judge = judge_of(TRUTH)
+            for errors in row_errors:
+                judge.add(Term(None, "run", {}), BF16.eps * errors[:, None] * TRUTH)
+            return judge.resolution()
+
+        cancelling, usual = np.resize([1.0, -1.0], 64), np.resize([1.0, -1.0], 64) + 64**-0.5
+        self.assertGreater(resolution(cancelling), resolution(usual, -usual))
+
     def test_samples_of_one_name_are_averaged_and_others_add_up(self):
         for names, spread in ((["conditioning"] * 2, 1), (["conditioning", "saved output"], 2**0.5)):
             judge = judge_of([1], [1], FP32.dtype)
