@@ -22,12 +22,14 @@ def unwritten(
     sample: Sample, kernel: Kernel, checked: tuple[str, ...], outputs: Collection[str]
 ) -> Failure | None:
     """Without ``outputs``, all count."""
+    held: list[Arrays] = []  # if freed, a dirty result's memory would be the next call's
     with Runner(kernel, sample) as runner, tolerated():
 
         def call(memory: AbstractContextManager[object]) -> Arrays:
             inputs = [all_guarded(sample.inputs, kernel.layouts, "zero") for _ in range(2)]
             with memory:
                 outs = runner.forward(inputs[0])
+                held.append(outs)
                 kept = {name: out.copy() for name, out in outs.items() if name in (outputs or outs)}
                 floating = {name: out for name, out in outs.items() if is_floating(out.dtype)}
                 if not (checked and floating) or any(_is_dirt(out).any() for out in kept.values()):
@@ -37,6 +39,7 @@ def unwritten(
                 }
                 handed = (all_guarded(arrays, {}, "zero") for arrays in (douts, outs))
                 gradients = runner.backward(next(handed), next(handed), inputs[1], checked)
+                held.append(gradients)
             return kept | copies({grad_name(name): gradient for name, gradient in gradients.items()})
 
         dirty = call(kernel.dirty_memory())
