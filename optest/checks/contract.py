@@ -7,7 +7,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import permutations, product
 from typing import NoReturn
 
 import numpy as np
@@ -132,10 +131,8 @@ class Contract:
         """
         if self.direction != "forward" or self.runner.max_calls <= ALL_CALLS:
             return False
-        inputs = list(self.arguments[0].values())
-        largest = max(inputs, key=lambda array: array.size, default=np.empty(0))
-        smaller = (out for out in outs.values() if 0 < 2 * out.size <= largest.size + 1)
-        return largest.size > 1 and not all(_is_product(out, largest, inputs) for out in smaller)
+        largest = max((array.size for array in self.arguments[0].values()), default=0)
+        return any(0 < 2 * out.size <= largest + 1 for out in outs.values()) and largest > 1
 
     def _layouts(self, group: str) -> Layouts:
         return {} if group else self.runner.kernel.layouts
@@ -301,21 +298,6 @@ class Contract:
 
 def _argument(group: str, name: str) -> str:
     return f"{group} ({name})" if group else name
-
-
-def _is_product(out: Array, largest: Array, inputs: Sequence[Array]) -> bool:
-    """Whether ``out`` has the shape of a matrix product of ``largest`` and another input.
-
-    One step too far along their shared axis reads the other rows' values, which shows without any guard.
-    """
-    if min(out.ndim, largest.ndim) < 2 or min(out.shape[-2:]) < 2:
-        return False
-    for other in inputs:
-        if other is not largest and other.ndim > 1 and dtypes.is_floating(other.dtype):
-            for ours, theirs in product(permutations(largest.shape[-2:]), permutations(other.shape[-2:])):
-                if ours[0] == theirs[0] and out.shape[-2:] in permutations((ours[1], theirs[1])):
-                    return out.ndim == max(largest.ndim, other.ndim)
-    return False
 
 
 def _agree(a: Array, b: Array) -> bool:

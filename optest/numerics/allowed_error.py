@@ -39,7 +39,7 @@ def least_resolutions(at: Linearization, k: int, noise: float) -> tuple[float, f
     ``noise`` is forward's level, or 0 if it is exact.
     """
     size, share = rms(at.gradient[at.function.inputs[k]]), at.tolerance.precision.formula_error
-    cotangent, y = np.abs(subsample(at.cotangent)), np.abs(finite(subsample(at.point.y)))
+    cotangent, y = np.abs(subsample(at.cotangent)), finite(np.abs(subsample(at.point.y)))
     weight = cotangent.max(initial=0)
     terms = formula_terms(at, k, size, weight, (cotangent * y).max(initial=0)) if size else {}
     if size and is_measured(at, k):

@@ -22,7 +22,6 @@ from optest.numerics.kinks import check_kinks
 from optest.numerics.linearization import Linearization
 from optest.numerics.quick_tests import quick_tests
 from optest.numerics.settling import only_through, settle
-from optest.numerics.sizes import all_finite
 from optest.numerics.witness import Finding, examine
 
 # A joint test with this error ratio is bisected at once, before any noise is measured (empirical).
@@ -43,7 +42,7 @@ class _Left(NamedTuple):
 def check_derivative(at: Linearization, first_step: float | None = None) -> tuple[Linearization, Coverage]:
     """Raises ``Refuted``, or gives what was covered, and ``at`` with the bounds on noise that it found."""
     singular = Coverage()
-    if not all_finite(at.analytic):
+    if at.gradient is not at.analytic:
         singular = examine_some(at, np.flatnonzero(~np.isfinite(at.analytic) & ~np.isnan(at.point.x)))
     try:
         at, covered = _check_finite_part(at, first_step)

@@ -115,10 +115,12 @@ class Differences:
         function = self.at.function
         is_half = function.backward_precision.width == "half"
         for spread in (NARROW_RANGE,) if is_half else (WIDE_RANGE, NARROW_RANGE):
-            cotangent = np.maximum(self.error, usual / spread)
-            np.divide(usual, cotangent, out=cotangent)  # first, as the inverse of a tiny error overflows
-            cotangent *= factors
-            cotangent *= gain if spread == WIDE_RANGE else 1.0
+            cotangent = np.empty_like(self.error)
+            for block in blocks(cotangent.size):
+                weights = np.maximum(self.error[block], usual / spread, out=cotangent[block])
+                np.divide(usual, weights, out=weights)  # first, as the inverse of a tiny error overflows
+                weights *= factors[block]
+                weights *= gain if spread == WIDE_RANGE else 1.0
             cotangent = function.representable(cotangent)
             if all_finite(gradient := self.at.point.vjp(cotangent)):
                 return self.compare(cotangent, gradient)

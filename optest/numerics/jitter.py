@@ -9,7 +9,7 @@ import numpy as np
 
 from optest.core import dtypes
 from optest.core.dtypes import Array
-from optest.numerics.sizes import BLOCK
+from optest.numerics.sizes import blocks
 from optest.numerics.streams import by_value
 
 # A float64 jitter: small enough that its second difference is pure rounding, large enough to redraw that.
@@ -27,7 +27,7 @@ def jittered(array: Array, level: float, salt: int, scale: float = 1.0) -> Array
     """Each value moved by about ``level`` of itself. Equal values stay equal, so ``x == max(x)`` holds."""
     wide = dtypes.doubled(array)
     values = wide.reshape(-1).view(np.float64)
-    for block in (values[start : start + BLOCK] for start in range(0, values.size, BLOCK)):
+    for block in (values[part] for part in blocks(values.size)):
         block *= scale + level * by_value(np.abs(block), salt)
     return wide.astype(array.dtype, copy=False)
 

@@ -13,8 +13,8 @@ from optest.core.dtypes import Array
 from optest.core.precision import DOUBLE_NOISE, FP64
 from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, Differences, DotTest
 from optest.numerics.linearization import FEW_INPUTS, Linearization
-from optest.numerics.sizes import BLOCK, all_finite, subsample, typical
-from optest.numerics.stencil import CENTRAL, changes, fit, is_curved
+from optest.numerics.sizes import BLOCK, SUBSAMPLE, all_finite, subsample, typical
+from optest.numerics.stencil import CENTRAL, LAST, SHORT, Stencil, changes, fit, is_curved
 from optest.numerics.step_sweep import STEP
 
 # While an input is unresolved the step changes by these factors: up for long sums, down for quick bends.
@@ -47,7 +47,7 @@ class JointTests:
     mostly_resolved: bool = False
     is_rough: bool = False  # whether the latest test met rounding or kinks in most outputs that it moved
     hides_small: bool = False  # whether the latest test could miss 1% in one of the smaller elements
-    table: Array | None = None  # a subsample of the latest test's changes
+    is_curved: bool = False  # whether its error estimates came from curvature
 
     @classmethod
     def none(cls, at: Linearization) -> JointTests:
@@ -71,20 +71,24 @@ class JointTests:
         self, at: Linearization, direction: Array, factors: Array, gain: float, aligned: bool = False
     ) -> JointTests:
         """With one more test, or two if ``direction`` is ``aligned`` with the gradient."""
-        table = changes(at.function, at.point, direction, CENTRAL)
-        some = subsample(table).copy()
-        differences, resolved = _fit_exact(at, direction, table)
-        rough = not resolved.all() and _is_rough(differences) and not is_curved(some, CENTRAL)
+        table, stencil = _changes(at, direction)
+        curved = stencil is CENTRAL and is_curved(subsample(table), CENTRAL)
+        differences, resolved = _fit_exact(at, direction, table, stencil)
+        rough = not (curved or resolved.all()) and _is_rough(differences)
         resolved |= self.resolved
         test = differences.weighted_test(factors, gain)
         terms = (subsample(test.gradient[part]) * subsample(direction[part]) for part in at.function.inputs)
         hides = aligned and any(0 < MEDIAN_TARGET * typical(values) < test.limit for values in terms)
         mostly = 2 * int(np.count_nonzero(resolved)) > resolved.size
         found = replace(
-            self, resolved=resolved, suspect=None, mostly_resolved=mostly, hides_small=hides, table=some
-        )
-        found = replace(found, is_rough=rough)
-        found = found._with(test)
+            self,
+            resolved=resolved,
+            suspect=None,
+            mostly_resolved=mostly,
+            is_rough=rough,
+            hides_small=hides,
+            is_curved=curved,
+        )._with(test)
         if aligned and not found.suspect:
             return found._with(differences.compare(at.cotangent, at.gradient, coherent=1.0))
         return found
@@ -125,7 +129,7 @@ def joint_tests(at: Linearization, first_step: float | None = None) -> JointTest
         everywhere = found.resolved.all()
         if everywhere and not found.unresolved(at) and not (step == STEP and found.hides_small):
             break
-        curved = found.table is not None and is_curved(found.table, CENTRAL)
+        curved = found.is_curved
         # Another step does not help outputs that are kinked among others that are resolved.
         if not (everywhere or curved or found.unresolved(at)) and found.resolved.any():
             break
@@ -157,13 +161,24 @@ def _target(at: Linearization) -> float:
     return float(at.tolerance.target * max(len(at.inputs) / FEW_INPUTS, 1) ** 0.5)
 
 
+def _changes(at: Linearization, direction: Array) -> tuple[Array, Stencil]:
+    """The last node is left out where many outputs lie on a parabola, as far as the tests can tell."""
+    table = changes(at.function, at.point, direction, SHORT)
+    change, error = fit(subsample(table), SHORT)
+    if table.shape[1] >= SUBSAMPLE and typical(error) <= at.tolerance.floor * typical(change):
+        return table, SHORT
+    return np.vstack([table, changes(at.function, at.point, direction, LAST)]), CENTRAL
+
+
 def _is_rough(differences: Differences) -> bool:
     size, moved = np.abs(differences.change), differences.change != 0
     rough = differences.error > np.maximum(ROUGH * size, DOUBLE_NOISE * np.abs(differences.at.point.y))
     return bool(2 * np.count_nonzero(rough & moved) > np.count_nonzero(moved))
 
 
-def _fit_exact(at: Linearization, direction: Array, table: Array) -> tuple[Differences, Array]:
+def _fit_exact(
+    at: Linearization, direction: Array, table: Array, stencil: Stencil
+) -> tuple[Differences, Array]:
     """The differences with float64's rounding in their errors, and which outputs they resolve.
 
     This is most of a passing check's own time, so it works in blocks and overwrites ``table``.
@@ -177,7 +192,7 @@ def _fit_exact(at: Linearization, direction: Array, table: Array) -> tuple[Diffe
         quantum = 2 * FP64.eps * max(typical(y[part]), 1.0)
         for start in range(part.start, part.stop, BLOCK):
             block = slice(start, min(start + BLOCK, part.stop))
-            change, error = fit(table[:, block], CENTRAL)
+            change, error = fit(table[:, block], stencil)
             magnitude = np.abs(change)
             unchanged = None if error.all() else (error + magnitude) == 0
             rounding = np.abs(y[block])

@@ -90,7 +90,9 @@ def norm(values: Array) -> float:
 
 
 def rms(values: Array) -> float:
-    return norm(finite(values)) / values.size**0.5 if values.size else 0.0
+    """With zeros for the values that are not finite."""
+    total = norm(values)
+    return (total if isfinite(total) else norm(finite(values))) / max(values.size, 1) ** 0.5
 
 
 def tensor_rms(values: Array) -> float:

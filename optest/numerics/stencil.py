@@ -44,7 +44,9 @@ class Stencil:
 
 
 # The nodes are unevenly spaced: on an even grid a rounded output often looks exactly straight.
-CENTRAL = Stencil((-1.0, -0.4615, 0.5328, 0.9271))
+CENTRAL = Stencil((-1.0, 0.5328, 0.9271, -0.4615))
+# Without its last node: a cubic, whose one residual serves where it is negligible.
+SHORT, LAST = Stencil(CENTRAL.nodes[:-1]), Stencil(CENTRAL.nodes[-1:])
 ONE_SIDED = Stencil((0.1618, 0.4615, 0.8143, 1.0))
 # The plain central difference, which has no error estimate.
 PAIR = Stencil((-1.0, 1.0))
@@ -82,7 +84,8 @@ def is_curved(table: Array, stencil: Stencil) -> bool:
 
 def fit(table: Array, stencil: Stencil) -> tuple[Array, Array]:
     """Each output's change over one step, and its error estimate, which is not finite if undefined."""
-    change, cubic, quartic = stencil.rows @ table
-    error = np.abs(cubic, out=cubic)
-    error += np.abs(quartic, out=quartic)
+    change, error, *quartic = stencil.rows @ table
+    np.abs(error, out=error)
+    for residual in quartic:
+        error += np.abs(residual, out=residual)
     return change, error

@@ -188,17 +188,6 @@ class TestGuards(Doors):
         with self.fails("forward reads out of bounds of [xX]"):
             check(1)
 
-    @parameterized.expand(
-        [
-            ("product", np.matmul, (3, 9), (9, 4), 2),
-            ("product_with_a_transpose", lambda x, w: x @ w.T, (2, 3, 9), (4, 9), 2),
-            ("weighted_maximum", lambda x, w: (x * w).max(1), (4, 9), (1, 9), 3),
-            ("maximum_of_products", lambda x, w: (x @ w).max(1), (3, 5, 9), (9, 4), 3),
-        ]
-    )
-    def test_a_matrix_product_needs_no_third_call(self, _, forward, x, w, calls):
-        self.assertEqual(compare(forward, forward, (uniform(*x), uniform(*w, seed=1))).calls, calls)
-
     def test_a_tight_budget_goes_to_the_values(self):
         x = uniform(4, 5).astype("float32")
         result = compare(np.sum, np.sum, x, backward=lambda d, o, x: d + 0 * x, max_calls=4)
