@@ -44,6 +44,7 @@ class OpTest(SeededCase):
 
     Each check covers every implementation of the op that can run; ``implementations`` narrows that
     to the named ones. ``*by_position`` and ``**flags`` are Paddle's, such as ``check_prim``.
+    ``max_calls`` is the most calls of each implementation, in a sweep for each case, as for ``gradcheck``.
     """
 
     op_type: str | Op
@@ -75,6 +76,7 @@ class OpTest(SeededCase):
         implementations: Names | None = None,
         only_cpu: bool = False,
         precision: PrecisionLike | None = None,
+        max_calls: int | None = None,
         **flags: object,
     ) -> Result:
         """Compare forward with ``outputs``, ``reference`` and the op's other implementations.
@@ -84,7 +86,8 @@ class OpTest(SeededCase):
         """
         declared = _declaration(self, "check_output", by_position, flags)
         options = declared.output_options(atol, rtol, no_check_set, equal_nan)
-        return run(declared.plan("output", options, implementations, "cpu" if only_cpu else None, precision))
+        device = "cpu" if only_cpu else None
+        return run(declared.plan("output", options, implementations, device, precision, max_calls))
 
     @without_own_frames
     def check_grad(
@@ -105,6 +108,7 @@ class OpTest(SeededCase):
         implementations: Names | None = None,
         only_cpu: bool = False,
         precision: PrecisionLike | None = None,
+        max_calls: int | None = None,
         **flags: object,
     ) -> Result:
         """Check backward's contract, formula and precision. It needs no step and no tolerance.
@@ -132,9 +136,8 @@ class OpTest(SeededCase):
             ties=ties,
             modes=read_modes(modes),
         )
-        return run(
-            declared.plan("gradient", options, implementations, "cpu" if only_cpu else None, precision)
-        )
+        device = "cpu" if only_cpu else None
+        return run(declared.plan("gradient", options, implementations, device, precision, max_calls))
 
     @without_own_frames
     def check_double_grad(
@@ -149,6 +152,7 @@ class OpTest(SeededCase):
         implementations: Names | None = None,
         only_cpu: bool = False,
         precision: PrecisionLike | None = None,
+        max_calls: int | None = None,
         **flags: object,
     ) -> Result:
         """Check the gradient of the backward, in each composite rule and framework kernel of the op."""
@@ -159,9 +163,8 @@ class OpTest(SeededCase):
             atol=atol,
             exhaustive=exhaustive,
         )
-        return run(
-            declared.plan("double gradient", options, implementations, "cpu" if only_cpu else None, precision)
-        )
+        device = "cpu" if only_cpu else None
+        return run(declared.plan("double gradient", options, implementations, device, precision, max_calls))
 
     @without_own_frames
     def check_edges(
@@ -178,6 +181,7 @@ class OpTest(SeededCase):
         ties: Ties = "any",
         order: Literal[1, 2] = 1,
         skip: Names = (),
+        max_calls: int | None = None,
         **flags: object,
     ) -> Result:
         """Check outputs and gradients at hard variations of the inputs: zeros, ties, large and tiny values.
@@ -191,7 +195,8 @@ class OpTest(SeededCase):
         names, loosening = (inputs_to_check, output_names, no_grad_set), Loosening(max_relative_error, atol)
         where = implementations, "cpu" if only_cpu else None, precision
         declare = partial(_with_attrs, self, "check_edges", flags)
-        return DeclaredSweep(declare, *names, Settings.for_edges(skip, ties), order, *where, loosening).run()
+        settings = Settings.for_edges(skip, ties, max_calls)
+        return DeclaredSweep(declare, *names, settings, order, *where, loosening).run()
 
     @without_own_frames
     def check_sweep(
@@ -214,6 +219,7 @@ class OpTest(SeededCase):
         max_relative_error: float | None = None,
         atol: float | None = None,
         precision: PrecisionLike | None = None,
+        max_calls: int | None = None,
         **flags: object,
     ) -> Result:
         """Check outputs and gradients at other sizes, ranks, attrs, values and orders of calls.
@@ -224,7 +230,7 @@ class OpTest(SeededCase):
         from optest.sweeping.of_test import DeclaredSweep
         from optest.sweeping.subject import Settings
 
-        settings = Settings.read(skip, max_cases, max_elements, modes, ties)
+        settings = Settings.read(skip, max_cases, max_elements, modes, ties, max_calls)
         names, loosening = (inputs_to_check, output_names, no_grad_set), Loosening(max_relative_error, atol)
         where = implementations, "cpu" if only_cpu else None, precision
         declare = partial(_with_attrs, self, "check_sweep", flags)
@@ -239,12 +245,13 @@ class OpTest(SeededCase):
         *,
         implementations: Names | None = None,
         precision: PrecisionLike | None = None,
+        max_calls: int | None = None,
         **flags: object,
     ) -> Result:
         """Compare the implementations' gradients pairwise: by default of all floating inputs and outputs."""
         declared = _declaration(self, "compare_grad", (), flags)
         options = declared.grad_options(inputs_to_check, output_names, no_grad_set)
-        return run(declared.plan("comparison", options, implementations, precision=precision))
+        return run(declared.plan("comparison", options, implementations, None, precision, max_calls))
 
     # Paddle's other methods.
     check_output_with_place = paddle.check_output_with_place

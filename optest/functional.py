@@ -38,6 +38,7 @@ def gradcheck(
     in_place: bool | Names = False,
     precision: PrecisionLike | None = None,
     dtypes: Iterable[Any] | None = None,
+    max_calls: int | None = None,
 ) -> Result:
     """Check the gradient of ``fn(*args, **kwargs)``, as ``OpTest.check_grad`` checks an op's.
 
@@ -55,6 +56,8 @@ def gradcheck(
         in_place: ``fn`` may overwrite its arguments behind autograd's back, or those named, such as "dout".
         precision: the narrowest arithmetic that ``fn`` may use inside, as for ``compare``.
         dtypes: the only dtypes that ``fn`` is handed. By default it also runs in wider ones.
+        max_calls: the most calls of ``fn``, forward and backward; by default ``OPTEST_MAX_CALLS``, or 10,000.
+            If that leaves something unchecked, it warns.
     """
     return _run(
         PlainCall(
@@ -76,6 +79,7 @@ def gradcheck(
             atol=atol,
             exhaustive=exhaustive,
             dtypes=dtypes,
+            max_calls=max_calls,
         )
     )
 
@@ -106,7 +110,7 @@ def compare(
 
     Args:
         reference: a function or module of the kernel's framework, or a registered ``Op``.
-        args, kwargs, backward, order, contiguous, in_place: as for ``gradcheck``.
+        args, kwargs, backward, order, contiguous, in_place, max_calls: as for ``gradcheck``.
         inputs_to_check: by default those that require a gradient. If none does, all floating arguments
             for which the kernel gives one.
         output_names: the only outputs to compare.
@@ -116,7 +120,6 @@ def compare(
             autocast, ``"bfloat16"``. By default the dtype's.
         ties: with "any", the gradients of tied elements need not add up to the reference's sum.
         max_relative_error, atol: only loosen. A pass that needs them warns.
-        max_calls: the most calls of the kernel. If that leaves something unchecked, it warns.
     """
     _require_reference(reference)
     return _run(
@@ -189,8 +192,8 @@ def sweep(
 
     if reference is not None:
         _require_reference(reference)
-    if (dtypes if reference is not None else max_calls) is not None:
-        raise TypeError("max_calls= is for a sweep with a reference, and dtypes= for one without")
+        if dtypes is not None:
+            raise TypeError("dtypes= is for a sweep without a reference")
     call = PlainCall(
         kernel,
         reference,
@@ -211,7 +214,7 @@ def sweep(
         max_calls=max_calls,
         dtypes=dtypes,
     )
-    settings = Settings.read(skip, max_cases, max_elements, modes, ties)
+    settings = Settings.read(skip, max_cases, max_elements, modes, ties, max_calls)
     with tidied():
         return sweep_call(call, make, sizes, attrs, settings)
 

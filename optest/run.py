@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from typing import TypeVar
 
@@ -12,13 +14,15 @@ from optest.checks.adjustment import Wrap
 from optest.checks.against_reference import check_against
 from optest.checks.assumptions import adjusted
 from optest.checks.comparison import compare_gradients
+from optest.checks.cuts import SECOND_ORDER, after, before, weighing, within
 from optest.checks.gradient import check_gradient
 from optest.checks.gradient_values import Reference
 from optest.checks.lacked_dtype import lacked_dtype
-from optest.checks.modes import check_modes, has_mode, missing
+from optest.checks.modes import check_modes, further_modes, has_mode, missing
 from optest.checks.output import check_output
 from optest.checks.second_order import check_second_order
 from optest.core.allowances import Allowances
+from optest.core.budget import Budget
 from optest.core.dtypes import FLOAT64, is_floating, with_precision
 from optest.core.fatal import tolerated
 from optest.core.kernel import Kernel, Sample, refusal
@@ -42,42 +46,43 @@ def run(plan: Plan) -> Result:
         return verdict(*checked(plan))
 
 
-def checked(plan: Plan) -> tuple[Plan, list[Result]]:
-    """A result for each kernel that could run, and the plan as it was run. It raises no verdict."""
-    plan, results = _checked(plan)
-    if plan.follow_up and not results[0].failure:
-        results[0] = plan.follow_up(results[0], lambda other: _checked(other)[1][0])
-    return plan, results
+def checked(plan: Plan, budget: Budget | None = None) -> tuple[Plan, list[Result]]:
+    """A result for each kernel that could run, and the plan as it was run. It raises no verdict.
 
+    Each kernel gets a budget of its own, unless it is to go on with ``budget``.
+    """
+    budgets: dict[str, Budget] = defaultdict(lambda: budget or Budget.of(plan.max_calls, plan.spent))
 
-def _checked(plan: Plan) -> tuple[Plan, list[Result]]:
+    def meter(kernel: Kernel) -> Kernel:
+        return kernel.metered(budgets[kernel.name])
+
     if isinstance(plan.options, CompareOptions):
-        return plan, [_in_each_mode(plan, plan.kernels[0], None)]
+        return plan, [_budgeted(plan, meter(plan.kernels[0]), None)]
     if plan.own and not _can_judge(plan.own, plan.sample):
         plan = replace(plan, own=None)
 
     def check(plan: Plan) -> tuple[Plan, list[Result]]:
         plan = _for_outputs(plan) if plan.check == "output" else _for_gradients(plan)
-        return plan, list(_pairs(plan) if plan.check == "comparison" else _each_kernel(plan))
+        return plan, list((_pairs if plan.check == "comparison" else _each_kernel)(plan, meter))
 
-    return with_able_kernels(plan, check)[1]
+    return with_able_kernels(plan, check, meter)[1]
 
 
-def with_able_kernels(plan: Plan, use: Callable[[Plan], T]) -> tuple[Plan, T]:
+def with_able_kernels(plan: Plan, use: Callable[[Plan], T], meter: Wrap = lambda k: k) -> tuple[Plan, T]:
     """``use`` the plan, less the kernels that turn out to lack the test's dtype. One must be left."""
     try:
         return plan, use(plan)
     except Exception as error:
         name, direction = raised_by(error)
         raiser = next((kernel for kernel in plan.kernels if kernel.name == name), None)
-        if not raiser or (dtype := lacked_dtype(raiser, plan.sample, error)) is None:
+        if not raiser or (dtype := lacked_dtype(meter(raiser), plan.sample, error)) is None:
             raise
         able = tuple(kernel for kernel in plan.kernels if kernel is not raiser)
         not_run = (*plan.not_run, (raiser.name, f"its {direction} has no {dtype} kernel"))
         if not any(raiser.device in ("cpu", kernel.device) for kernel in able):
             raise ValueError(nothing_ran(plan.sample.op, not_run, raiser.device)) from error
     # From the start, since the others may have counted on being compared with it.
-    return with_able_kernels(replace(plan, kernels=able, not_run=not_run), use)
+    return with_able_kernels(replace(plan, kernels=able, not_run=not_run), use, meter)
 
 
 def verdict(plan: Plan, results: Sequence[Result]) -> Result:
@@ -144,26 +149,44 @@ def _for_gradients(plan: Plan) -> Plan:
     return replace(plan, kernels=able, own=own, not_run=not_run)
 
 
-def _each_kernel(plan: Plan) -> Iterator[Result]:
+def _each_kernel(plan: Plan, meter: Wrap) -> Iterator[Result]:
     own = plan.own
     if not own and plan.check == "output":  # then outputs are compared with the first kernel's
         own = plan.kernels[0]
     for kernel in plan.kernels:
         is_own = own is not None and kernel.name == own.name
-        yield (result := _corrected(plan, kernel, None if is_own else own))
+        yield (result := _budgeted(plan, meter(kernel), None if is_own else own))
         if own and is_own and result.failure:  # what is wrong is no measure of the others
             own = replace(own, backward=None) if plan.check == "gradient" else None
 
 
+def _budgeted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
+    """The whole check of one kernel, as far as its budget goes."""
+    budget, follow_up = kernel.budget, plan.follow_up
+
+    def check() -> Result:
+        with before(follow_up.left if follow_up else list):
+            result = _corrected(plan, kernel, standard)
+        if result.failure or not follow_up:
+            return result
+        return follow_up(result, budget, lambda p: _corrected(p, p.kernels[0].metered(budget), None))
+
+    return within(budget, _blank(plan, kernel.name), check)
+
+
 def _corrected(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     result = _in_each_mode(plan, kernel, standard)
-    correction = kernel.corrected() if result.failure and kernel.corrected else None
+    if not (result.failure and kernel.corrected):
+        return result
+    with weighing(result.failure.summary):
+        correction = kernel.corrected(kernel.budget)
     if not (correction and Allowances().offers(correction.allowance)):
         return result
     if isinstance(plan.options, OutputOptions):
         plan = replace(plan, options=replace(plan.options, rtol=max(plan.options.rtol or 0, correction.rtol)))
-    with tolerated():
-        again = _in_each_mode(plan, replace(correction.kernel, precision=kernel.precision), standard)
+    corrected = replace(correction.kernel, precision=kernel.precision).metered(kernel.budget)
+    with weighing(result.failure.summary), tolerated():
+        again = _in_each_mode(plan, corrected, standard)
         if not again.failure:
             return extended(again, weaknesses=[correction.weakness], allowances=[correction.allowance])
     return result
@@ -179,14 +202,13 @@ def _in_each_mode(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result
         # Only a test's reference with a gradient says what the derivative is. Other kernels are differenced.
         if not (reference and reference.backward):
             reference = standard and replace(standard, backward=None)
-    result = _adjusted(replace(plan, options=options), kernel, standard)
+    with before(partial(further_modes, options.modes)):
+        result = _adjusted(replace(plan, options=options), kernel, standard)
     return result if result.failure else check_modes(plan.sample, kernel, reference, options, result)
 
 
 def _adjusted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     options, reference = plan.options, plan.reference
-    if getattr(options, "max_calls", None):  # which leaves no room for a second check
-        return _check(plan, kernel, standard)
 
     def check(wrap: Wrap) -> Result:
         wrapped = replace(plan, reference=reference and wrap(reference))
@@ -197,14 +219,13 @@ def _adjusted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     names = gradient.checked if has_backward and isinstance(gradient, GradOptions) else ()
     # Outputs can be left out only where the other side has them by the same names, and can be called.
     may_mask = not (getattr(options, "expected", None) or (reference and reference.by_position))
-    return adjusted(
-        check,
-        plan.sample,
-        kernel,
-        names,
-        may_mask=may_mask and plan.may_be_masked,
-        is_defined=bool(reference and reference.backward),
+    is_second = plan.check == "double gradient" or (
+        isinstance(options, CompareOptions) and options.order == 2
     )
+    with before(lambda: [SECOND_ORDER] * is_second):
+        return adjusted(
+            check, plan.sample, kernel, reference, names, may_mask=may_mask and plan.may_be_masked
+        )
 
 
 def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
@@ -227,13 +248,14 @@ def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
     result = check_gradient(sample, kernel, options, reference)
     # Differencing a backward says little until the backward itself is right.
     if plan.check == "double gradient" and not result.failure:
-        return check_second_order(sample, kernel, options, result)
+        with after(result, SECOND_ORDER):
+            return check_second_order(sample, kernel, options, result)
     return result
 
 
-def _pairs(plan: Plan) -> Iterator[Result]:
+def _pairs(plan: Plan, meter: Wrap) -> Iterator[Result]:
     assert isinstance(plan.options, GradOptions)
-    for first, second in combinations(plan.kernels, 2):
+    for first, second in combinations(map(meter, plan.kernels), 2):
         yield compare_gradients(plan.sample, first, second, plan.options)
     if len(plan.kernels) == 1:
         name = plan.kernels[0].name

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from optest.checks.contract import ALL_CALLS, Contract, forward_contract
+from optest.checks.cuts import SECOND_ORDER, after
 from optest.checks.evaluation import Evaluation, Point
 from optest.checks.flat import Flat
 from optest.checks.gradient import backward_run, gradient_values
@@ -26,7 +27,7 @@ from optest.core.errors import ModeMissing, NoTruth, lacks_gradient, unknown
 from optest.core.kernel import Arrays, Kernel, Sample, grad_name
 from optest.core.options import CompareOptions, OutputOptions
 from optest.core.result import Failed, Failure, Result, extended
-from optest.core.runner import OutOfCalls, Runner
+from optest.core.runner import Runner
 from optest.numerics.streams import Stream
 
 # The only cotangent is larger than the usual ones, so that a backward that clips it shows.
@@ -41,15 +42,18 @@ def check_against(sample: Sample, kernel: Kernel, reference: Kernel, options: Co
         return result
     if not result.inputs:
         raise ValueError("order=2 needs a gradient, but the kernel gives none")
-    if options.max_calls and options.max_calls <= result.calls:
-        return extended(result, weaknesses=[f"max_calls={options.max_calls} left the second order unchecked"])
-    return _second_order(sample, kernel, reference, options, result)
+    with after(result, SECOND_ORDER):
+        return _second_order(sample, kernel, reference, options, result)
 
 
 def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: Result) -> Result:
     stream, inputs = Stream(runner.sample.seed), runner.sample.inputs
     gradient = options.gradient if "reverse" in options.modes else None
-    runner.max_calls = options.max_calls or runner.max_calls
+    budget, steps = runner.kernel.budget, ["the outputs", *["the gradients"] * bool(gradient)]
+    # Values come before the contract where there are too few calls for both.
+    if not (repeats := budget.left >= (ALL_CALLS if gradient else ALL_CALLS // 2)):
+        budget.unchecked.append("the contract's second calls")
+    runner.ahead(result, *["the contract"] * repeats, *steps)
     with blaming_the_reference():
         truth = widest_run(reference, runner, gradient.checked if gradient else ())
     contract = forward_contract(runner, keep=partial(_chosen, options))
@@ -60,20 +64,15 @@ def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: R
     require_alike(outs, truth.values)
     result = extended(result, weaknesses=list(undefined(outs, truth.values, inputs)))
     run = Evaluation(runner, Point(inputs), contract.returned | outs, outs)
-    # Values come before the contract where there are too few calls for both.
-    repeats = runner.max_calls >= (ALL_CALLS if gradient else ALL_CALLS // 2)
-    left = None if repeats else "the contract's second calls"
-    try:
-        if repeats:
-            with runner.kernel.dirty_memory():  # an element that is never written may be right by chance
-                result = _second_call(contract, outs, truth, stream, result)
-        result = _outputs(run, truth, options, stream.of("output"), result)
-        if gradient:
-            result = _gradients(run, truth, options, stream, result, repeats)
-    except OutOfCalls:
-        left = " and ".join(["the outputs"] * (not result.compared) + ["the gradients"] * bool(gradient))
-    weakness = left and f"max_calls={options.max_calls} left {left} unchecked"
-    return extended(result, weaknesses=[weakness])
+    if repeats:
+        with runner.kernel.dirty_memory():  # an element that is never written may be right by chance
+            result = _second_call(contract, outs, truth, stream, result)
+    runner.ahead(result, *steps)
+    result = _outputs(run, truth, options, stream.of("output"), result)
+    if not gradient:
+        return result
+    runner.ahead(result, "the gradients")
+    return _gradients(run, truth, options, stream, result, repeats)
 
 
 def _second_call(
@@ -220,7 +219,7 @@ def _second_order(
     if reference.by_position:
         with Runner(kernel, replace(sample, inputs=inputs)) as beside:
             reference = by_position(widest_run(reference, beside), list(outs)).runner.kernel
-    spent, gradients = first.calls + runner.calls, tuple(map(grad_name, first.inputs))
+    gradients = tuple(map(grad_name, first.inputs))
     second = run_check(
         "reference",
         sample,
@@ -238,15 +237,14 @@ def _second_order(
                 parameters=frozenset(),
                 is_named=False,
                 modes=("reverse",),
-                max_calls=options.max_calls and max(options.max_calls - spent, 1),
             ),
         ),
     )
     if second.failure:
-        return replace(second, check="double gradient", calls=spent + second.calls)
+        return replace(second, check="double gradient")
     # Here "x@GRAD" is the second-order gradient of x.
     errors = {grad_name(n) if n in gradients else n: e for n, e in second.errors.items()}
-    result = replace(first, calls=spent + second.calls, errors={**first.errors, **errors})
+    result = replace(first, errors={**first.errors, **errors})
     return extended(result.no_finer_than(second), weaknesses=second.weaknesses, allowances=second.allowances)
 
 

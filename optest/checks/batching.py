@@ -66,7 +66,6 @@ def check_batched(
     axes: Mapping[str, int],
     outputs: Sequence[str],
     loosening: Loosening,
-    max_calls: int,
 ) -> Result:
     """``definition`` is what is looped: the reference, or else the kernel itself."""
     batched, name = kernel.under(Vmap(axes)), "loop" + " of the reference" * (definition is not kernel)
@@ -77,7 +76,7 @@ def check_batched(
     loop = _looped(definition, axes, name)
 
     def check(runner: Runner, result: Result) -> Result:
-        runner.max_calls, inputs = max_calls, runner.sample.inputs
+        inputs = runner.sample.inputs
         outs, truth = runner.outputs(inputs), widest_run(loop, runner)
         truth = by_position(truth, list(outputs)) if loop.by_position else truth
         run = Evaluation(runner, Point(inputs), outs, {name: outs[name] for name in outputs if name in outs})

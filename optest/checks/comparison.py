@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from optest.checks.accounting import NO_FINITE_OUTPUT
+from optest.checks.cuts import within
 from optest.checks.flat import Flat, floating_outputs
 from optest.checks.precision import PrecisionCheck
 from optest.checks.running import run_check
@@ -22,13 +23,21 @@ from optest.numerics.streams import Stream
 
 
 def compare_gradients(sample: Sample, first: Kernel, second: Kernel, options: GradOptions) -> Result:
-    result = run_check("comparison", sample, second, partial(_compare, first, options), options.checked)
+    """Each kernel's budget goes on from its earlier pairs."""
+    spent, body = first.budget.spent + second.budget.spent, partial(_compare, first, options)
+    blank = Result("comparison", sample.op, sample.dtype.name, second.name)
+    result = within(
+        second.budget, blank, partial(run_check, "comparison", sample, second, body, options.checked)
+    )
+    result = replace(result, calls=first.budget.spent + second.budget.spent - spent)
     # Neither is known to be the wrong one.
-    return replace(result, implementation=f"{first.name} vs {second.name}", compared=(first.name,))
+    compared = (first.name,) * bool(result.inputs)
+    return replace(result, implementation=f"{first.name} vs {second.name}", compared=compared)
 
 
 def _compare(other: Kernel, options: GradOptions, runner: Runner, result: Result) -> Result:
     sample, stream = runner.sample, Stream(runner.sample.seed)
+    runner.ahead(result, "the gradients")
     other_runner = Runner(other, sample, beside=runner)
     other_outs = other_runner.outputs(sample.inputs)
     wanted = floating_outputs(other_outs, options.outputs, other_runner)
@@ -41,7 +50,7 @@ def _compare(other: Kernel, options: GradOptions, runner: Runner, result: Result
         raise ContractError(f"the outputs have shapes {shapes}, but {first.y.shapes} in {other.name}")
     if not (first.x.size and first.y.size):
         empty = "the arrays are empty, so nothing was compared"
-        return replace(result, calls=first.runner.calls, weaknesses=(empty,))
+        return replace(result, weaknesses=(empty,))
     # Rounding is measured on the first kernel's widest run.
     wider = other_runner.wider(
         lambda x: Flat(other_runner, x, other_runner.outputs(x), first.x.names, outputs), first.x.names
@@ -64,5 +73,5 @@ def _compare(other: Kernel, options: GradOptions, runner: Runner, result: Result
     result = without_zero_gradients(
         result, first, theirs, cotangent, stream.of("zero gradient"), is_defined=True
     )
-    result = replace(result, unverified=unverified, calls=first.runner.calls)
+    result = replace(result, unverified=unverified)
     return extended(result, weaknesses=weaknesses, allowances=tolerance.allowances.used)

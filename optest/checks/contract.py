@@ -11,11 +11,13 @@ from typing import NoReturn
 
 import numpy as np
 
+from optest.checks.cuts import weighing
 from optest.checks.evidence import Mismatch
 from optest.checks.flat import jittered_inputs
 from optest.checks.given_values import mixed_limit
 from optest.core import dtypes
 from optest.core.allowances import Allowances
+from optest.core.budget import OutOfCalls
 from optest.core.dtypes import Array, doubled
 from optest.core.errors import ContractError, unknown
 from optest.core.fatal import describe, is_fatal
@@ -23,7 +25,7 @@ from optest.core.kernel import Arrays, Direction, InPlace, copies, refused_layou
 from optest.core.memory import Layouts, MemoryLayout
 from optest.core.precision import FP32, TF32, Precision, arithmetic_of, float8_only, precision_of
 from optest.core.result import Failed, Failure, Result, extended
-from optest.core.runner import OutOfCalls, Runner
+from optest.core.runner import Runner
 from optest.numerics.guards import Poison, all_guarded, breach, guarded
 from optest.numerics.judge import Judge, Term, apply, settle
 from optest.numerics.layouts import other_layout, same_bits, within
@@ -129,7 +131,7 @@ class Contract:
         """Whether forward may be a maximum, which skips a NaN just past the end. That is worth a call between
         large guards in the user's layout: a kernel that copies strided arrays has not met them yet.
         """
-        if self.direction != "forward" or self.runner.max_calls <= ALL_CALLS:
+        if self.direction != "forward" or self.runner.kernel.budget.limit <= ALL_CALLS:
             return False
         largest = max((array.size for array in self.arguments[0].values()), default=0)
         return any(0 < 2 * out.size <= largest + 1 for out in outs.values()) and largest > 1
@@ -179,7 +181,7 @@ class Contract:
 
     def _explain(self, changed: Failure, first: Arrays, again: Arrays, poison: Poison) -> NoReturn:
         """Two calls in one layout differ: the kernel reads some argument's guards, or is unsteady."""
-        read, is_steady = [], False
+        read, is_steady = [], None
         with suppress(OutOfCalls):
             repeated = self._guarded_call(self._own("nan"), "a second time")
             is_steady = not self._depends(first, repeated, Allowances())
@@ -191,7 +193,7 @@ class Contract:
                     if self._depends(self._guarded_call(handed, "a second time"), again, Allowances()):
                         read.append((group, name))
         if not is_steady:
-            raise Failed(replace(changed, notes=(_UNSTEADY[self.direction],)))
+            raise Failed(replace(changed, notes=(_UNSTEADY[self.direction],) * (is_steady is False)))
         what = " and ".join(_argument(group, name) for group, name in read) or "an argument"
         layouts = [layout for group, name in read if (layout := self._layouts(group).get(name))]
         self._breached(
@@ -256,7 +258,8 @@ class Contract:
                 reordering = REORDERING * min(precision, FP32).eps * self._natural(truth.size)
                 limit = mixed_limit(truth, precision.repeat_error, precision.repeat_error, reordering)
                 apply(judges, Term(None, "slack", {name: limit}), allowances)
-        findings = settle(judges, self._conditioning(judges, precision, stream), allowances)
+        with weighing(f"{self._result(differing[0])} {text}" if differing else None):
+            findings = settle(judges, self._conditioning(judges, precision, stream), allowances)
         for name, finding in findings.items():
             summary = f"{self._result(name)} {text}"
             return Mismatch.of(name, judges[name], finding).failure("contract", summary, "first call")

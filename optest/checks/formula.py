@@ -29,7 +29,7 @@ def check_formula(flat: Flat, at: Linearization, options: GradOptions, source: s
     try:
         at, covered = check_derivative(at, options.delta)
         if options.exhaustive:
-            every = visit(at, counted(f"checking {flat.runner.sample.op}", flat.x.size))
+            every = visit(at, counted(flat.x.size))
             found = accept(at, every, counted=True)
             covered = replace(covered, kinks=found.kinks, unverified=found.unverified)
     except Refuted as refuted:

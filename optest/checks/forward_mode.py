@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
+from optest.checks.cuts import weighing
 from optest.checks.evaluation import Evaluation, Point
 from optest.checks.flat import Flat
 from optest.checks.given_values import mixed_limit
@@ -58,27 +58,25 @@ class ForwardMode:
     outputs: tuple[str, ...]
     loosening: Loosening
 
-    def check(self, max_calls: int) -> Result:
+    def check(self) -> Result:
         """A few outputs get several draws: one tangent may hide an error, or cancel to nothing."""
         stream, found = Stream(self.sample.seed).of(f"forward mode/{self.moving}"), list[Result]()
         while not found or (len(found) < MOST_DRAWS and sum(t.size for t in found[0].tallies) < FEW_OUTPUTS):
-            calls = sum(result.calls for result in found)
-            found.append(result := self._draw(stream, max_calls - calls))
+            found.append(result := self._draw(stream))
             if result.failure:
-                return replace(result, calls=calls + result.calls)
+                return result
         best = min(found, key=lambda result: (len(result.weaknesses), result.resolution or 0))
         needy = (
             result for result in found if {"user tolerance", "coarser arithmetic"} & {*result.allowances}
         )
-        return replace(next(needy, best), inputs=self.moving, calls=sum(result.calls for result in found))
+        return replace(next(needy, best), inputs=self.moving)
 
-    def _draw(self, stream: Stream, max_calls: int) -> Result:
+    def _draw(self, stream: Stream) -> Result:
         jvp, inputs = self.kernel.under(Jvp(self.moving)), self.sample.inputs
         assert jvp
         inputs = inputs | {tangent_name(name): _tangent(inputs[name], stream) for name in self.moving}
 
         def body(runner: Runner, result: Result) -> Result:
-            runner.max_calls = max_calls
             found = runner.outputs(inputs)
             outputs = tuple(name for name in self.outputs if tangent_name(name) in found)
             run = Evaluation(runner, Point(inputs), found, {n: found[n] for n in map(tangent_name, outputs)})
@@ -114,10 +112,13 @@ class _Tangents:
         if not any(tangent.size for tangent in self.run.values.values()):
             return result
         if truth := self._references_tangents():
-            with suppress(Failed):
+            try:
                 return self._compared(self.run, truth.doubled, truth, "reference", "reference", result)
-            single = self._single(truth.doubled)
-            return self._compared(self.run, single, truth, "reference", "reference", result)
+            except Failed as failed:
+                mismatch = failed.failure.summary
+            with weighing(mismatch):
+                single = self._single(truth.doubled)
+                return self._compared(self.run, single, truth, "reference", "reference", result)
         # Without a reference, the formula is checked in the widest precision, and then the test's own.
         wide = None if self.reference else self.run.widened
         result = self._against_differences(wide or self.run, result)
@@ -172,14 +173,18 @@ class _Tangents:
         compare = partial(
             self._compared, subject, wide=subject, basis="differences", source=source, result=result
         )
-        with suppress(Failed):
+        try:
             return compare(truth, slack=slack)
-        truth = self._single(truth)
-        is_exact = slopes.error <= SAME_FUNCTION * np.abs(slopes.value).max(initial=0, where=slopes.error > 0)
-        exact = self._unpacked(np.where(is_exact, self._packed(truth), np.nan))
-        if self.reference and not self._agrees_with_backward(exact, SAME_FUNCTION):
-            return extended(result, weaknesses=[_NO_TRUTH])
-        return compare(truth, slack=slack)
+        except Failed as failed:
+            mismatch = failed.failure.summary
+        with weighing(mismatch):
+            truth = self._single(truth)
+            largest = np.abs(slopes.value).max(initial=0, where=slopes.error > 0)
+            is_exact = slopes.error <= SAME_FUNCTION * largest
+            exact = self._unpacked(np.where(is_exact, self._packed(truth), np.nan))
+            if self.reference and not self._agrees_with_backward(exact, SAME_FUNCTION):
+                return extended(result, weaknesses=[_NO_TRUTH])
+            return compare(truth, slack=slack)
 
     def _single(self, truth: Arrays) -> Arrays:
         """With NaN where an output has no derivative: its slopes along two directions then do not add up."""

@@ -11,16 +11,18 @@ from functools import partial
 import numpy as np
 
 from optest.checks.contract import backward_contract, forward_contract
+from optest.checks.cuts import weighing
 from optest.checks.evaluation import Evaluation, Point
 from optest.checks.evidence import WrongFormula, WrongShape
 from optest.checks.flat import Flat, floating_outputs
 from optest.checks.gradient_values import Reference, Run, Values
 from optest.checks.output import Outputs
 from optest.checks.running import run_check
-from optest.core.errors import ContractError
+from optest.core.dtypes import is_floating
+from optest.core.errors import ContractError, listed
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import GradOptions, OutputOptions
-from optest.core.progress import require_affordable
+from optest.core.precision import FP64, precision_of
 from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import Runner
 from optest.numerics.elements import CALLS_AN_ELEMENT
@@ -40,10 +42,12 @@ def check_gradient(
 def _without_backward(options: GradOptions, runner: Runner, result: Result) -> Result:
     """Forward's contract and precision, ahead of the other modes."""
     stream, contract = Stream(runner.sample.seed), forward_contract(runner, options.in_place)
+    runner.ahead(result, "the contract", *["the outputs"] * options.with_outputs)
     outs = contract.first_call()
     names = floating_outputs(outs, options.outputs, runner)
     result = contract.second_call(outs, stream, replace(result, outputs=names))
     run = Evaluation(runner, Point(runner.sample.inputs), outs, {name: outs[name] for name in names})
+    runner.ahead(result, "the outputs")
     if options.with_outputs and run.widened:
         settings = OutputOptions(equal_nan=True, loosening=options.loosening)
         result = Outputs(run, settings, stream.of("output")).against(run.widened, result)
@@ -51,8 +55,12 @@ def _without_backward(options: GradOptions, runner: Runner, result: Result) -> R
 
 
 def _check(options: GradOptions, reference: Reference | None, runner: Runner, result: Result) -> Result:
-    stream = Stream(runner.sample.seed)
+    stream, dtype = Stream(runner.sample.seed), runner.sample.dtype
+    formula = f"the formula of {listed(options.checked)}" if options.numeric else "the gradients"
+    steps = [formula, *[f"the precision in {dtype}"] * (is_floating(dtype) and precision_of(dtype) > FP64)]
+    runner.ahead(result, "the contract", *steps)
     narrow, result = _contract(runner, options, stream, result)
+    runner.ahead(result, *steps)
     return gradient_values(narrow, replace(options, outputs=narrow.flat.y.names), reference, stream, result)
 
 
@@ -63,7 +71,7 @@ def _contract(runner: Runner, options: GradOptions, stream: Stream, result: Resu
     options = replace(options, outputs=floating_outputs(outs, options.outputs, runner))
     if options.exhaustive:
         size = Packing(runner.sample.inputs, options.checked).size
-        require_affordable("exhaustive=True", CALLS_AN_ELEMENT * size, seconds)
+        runner.kernel.budget.admit("exhaustive=True", CALLS_AN_ELEMENT * size, seconds)
     result = forward.second_call(outs, stream, extended(result, outputs=options.outputs or ()))
     return backward_run(runner, outs, options, stream, result)
 
@@ -115,10 +123,11 @@ def gradient_values(
     except Failed as failed:
         if not (options.loosening and values.tolerance.allowances.use("user tolerance")):
             raise
-        weakness = _loosened(failed.failure, options)
+        weakness, mismatch = _loosened(failed.failure, options), failed.failure.summary
     loose = Tolerance(values.tolerance.precision, *options.loosening.amounts)
     result = extended(result, weaknesses=[weakness], allowances=["user tolerance"])
-    return replace(values, tolerance=loose).check(result)
+    with weighing(mismatch):
+        return replace(values, tolerance=loose).check(result)
 
 
 def _empty(narrow: Run, result: Result) -> Result:

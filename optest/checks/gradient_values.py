@@ -209,6 +209,10 @@ class Values:
             narrow.flat, truth.flat, self.tolerance, self.stream.of("precision"), basis, source
         )
         if truth is not narrow:
+            step = (
+                "the gradients" if truth is other else f"the precision in {narrow.flat.runner.sample.dtype}"
+            )
+            narrow.flat.runner.ahead(result, step)
             result = self._precision(check, truth, self._outputs(truth, result))
         if not options.may_vanish:
             run, is_defined = (other, True) if truth is other else (other or wide, False)

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from optest.checks.accounting import NO_FINITE_OUTPUT
+from optest.checks.cuts import weighing
 from optest.checks.error_model import ErrorModel
 from optest.checks.evaluation import Evaluation
 from optest.checks.evidence import Mismatch
@@ -81,8 +82,9 @@ class Judgement:
             what = " and ".join(map(self.subject.words, settled.findings))
             weakness = f"the reference is itself off by {size:.1g} in {what}, too much to judge by"
         elif settled.findings:
-            if not (found := self._coarser(settled)):
-                return self._fail(settled, result)
+            with weighing(f"{self.subject.words(next(iter(settled.findings)))} is too far off"):
+                if not (found := self._coarser(settled)):
+                    return self._fail(settled, result)
             coarse, weakness = found
             judges, used = judges | coarse.judges, ("coarser arithmetic", *coarse.allowances.used)
         for name in used:

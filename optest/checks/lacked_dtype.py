@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
+from optest.core.budget import OutOfCalls
 from optest.core.dtypes import FLOAT8S, FLOATS, DType
 from optest.core.fatal import describe
 from optest.core.kernel import Arrays, Kernel, Sample
@@ -39,6 +41,7 @@ def _takes_another(kernel: Kernel, sample: Sample, dtype: DType) -> bool:
     def cast(other: DType) -> Arrays:
         return {n: a.real.astype(other) if a.dtype == dtype else a for n, a in sample.inputs.items()}
 
-    with Runner(kernel, sample) as runner:
+    with Runner(kernel, sample) as runner, suppress(OutOfCalls):
         others = (other for other in FLOATS if other != dtype and other not in FLOAT8S)
         return any(runner.attempt(cast(other)) is not None for other in others)
+    return True  # with no calls left, its own word has to do

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from optest.checks.batching import check_batched, members_of, placements
+from optest.checks.cuts import after, before
 from optest.checks.forward_mode import ForwardMode
 from optest.core.errors import ModeMissing
 from optest.core.fatal import describe, is_fatal
 from optest.core.kernel import Kernel, Sample
 from optest.core.options import CompareOptions, GradOptions, Loosening, Mode
 from optest.core.result import Result, extended, joined, prefixed
-from optest.core.runner import OutOfCalls, raised_by
+from optest.core.runner import raised_by
 from optest.core.transforms import Jvp, Transform, Vmap
 
 # Of a long list of inputs, only the first few also get a tangent one at a time.
@@ -23,13 +23,18 @@ MOST_ALONE = 4
 _WORDS = {"reverse": "reverse mode", "forward": "forward mode", "vmap": "vmap"}
 _ANY: dict[Mode, Transform] = {"forward": Jvp(()), "vmap": Vmap({})}
 
-# What one check is, in words, and that check for a limit of calls.
-_Trial = tuple[str, Callable[[int], Result]]
+# What one check is, in words, and that check.
+_Trial = tuple[str, Callable[[], Result]]
 
 
 def has_mode(kernel: Kernel, mode: Mode) -> bool:
     """Whether its framework has. The kernel may still raise."""
     return kernel.backward is not None if mode == "reverse" else kernel.transformed(_ANY[mode]) is not None
+
+
+def further_modes(modes: Collection[Mode]) -> list[str]:
+    """Those beyond reverse, in words."""
+    return [_WORDS[mode] for mode in modes if mode != "reverse"]
 
 
 def missing(mode: Mode, reason: str = "only PyTorch and JAX have it") -> ModeMissing:
@@ -48,10 +53,10 @@ def check_modes(
     checked, outputs = plain.inputs or (gradient.checked if gradient else ()), plain.outputs
     if isinstance(options, CompareOptions):
         differentiable = tuple(name for name in outputs if gradient and name in (gradient.outputs or outputs))
-        limits = options.optional.difference(plain.inputs), options.max_calls
+        optional = options.optional.difference(plain.inputs)
     else:
-        differentiable, limits = outputs, (frozenset(), None)
-    modes = _Modes(sample, kernel, reference, checked, outputs, differentiable, options.loosening, *limits)
+        differentiable, optional = outputs, frozenset()
+    modes = _Modes(sample, kernel, reference, checked, outputs, differentiable, options.loosening, optional)
     return modes.check(options.modes, plain)
 
 
@@ -67,11 +72,11 @@ class _Modes:
     differentiable: tuple[str, ...]
     loosening: Loosening
     optional: frozenset[str] = frozenset()  # checked inputs that the kernel may take as constants
-    max_calls: int | None = None
 
     def check(self, modes: tuple[Mode, ...], result: Result) -> Result:
-        for mode in (mode for mode in modes if mode != "reverse"):
-            result = self._each(mode, result)
+        for i, mode in enumerate(others := tuple(mode for mode in modes if mode != "reverse")):
+            with before(partial(further_modes, others[i + 1 :])):
+                result = self._each(mode, result)
             if result.failure:
                 break
         return result
@@ -84,11 +89,8 @@ class _Modes:
         for what, trial in self._forward(refused) if mode == "forward" else self._vmap():
             last = what
             try:
-                found = trial((self.max_calls or sys.maxsize) - result.calls)
-            except OutOfCalls:
-                return extended(
-                    result, weaknesses=[f"max_calls={self.max_calls} left some of {_WORDS[mode]} unchecked"]
-                )
+                with after(result, "some of " * bool(passed) + _WORDS[mode]):
+                    found = trial()
             except Exception as error:
                 if is_fatal(error) or raised_by(error).kernel != self.kernel.name:
                     raise
@@ -96,12 +98,12 @@ class _Modes:
                 continue
             if found.failure:
                 failure = prefixed(found.failure, f"{what}, ")
-                return replace(result, failure=failure, weaknesses=(), calls=result.calls + found.calls)
+                return replace(result, failure=failure, weaknesses=())
             passed.append(found)
             if mode == "vmap" and result.verified:  # each tensor keeps the figures of the plain call
                 found = replace(found, errors={}, tallies=())
             found = replace(found, compared=tuple(f"{source} ({_WORDS[mode]})" for source in found.compared))
-            result = replace(joined(result, found), calls=result.calls + found.calls)
+            result = joined(result, found)
         # An input that has no tangent by itself has been judged with the others, if they ran together.
         is_covered = passed and mode == "forward" and (last not in refused or self.optional)
         if refused and not is_covered:
@@ -142,9 +144,9 @@ class _Modes:
         arguments = {name: array for name, array in sample.inputs.items() if name not in sample.held}
         members = cache(partial(members_of, sample, definition, list(arguments)))
 
-        def trial(axes: dict[str, int], calls: int) -> Result:
+        def trial(axes: dict[str, int]) -> Result:
             return check_batched(
-                sample, self.kernel, definition, members(), axes, self.outputs, self.loosening, calls
+                sample, self.kernel, definition, members(), axes, self.outputs, self.loosening
             )
 
         if not arguments:

@@ -41,8 +41,10 @@ def _check(
     options: OutputOptions, references: Sequence[Kernel], has_peers: bool, runner: Runner, result: Result
 ) -> Result:
     stream, contract = Stream(runner.sample.seed), forward_contract(runner, keep=partial(_kept, options))
+    runner.ahead(result, "the contract", "the outputs")
     outs = contract.first_call()
     result = contract.second_call(outs, stream, result)
+    runner.ahead(result, "the outputs")
     forward = Outputs(
         Evaluation(runner, Point(runner.sample.inputs), outs, outs), options, stream.of("output")
     )

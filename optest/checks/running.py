@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from optest.checks.accounting import accounted
+from optest.checks.cuts import mismatch_of, weighing
+from optest.core.budget import OutOfCalls
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel, Sample
 from optest.core.options import Loosening
@@ -38,11 +40,20 @@ def run_check(
             result = replace(result, failure=failed.failure)
         except ContractError as error:
             result = replace(result, failure=Failure("contract", str(error), error.tensor))
+        except OutOfCalls as cut:
+            so_far, cut.left = runner.reached or (result, ())
+            cut.so_far = _framed(result if mismatch_of(cut) else so_far, runner)
+            raise
+    result = _framed(result, runner)
+    return accounted(result) if is_whole else result
+
+
+def _framed(result: Result, runner: Runner) -> Result:
+    kernel = runner.kernel
     ran = tuple(dict.fromkeys(dtype.name for dtype in runner.ran))
     result = extended(result, refusals=[refusal.text for refusal in runner.refusals])
     result = noted(result, (*kernel.caveats, *kernel.remarks) if result.failure else kernel.caveats)
-    result = replace(result, calls=result.calls + runner.calls, dtypes=ran)
-    return accounted(result) if is_whole else result
+    return replace(result, dtypes=ran)
 
 
 def loosened_if_needed(
@@ -54,5 +65,7 @@ def loosened_if_needed(
     except Failed as failed:
         if not loosening:
             raise
-        weakness = f"it passes only thanks to {loosening}: {failed.failure.summary}"
-    return extended(loosely(), weaknesses=[weakness], allowances=["user tolerance"])
+        mismatch = failed.failure.summary
+    with weighing(mismatch):
+        weakness = f"it passes only thanks to {loosening}: {mismatch}"
+        return extended(loosely(), weaknesses=[weakness], allowances=["user tolerance"])

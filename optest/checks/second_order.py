@@ -34,7 +34,7 @@ def check_second_order(sample: Sample, kernel: Kernel, options: GradOptions, fir
             expected=None,
         ),
     )
-    second = replace(second, check="double gradient", calls=first.calls + runner.calls + second.calls)
+    second = replace(second, check="double gradient")
     if second.failure:
         return second
     second = second.no_finer_than(first)

@@ -14,11 +14,12 @@ from optest.checks.contract import forward_contract
 from optest.checks.expected_gradient import mean_cotangent, user_cotangent
 from optest.checks.flat import Flat, floating_outputs
 from optest.checks.running import run_check
+from optest.core.budget import Budget
 from optest.core.dtypes import Array
 from optest.core.errors import CheckError, ContractError
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import GradOptions
-from optest.core.progress import counted, require_affordable
+from optest.core.progress import counted
 from optest.core.result import Result, Tally
 from optest.core.runner import Runner
 from optest.numerics.elements import CALLS_AN_ELEMENT, numeric_slope
@@ -34,7 +35,8 @@ def run_forward(sample: Sample, kernel: Kernel) -> tuple[Result, Arrays]:
         tallies = tuple(Tally(name, out.size, out.size) for name, out in outs.items())
         return replace(result, outputs=tuple(outs), compared=("the test's own checker",), tallies=tallies)
 
-    return run_check("output", sample, kernel, call), outs
+    result = run_check("output", sample, kernel.metered(budget := Budget()), call)
+    return replace(result, calls=budget.spent), outs
 
 
 def mean_gradients(sample: Sample, kernel: Kernel, options: GradOptions) -> list[Array]:
@@ -50,10 +52,10 @@ def numeric_gradient(sample: Sample, kernel: Kernel, options: GradOptions) -> Ar
     """The gradient of one output's sum, by differences in the widest dtype that the kernel takes."""
     assert options.delta
     start = time.perf_counter()
-    with _flat(sample, kernel, options) as flat:
-        require_affordable(
-            "get_numeric_gradient", CALLS_AN_ELEMENT * flat.x.size, time.perf_counter() - start
-        )
+    # Half a gradient is of no use, so once it is admitted, its calls are only counted.
+    with _flat(sample, kernel.metered(Budget()), options) as flat:
+        calls, seconds = CALLS_AN_ELEMENT * flat.x.size, time.perf_counter() - start
+        Budget.of(None).admit("get_numeric_gradient", calls, seconds)
         wider = flat.runner.wider(partial(_flat_at, flat.runner, options), options.checked)
         _, flat = next(wider, (None, flat))
         # The sum of a complex output counts by its real part.
@@ -61,9 +63,7 @@ def numeric_gradient(sample: Sample, kernel: Kernel, options: GradOptions) -> Ar
         tolerance, unknown = Tolerance(flat.precision), np.zeros(flat.x.size)
         cotangent = flat.origin.defined_part(ones)
         at = linearize(flat.function, flat.origin, cotangent, unknown, tolerance, Stream(sample.seed))
-        slopes = [
-            numeric_slope(at, i, options.delta) for i in counted(f"differencing {sample.op}", flat.x.size)
-        ]
+        slopes = [numeric_slope(at, i, options.delta) for i in counted(flat.x.size)]
     return flat.x.views(np.array(slopes, np.float64))[options.checked[0]]
 
 

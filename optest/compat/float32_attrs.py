@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optest.backends.adapter import Named, Tensors
+from optest.core.budget import Budget
 from optest.core.dtypes import is_floating
 from optest.core.fatal import tolerated
 from optest.core.kernel import Arrays, Correction, Kernel, Sample
@@ -32,6 +33,7 @@ def without_attr_rounding(
     values: Mapping[str, Any],
     function_with: Callable[[dict[str, float]], Named],
     kernel_of: Callable[[Named], Kernel],
+    budget: Budget,
 ) -> Correction | None:
     """The function with the rounding of its attrs undone, if it is seen to round any.
 
@@ -43,7 +45,7 @@ def without_attr_rounding(
         return None
 
     def outputs(**changes: float) -> Arrays:
-        with Runner(kernel_of(function_with(changes)), sample) as runner:
+        with Runner(kernel_of(function_with(changes)).metered(budget), sample) as runner:
             return runner.outputs(sample.inputs)
 
     def differ(a: Arrays, b: Arrays) -> list[str]:

@@ -39,12 +39,13 @@ def check_output_with_place(
     equal_nan: bool | None = None,
     *by_position: object,
     implementations: Names | None = None,
+    max_calls: int | None = None,
     **flags: object,
 ) -> Result:
     """``check_output`` for the implementations on ``place``."""
     declared = _declaration(self, check_output_with_place, by_position, flags)
     options = declared.output_options(atol, rtol, no_check_set, equal_nan)
-    return run(declared.plan("output", options, implementations, device_of(place)))
+    return run(declared.plan("output", options, implementations, device_of(place), max_calls=max_calls))
 
 
 @without_own_frames
@@ -63,6 +64,7 @@ def check_grad_with_place(
     exhaustive: bool = False,
     ties: Ties = "any",
     implementations: Names | None = None,
+    max_calls: int | None = None,
     **flags: object,
 ) -> Result:
     """``check_grad`` for the implementations on ``place``."""
@@ -75,7 +77,7 @@ def check_grad_with_place(
         exhaustive=exhaustive,
         ties=ties,
     )
-    return run(declared.plan("gradient", options, implementations, device_of(place)))
+    return run(declared.plan("gradient", options, implementations, device_of(place), max_calls=max_calls))
 
 
 @without_own_frames

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -88,6 +88,12 @@ def unknown(kind: str, name: object, valid: Iterable[str], where: str = "", cata
     if len(names) <= MOST_NAMES:
         return f"{text}. {listing}."
     return f"{text}. {catalogue or f'{listing} and {len(names) - MOST_NAMES} more'}."
+
+
+def listed(names: Sequence[str]) -> str:
+    """Of a module's many parameters, the first few."""
+    more = len(names) - FEW_NAMES
+    return ", ".join(names[:FEW_NAMES]) + f" and {more} more" * (more > 0)
 
 
 def keyword_error(function: Callable[..., Any], keywords: Iterable[str]) -> TypeError | None:

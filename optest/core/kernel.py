@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from optest.core.allowances import Allowance
+from optest.core.budget import Budget
 from optest.core.dirty import dirty_numpy
 from optest.core.dtypes import Array, DType, is_floating, with_precision
 from optest.core.fatal import describe
@@ -84,7 +85,7 @@ class Kernel:
     caveats: tuple[str, ...] = ()  # these weaken a pass too
     remarks: tuple[str, ...] = ()
     # After a failure: the kernel less an error that is no fault of its formula, if it has one.
-    corrected: Callable[[], Correction | None] | None = None
+    corrected: Callable[[Budget], Correction | None] | None = None
     # How the calls so far were not those that the user would make. It is asked at the end of a check.
     weaknesses: Callable[[], Sequence[str]] = tuple
     # Of the inputs that the user did not give as plain arrays. A ``Runner`` lays them out so for each call.
@@ -92,6 +93,23 @@ class Kernel:
     layouts: Layouts = field(default_factory=dict, hash=False)
     # How it went out of bounds. It is not called after that, as only the contract's calls have guards.
     breaches: list[str] = field(default_factory=list, hash=False)
+    budget: Budget = field(default_factory=Budget, compare=False)  # the one that it is ``metered`` by
+
+    def metered(self, budget: Budget) -> Kernel:
+        """The calls are charged where they enter the user's code, so that no wrapper or variant escapes."""
+        charging, recast, reseeded = budget.charging, self.recast, self.reseeded
+        second_order, transformed = self.second_order, self.transformed
+        return replace(
+            self,
+            budget=budget,
+            forward=charging(self.forward),
+            backward=self.backward and charging(self.backward),
+            autocast=self.autocast and charging(self.autocast),
+            reseeded=reseeded and (lambda draw: charging(reseeded(draw))),
+            recast=recast and (lambda arithmetic, dtype: recast(arithmetic, dtype).metered(budget)),
+            second_order=second_order and (lambda *names: second_order(*names).metered(budget)),
+            transformed=lambda transform: (found := transformed(transform)) and found.metered(budget),
+        )
 
     def differentiated(self, checked: Sequence[str], outputs: Sequence[str]) -> Kernel:
         """``second_order``, with all that the user has declared of this kernel."""

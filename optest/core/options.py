@@ -159,8 +159,4 @@ class CompareOptions:
     parameters: frozenset[str] = frozenset()  # the inputs that a module holds
     order: int = 1
     loosening: Loosening = Loosening()
-    max_calls: int | None = None
     modes: tuple[Mode, ...] = ("reverse",)
-
-    def __post_init__(self) -> None:
-        require_count("max_calls", self.max_calls)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
+from optest.core.budget import Budget
 from optest.core.kernel import Kernel, Sample
 from optest.core.options import CompareOptions, GradOptions, OutputOptions
 from optest.core.result import CheckName, Result
@@ -16,6 +18,15 @@ class Origin:
 
     test: str
     replay: Callable[[str], str]  # the command that runs it again: all of it, or one case of its sweep
+
+
+class FollowUp(Protocol):
+    """Adds to the first kernel's pass what further plans find."""
+
+    def left(self) -> list[str]:
+        """What it would check, in words."""
+
+    def __call__(self, result: Result, budget: Budget, check: Callable[[Plan], Result]) -> Result: ...
 
 
 @dataclass(frozen=True)
@@ -33,5 +44,6 @@ class Plan:
     may_be_masked: bool = True  # false where very low values are known to be data, and no mask's fill
     not_run: tuple[tuple[str, str], ...] = ()  # each implementation's name, and the reason
     weaknesses: tuple[str, ...] = ()  # of the declaration itself
-    # Adds to the first kernel's pass what further plans find. It is handed a function that checks one.
-    follow_up: Callable[[Result, Callable[[Plan], Result]], Result] | None = None
+    max_calls: int | None = None  # the user's, for each kernel
+    spent: int = 0  # the calls that it took to make the plan
+    follow_up: FollowUp | None = None

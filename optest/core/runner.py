@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,30 +12,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from optest.core import dtypes
+from optest.core import dtypes, progress
+from optest.core.budget import Budget, OutOfCalls
 from optest.core.dtypes import Array
 from optest.core.errors import ContractError
 from optest.core.fatal import Aborted, describe, is_fatal
 from optest.core.kernel import Arrays, Direction, Kernel, Sample, copies
 from optest.core.memory import arranged
 from optest.core.precision import FP32, FP64, Precision, precision_of
+from optest.core.result import Result
 from optest.core.seeding import GeneratorStates
 
 T = TypeVar("T")
 _RAISED_BY = "_optest_raised_by"
 _NUMERIC = (np.ndarray, np.generic, int, float, complex)
-
-
-class OutOfCalls(BaseException):
-    """The budget is spent. Not an ``Exception``, which a check would take for the kernel's own."""
-
-
-@dataclass
-class Budget:
-    """The calls that a check has made, to its kernel and its reference together."""
-
-    spent: int = 0
-    limit: int = sys.maxsize
 
 
 @dataclass(frozen=True)
@@ -61,12 +50,13 @@ class Runner:
     def __init__(self, kernel: Kernel, sample: Sample, beside: Runner | None = None) -> None:
         """A runner ``beside`` another shares its random numbers and its budget."""
         self.kernel, self.sample = kernel, sample
-        self.calls, self.max_calls = 0, sys.maxsize  # the second is the user's limit, for this kernel alone
+        self.reached: tuple[Result, tuple[str, ...]] | None = None  # the latest that ``ahead`` was told
         self.ran = [sample.dtype]
         self.omitted: set[str] = set()  # inputs for which backward gave no gradient
         self._subject = f"the {kernel.name.removeprefix('the ')}" if beside else "the kernel"
         self.last_error: str | None = None  # the latest exception, in words
         self.refusals: dict[Refusal, None] = beside.refusals if beside else {}
+        # For kernel and reference together, and limited only once ``resumed``. The user's is the kernel's.
         self.budget: Budget = beside.budget if beside else Budget()
         self._generators: GeneratorStates = beside._generators if beside else GeneratorStates()
 
@@ -80,6 +70,11 @@ class Runner:
         self._quiet.__exit__(*raised)
         if isinstance(raised[1], Aborted):
             raise raised[1].error from raised[1].error.__cause__
+
+    def ahead(self, so_far: Result, *steps: str) -> None:
+        """Should the calls run out from here on, ``so_far`` is verified and ``steps`` are left."""
+        self.reached = so_far, steps
+        progress.step(steps[0] if steps else "")
 
     @contextmanager
     def resumed(self, calls: int) -> Iterator[None]:
@@ -179,12 +174,12 @@ class Runner:
         """One call of the kernel's ``function``, whose result is not vetted."""
         if self.kernel.breaches:
             raise ContractError(self.kernel.breaches[0])
-        if self.budget.spent >= self.budget.limit or self.calls >= self.max_calls:
+        if self.budget.spent >= self.budget.limit:
             raise OutOfCalls
         if self.budget.spent:
             self._generators.restore()
         self.budget.spent += 1
-        self.calls += 1
+        progress.tick(self.sample.op)
         try:
             return function(*arguments[:-1], arranged(arguments[-1], self.kernel.layouts))
         except ContractError:

@@ -18,7 +18,7 @@ from optest.core.call import Call
 from optest.core.dtypes import DType
 from optest.core.errors import NEAR_SPELLING, Names, name_list, unknown
 from optest.core.op import Function, Op, Parameters, RuleKind
-from optest.core.options import GradOptions, OutputOptions, read_in_place, switch
+from optest.core.options import GradOptions, OutputOptions, read_in_place, require_count, switch
 from optest.core.plan import Origin, Plan
 from optest.core.precision import PrecisionLike, read_precision
 from optest.core.result import CheckName
@@ -126,7 +126,9 @@ class Declaration:
         implementations: Names | None = None,
         device: str | None = None,
         precision: PrecisionLike | None = None,
+        max_calls: int | None = None,
     ) -> Plan:
+        require_count("max_calls", max_calls)
         call = self.call
         chosen = None if implementations is None else tuple(name_list(implementations, "implementations"))
         selection = replace(self.selection, names=chosen, precision=read_precision(precision))
@@ -148,6 +150,7 @@ class Declaration:
             else declared_reference(call, reference, arrays.home(self.inputs)),
             forward_rule=partial(rule_kernel, call, "comp") if self.op.forward_rule else None,
             weaknesses=(*self.weaknesses, *misspelt(self.attributes, call, reads_outputs=check == "output")),
+            max_calls=max_calls,
         )
         return with_kernels(plan, call, selection)
 

@@ -6,16 +6,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from optest.backends.arguments import Bound
+from optest.checks.cuts import after
+from optest.core.budget import Budget, OutOfCalls
 from optest.core.dtypes import Array, is_floating
 from optest.core.fatal import describe, is_fatal, tolerated
 from optest.core.kernel import Arrays, copies
-from optest.core.options import CompareOptions
 from optest.core.plan import Plan
 from optest.core.result import Result, extended, joined
 from optest.core.runner import Runner
@@ -28,8 +28,6 @@ Planner: TypeAlias = Callable[[Sequence[str] | None], tuple[Plan, Bound]]
 
 # It takes a whole number to a fraction.
 NUDGE = 2**-7
-# Those of a probe and of a comparison, at least.
-FEWEST_CALLS = 6
 
 
 def with_left_out(
@@ -39,9 +37,15 @@ def with_left_out(
     plan, bound = planner(wanted)
     if wanted is not None:
         return plan, bound
-    if needs_gradient and not bound.checked and (moving := _Probe(planner).sort(bound.left_out()).moving):
-        plan, bound = planner(moving)
-    return replace(plan, follow_up=partial(_follow_up, planner, plan, bound)), bound
+    if needs_gradient and not bound.checked:
+        budget = Budget.of(plan.max_calls)
+        try:
+            moving = _Probe(planner, budget).sort(bound.left_out()).moving
+        except OutOfCalls:  # the check is then cut at once, and says so
+            moving = list(bound.left_out())
+        plan, bound = planner(moving) if moving else (plan, bound)
+        plan = replace(plan, spent=budget.spent)
+    return replace(plan, follow_up=_FollowUp(planner, bound, plan.kernels[0].autograd)), bound
 
 
 @dataclass
@@ -49,10 +53,10 @@ class _Probe:
     """Sorts inputs by their gradient. Those in no list are constants."""
 
     planner: Planner
+    budget: Budget
     arrays: list[str] = field(default_factory=list)
     numbers: list[str] = field(default_factory=list)
     still: list[str] = field(default_factory=list)  # their gradient is zero, as a frozen weight's is
-    calls: int = 0
 
     @property
     def moving(self) -> list[str]:
@@ -63,11 +67,8 @@ class _Probe:
         with tolerated():
             if names:
                 plan, _ = self.planner(list(names))
-                with Runner(plan.kernels[0], plan.sample) as runner:
-                    try:
-                        self._sort(runner, tuple(names))
-                    finally:
-                        self.calls += runner.calls
+                with Runner(plan.kernels[0].metered(self.budget), plan.sample) as runner:
+                    self._sort(runner, tuple(names))
             return self
         if len(names) > 1:
             for name in names:
@@ -100,34 +101,41 @@ def _is_isolated(runner: Runner, name: str, gradient: Array, outs: Arrays) -> bo
     return near is None or any((np.isnan(near[n]) & ~np.isnan(out)).any() for n, out in outs.items())
 
 
-def _follow_up(
-    planner: Planner, first: Plan, bound: Bound, result: Result, check: Callable[[Plan], Result]
-) -> Result:
-    names = [name for name in bound.left_out() if name not in bound.checked]
-    limit = first.options.max_calls if isinstance(first.options, CompareOptions) else None
-    if names and limit and limit - result.calls < FEWEST_CALLS * (1 + len(names)):
-        text = f"max_calls={limit} left any gradient of {', '.join(names)} unchecked"
-        return _weakened(result, text) if result.inputs else result
-    probe = _Probe(planner).sort(names)
-    result = replace(result, calls=result.calls + probe.calls)
-    for group in filter(None, (probe.arrays, probe.numbers, probe.still)):
-        is_setting = group is probe.numbers and not bound.has_own_rules()
-        try:
-            plan, _ = planner(group)
-            if limit and isinstance(plan.options, CompareOptions):
-                plan = replace(plan, options=replace(plan.options, max_calls=max(limit - result.calls, 1)))
-            other = check(plan)
-        except Exception as error:
-            if is_fatal(error):
-                raise
-            text = f"the gradient of {', '.join(group)} could not be checked ({describe(error)})"
-            result = result if is_setting else _weakened(result, text)
-            continue
-        join = _with_zeros if group is probe.still else _with_settings if is_setting else _joined
-        result = replace(join(result, other), calls=result.calls + other.calls)
-        if result.failure:
-            break
-    return result
+@dataclass(frozen=True)
+class _FollowUp:
+    planner: Planner
+    bound: Bound
+    is_framework: bool  # then it takes a call to learn whose rules it has
+
+    def left(self) -> list[str]:
+        return [f"any gradient of {', '.join(names)}"] if (names := self._names()) else []
+
+    def __call__(self, result: Result, budget: Budget, check: Callable[[Plan], Result]) -> Result:
+        for stage in self.left():
+            with after(result, stage):
+                return self._checked(result, _Probe(self.planner, budget).sort(self._names()), check)
+        return result
+
+    def _names(self) -> list[str]:
+        return [name for name in self.bound.left_out() if name not in self.bound.checked]
+
+    def _checked(self, result: Result, probe: _Probe, check: Callable[[Plan], Result]) -> Result:
+        has_own_rules = self.bound.has_own_rules
+        has_own_rules = probe.budget.charging(has_own_rules) if self.is_framework else has_own_rules
+        for group in filter(None, (probe.arrays, probe.numbers, probe.still)):
+            is_setting = group is probe.numbers and not has_own_rules()
+            try:
+                other = check(self.planner(group)[0])
+            except Exception as error:
+                if is_fatal(error):
+                    raise
+                text = f"the gradient of {', '.join(group)} could not be checked ({describe(error)})"
+                result = result if is_setting else _weakened(result, text)
+                continue
+            join = _with_zeros if group is probe.still else _with_settings if is_setting else _joined
+            if (result := join(result, other)).failure:
+                break
+        return result
 
 
 def _with_zeros(first: Result, other: Result) -> Result:

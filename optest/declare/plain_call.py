@@ -29,6 +29,7 @@ from optest.core.options import (
     Ties,
     read_in_place,
     read_modes,
+    require_count,
     require_order,
     require_ties,
 )
@@ -84,6 +85,7 @@ class PlainCall:
             raise ValueError("modes=[] compares outputs only, so it takes no inputs_to_check and no order=2")
         require_order(self.order, modes)
         require_ties(self.ties)
+        require_count("max_calls", self.max_calls)
         # Any of these may be an iterator, and a sweep reads them for each case.
         for name, value in (
             ("modes", None if self.modes is None else modes),
@@ -198,7 +200,9 @@ class PlainCall:
         )
         kernel = replace(self._declared(bound.kernel), dtypes=read_dtypes(self.dtypes))
         check: CheckName = "gradient" if self.order == 1 else "double gradient"
-        return Plan(check, self._sample(bound), (kernel,), options, self.origin), bound
+        return Plan(
+            check, self._sample(bound), (kernel,), options, self.origin, max_calls=self.max_calls
+        ), bound
 
     def _compare(self, wanted: Sequence[str] | None) -> tuple[Plan, Bound]:
         assert self.reference is not None
@@ -210,7 +214,6 @@ class PlainCall:
             is_named=self._is_named,
             order=self.order,
             loosening=Loosening(self.max_relative_error, self.atol),
-            max_calls=self.max_calls,
             modes=read_modes(self.modes),
         )
         with seeded(self.seed):
@@ -223,9 +226,8 @@ class PlainCall:
         )
         options = replace(options, gradient=gradient, optional=bound.optional, parameters=bound.held)
         ours = replace(self._declared(bound.kernel), dtypes=())
-        return Plan(
-            "reference", self._sample(bound), (ours,), options, self.origin, theirs, weaknesses=weaknesses
-        ), bound
+        fields = self._sample(bound), (ours,), options, self.origin, theirs
+        return Plan("reference", *fields, weaknesses=weaknesses, max_calls=self.max_calls), bound
 
     def _gradient(self, checked: tuple[str, ...], outputs: tuple[str, ...] | None) -> GradOptions:
         return GradOptions(checked, outputs, self.max_relative_error, self.atol, ties=self.ties)

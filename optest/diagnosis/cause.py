@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ParamSpec, TypeVar
 
+from optest.core.budget import OutOfCalls
 from optest.core.fatal import Aborted, is_fatal
 from optest.core.result import Failure
-from optest.core.runner import OutOfCalls
 
 P = ParamSpec("P")
 T = TypeVar("T")

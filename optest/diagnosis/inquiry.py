@@ -11,6 +11,7 @@ from optest.checks.evaluation import Evaluation
 from optest.checks.evidence import Mismatch, WrongFormula, WrongShape, WrongSpecialValue
 from optest.checks.flat import Flat
 from optest.checks.judgement import Judgement, WrongValues
+from optest.core import progress
 from optest.core.fatal import Aborted, describe, is_fatal
 from optest.core.result import Failure, Result
 from optest.diagnosis.cause import attempt
@@ -50,5 +51,8 @@ def _inquire(result: Result, failure: Failure) -> Result:
             with np.errstate(all="ignore"):
                 found = attempt(explain_values, failure, evidence, result.dtype)
                 return replace(result, failure=found or failure)
-    with runner.resumed(min(max(WORK // max(size, 1), FEWEST_CALLS), MOST_CALLS)):
-        return replace(result, failure=attempt(explain) or failure, calls=result.calls + runner.budget.spent)
+    budget, calls = runner.kernel.budget, min(max(WORK // max(size, 1), FEWEST_CALLS), MOST_CALLS)
+    # A survey shares out the calls that there are. Other failures are mostly explained by the reference's.
+    spent, calls = budget.spent, min(calls, budget.left) if isinstance(evidence, WrongFormula) else calls
+    with runner.resumed(calls), progress.phase("the search for a cause"):
+        return replace(result, failure=attempt(explain) or failure, calls=result.calls + budget.spent - spent)

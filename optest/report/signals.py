@@ -11,6 +11,7 @@ from functools import wraps
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
+from optest.core import progress
 from optest.core.errors import CheckError, WeakCheckWarning, keyword_error
 from optest.core.kernel import Arrays
 from optest.core.plan import Origin
@@ -29,6 +30,7 @@ _CALLS_KERNELS = "optest.core.runner"
 
 def conclude(results: Sequence[Result], inputs: Arrays, origin: Origin) -> Result:
     """Raise one error for all failures, or warn of each weakness. Gives the results summed up."""
+    progress.erase()
     failed = any(result.failure for result in results)
     error = CheckError(failure_text(results, inputs, origin)) if failed else None
     weak = [WeakCheckWarning(weakness_text(r, origin)) if r.weaknesses else None for r in results]
@@ -50,7 +52,7 @@ def without_own_frames(method: Callable[P, T]) -> Callable[P, T]:
     @wraps(method)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            with turn():
+            with turn(), progress.shown():
                 journal.begin()
                 return method(*args, **kwargs)
         except Exception as error:

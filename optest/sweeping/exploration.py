@@ -50,7 +50,7 @@ class Exploration:
         for stage in (*first, self._main(schedule), self._crossed(schedule)):
             cases = [case for case in dict.fromkeys(stage) if case not in self.outcomes]
             cases.sort(key=lambda case: self._elements(case).bit_length())
-            for i in counted(f"sweeping {self.trials.first.op}", len(cases), "cases"):
+            for i in counted(len(cases), "cases"):
                 outcome = self._try(cases[i])
                 # Another input may be all that took the case out of the domain.
                 for each in alone(cases[i]) if outcome and outcome.was_confined and cases[i].values else ():

@@ -13,7 +13,7 @@ from optest.core.dtypes import is_floating
 from optest.core.errors import Names
 from optest.core.kernel import Kernel, Sample
 from optest.core.op import OWN_KERNEL
-from optest.core.options import Loosening, OutputOptions, require_order
+from optest.core.options import GradOptions, Loosening, OutputOptions, require_order
 from optest.core.plan import Plan
 from optest.core.precision import PrecisionLike
 from optest.core.result import CheckName, Result
@@ -123,7 +123,7 @@ class DeclaredSweep:
         if not has_gradient:  # then the test's own outputs may be all that there is to compare with
             options = declared.output_options(None, None, skipped, True)
         options = replace(options, loosening=self.loosening, needs_formula=not has_gradient)
-        plan = declared.plan("output", options, self.implementations, self.device, self.precision)
+        plan = self._plan(declared, "output", options)
         if self.order == 2:  # a composite rule is then among the implementations
             second = self._gradient_plan(declared, self._inputs(declared))
             plan = replace(plan, kernels=second.kernels, not_run=second.not_run)
@@ -144,7 +144,11 @@ class DeclaredSweep:
         )
         is_second = self.order == 2 and (kernel is None or kernel.second_order)
         check: CheckName = "double gradient" if is_second else "gradient"
-        return declared.plan(check, options, self.implementations, self.device, self.precision)
+        return self._plan(declared, check, options)
+
+    def _plan(self, declared: Declaration, check: CheckName, options: OutputOptions | GradOptions) -> Plan:
+        where = self.implementations, self.device, self.precision
+        return declared.plan(check, options, *where, self.settings.max_calls)
 
 
 def _gives_floats(kernel: Kernel, sample: Sample) -> bool:

@@ -24,6 +24,7 @@ Status: TypeAlias = Literal[
     "unconfirmed",
     "no broadcast",
     "nothing compared",
+    "cut short",  # by max_calls, before it had verified anything or with a mismatch unsettled
 ]
 
 LONGEST_DETAIL = 140
@@ -37,6 +38,7 @@ class Outcome:
     checksum: str = ""  # of the inputs
     was_confined: bool = False  # some of the hard values left the domain
     is_marginal: bool = False  # it failed narrowly, so cases like it may pass by chance
+    cut: str = ""  # the warning, if it ran out of calls
 
 
 class Skipped(Exception):

@@ -94,9 +94,11 @@ class Settings:
     modes: tuple[Mode, ...] | None = None  # None: those that the kernel has
     ties: Ties = "strict"
     is_edges: bool = False  # only values vary, as in ``check_edges``
+    max_calls: int | None = None  # for each case
 
     def __post_init__(self) -> None:
         require_ties(self.ties)
+        require_count("max_calls", self.max_calls)
 
     @classmethod
     def read(
@@ -106,15 +108,19 @@ class Settings:
         max_elements: int | None,
         modes: object,
         ties: Ties,
+        max_calls: int | None,
     ) -> Settings:
         named = None if modes is None else read_modes(modes)
         require_count("max_cases", max_cases)
         require_count("max_elements", max_elements)
-        return cls(_skipped(skip, GROUPS), max_cases or MAX_CASES, max_elements or MAX_ELEMENTS, named, ties)
+        limits = max_cases or MAX_CASES, max_elements or MAX_ELEMENTS
+        return cls(_skipped(skip, GROUPS), *limits, named, ties, max_calls=max_calls)
 
     @classmethod
-    def for_edges(cls, skip: object, ties: Ties) -> Settings:
-        return cls(_skipped(skip, {"values": GROUPS["values"]}), ties=ties, is_edges=True)
+    def for_edges(cls, skip: object, ties: Ties, max_calls: int | None) -> Settings:
+        return cls(
+            _skipped(skip, {"values": GROUPS["values"]}), ties=ties, is_edges=True, max_calls=max_calls
+        )
 
     @property
     def plain_modes(self) -> tuple[Mode, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from optest.core.budget import UNSETTLED
 from optest.core.result import Result, extended
 from optest.sweeping.case import Case
 from optest.sweeping.outcome import Outcome, Status
@@ -21,6 +22,7 @@ _REASONS: dict[Status, str] = {
     "unconfirmed": "that failed narrowly, and passed on other data",
     "no broadcast": "where the kernel is wrong for an argument that only the reference broadcasts",
     "nothing compared": "with nothing to compare",
+    "cut short": "that ran out of calls",
 }
 _WARNED: dict[Status, str] = {
     "overflow": "if that is meant, name the variation in skip",
@@ -105,9 +107,13 @@ class Summary:
     def _weaknesses(self, first: Result, judged: Mapping[Case, Result]) -> Iterator[str]:
         ordinary = self.subject.space.ordinary
         others = [result for case, result in judged.items() if case != ordinary and not case.is_empty]
-        if not others:
+        yield from (cuts := list(self._cuts()))
+        if self.outcomes[ordinary].status == "cut short":
+            yield "no other case was tried"
+            return
+        if not (others or cuts):
             yield "no variation was judged: each leaves the op's domain, or has nothing to be compared with"
-        elif not (first.weaknesses or any(result.verified or result.failure for result in others)):
+        elif not (first.weaknesses or cuts or any(result.verified or result.failure for result in others)):
             yield "the variations were compared only with the kernel's own wider run: give a `reference`"
         yield from self._refused()
         yield from self._never_judged()
@@ -119,6 +125,15 @@ class Summary:
             passed = (case for case in self._with("passed") if not (case.values and phrase == _TELLING[0]))
             said = ((case, text) for case in passed for text in judged[case].weaknesses if phrase in text)
             yield from (f"with {self.subject.space.words(case)}, {text}" for case, text in islice(said, 1))
+
+    def _cuts(self) -> Iterator[str]:
+        """One example of the cases that ran out of calls, and one of those that saw a mismatch."""
+        cut = [case for case, outcome in self.outcomes.items() if outcome.cut]
+        unsettled = [case for case in cut if self.outcomes[case].cut.startswith(UNSETTLED)]
+        for cases in filter(None, (unsettled, [case for case in cut if case not in unsettled])):
+            words = self.subject.space.words(cases[0]) or "the test's own inputs"
+            more = f" and in {len(cases) - 1} more case{'s' * (len(cases) > 2)}" * (len(cases) > 1)
+            yield f"with {words}{more}, {self.outcomes[cases[0]].cut}"
 
     def _refused(self) -> Iterator[str]:
         refused = self._with("refused", "raised")

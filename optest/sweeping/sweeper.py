@@ -37,7 +37,8 @@ def _result(explored: Exploration) -> Result:
     if token and (case := space.ordinary.replayed(token, name)) and _fails(explored, case, token):
         result = Summary(subject, settings, explored.outcomes).result(first)
         return _failed(result, [_failure(explored, Fault(case, ""), name)])
-    if not (first.failure and settings.is_edges):
+    # The other cases rely on what the ordinary one has settled, such as that the kernel uses TF32.
+    if not (first.failure and settings.is_edges) and explored.outcomes[space.ordinary].status != "cut short":
         explored.explore()
     result = extended(
         Summary(subject, settings, explored.outcomes).result(first), left_out=explored.left_out()

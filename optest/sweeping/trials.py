@@ -10,8 +10,10 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from optest.checks.cuts import EXCUSES
 from optest.checks.judgement import only_as_accurate
 from optest.checks.unwritten import unwritten
+from optest.core.budget import Budget, OutOfCalls
 from optest.core.errors import ModeMissing, NoTruth, OtherOutputs, OtherShape
 from optest.core.fatal import describe, is_fatal
 from optest.core.kernel import Kernel, Sample
@@ -27,7 +29,7 @@ from optest.run import checked
 from optest.sweeping.case import Case
 from optest.sweeping.conditioning import is_the_same, weigh
 from optest.sweeping.data import CaseData
-from optest.sweeping.outcome import Outcome, Skipped
+from optest.sweeping.outcome import Outcome, Skipped, Status
 from optest.sweeping.resampling import redrawn
 from optest.sweeping.subject import Draft, Settings, Subject
 from optest.sweeping.variations import BY_NAME
@@ -49,21 +51,25 @@ class Trials:
         self.data = CaseData(subject, settings.max_elements)
         self.usual = self.space.ordinary  # the sizes at which other things vary
 
-    @cached_property
+    @property
     def first(self) -> Result:
         """The ordinary case's."""
+        assert self._first.result
+        return self._first.result
+
+    @cached_property
+    def _first(self) -> Outcome:
         return self._ordinary(None)
 
     def run(self, case: Case) -> Outcome:
         if case == self.space.ordinary:
-            result = self._ordinary(self.first) if "first" in vars(self) else self.first
-            inputs = self.data.ordinary.sample.inputs
-            return Outcome("failed" if result.failure else "passed", result, checksum=checksum(inputs))
+            return self._ordinary(self.first) if "_first" in vars(self) else self._first
         if case.way == "after a larger call":
             self.run(self._larger(case))
         try:
             with self._drafted(case) as draft:
-                return self._run(case, draft)
+                budget = Budget.of(self.settings.max_calls)
+                return _within(budget, self._run(case, draft, budget))
         except Skipped as skipped:
             return skipped.outcome
         except (TypeError, ValueError) as error:
@@ -77,7 +83,11 @@ class Trials:
         pool = self.data.ordinary.sample
         with suppress(Skipped), self._drafted(case) as draft:
             seeds = range(REDRAWS if pool.inputs.keys() == draft.sample.inputs.keys() else 0)
-            return not all(self._attempt(case, draft, redrawn(draft.sample, pool, s)).failure for s in seeds)
+            for seed in seeds:
+                budget = Budget.of(self.settings.max_calls)
+                result = self._attempt(case, draft, redrawn(draft.sample, pool, seed), budget)
+                if not (result.failure or budget.unchecked):
+                    return True
         return False
 
     @contextmanager
@@ -87,28 +97,32 @@ class Trials:
             with (draft := self.data.draft(case.plain)).scope():
                 yield draft
 
-    def _ordinary(self, first: Result | None) -> Result:
+    def _ordinary(self, first: Result | None) -> Outcome:
         """As the test wrote it, so that any exception is the test's to see, and any failure counts."""
         with (draft := self.data.ordinary).scope():
             plans = [replace(p, kernels=(replace(p.kernels[0], breaches=[]),)) for p in draft.plans()]
-            return self._checked(self.space.ordinary, plans, first)
+            budget = Budget.of(self.settings.max_calls, plans[0].spent)
+            result = self._checked(self.space.ordinary, plans, first, budget)
+        status: Status = "failed" if result.failure else "passed"
+        return _within(budget, Outcome(status, result, checksum=checksum(draft.sample.inputs)))
 
-    def _run(self, case: Case, draft: Draft) -> Outcome:
+    def _run(self, case: Case, draft: Draft, budget: Budget) -> Outcome:
         sample, was_confined = self.data.sample(case)
-        result = self._attempt(case, draft, sample)
+        result = self._attempt(case, draft, sample, budget)
         outcome = partial(Outcome, result=result, checksum=checksum(sample.inputs), was_confined=was_confined)
         if not result.failure:
             is_judged = case.is_empty or any(t.verified or t.is_zero or not t.size for t in result.tallies)
             return outcome("passed" if is_judged else "nothing compared")
-        weight = weigh(
-            result.failure,
-            self.settings.ties,
-            is_extreme=bool(case.values) and BY_NAME[case.values].is_extreme,
-        )
-        if weight == "marginal" and (
-            case.values or not self._is_confirmed(case, draft, sample, result.failure)
-        ):
-            return outcome("ill-conditioned" if case.values else "unconfirmed")
+        is_extreme = bool(case.values) and BY_NAME[case.values].is_extreme
+        try:
+            weight = weigh(result.failure, self.settings.ties, is_extreme=is_extreme)
+            if weight == "marginal" and (
+                case.values or not self._is_confirmed(case, draft, sample, result.failure, budget)
+            ):
+                return outcome("ill-conditioned" if case.values else "unconfirmed")
+        except OutOfCalls:
+            budget.unchecked, budget.mismatch = [EXCUSES], result.failure.summary
+            return outcome("cut short", result=replace(result, failure=None))
         if weight in ("ill-conditioned", "overflow"):
             return outcome(weight)
         # A kernel that was written for one shape of this argument need not broadcast as its reference does.
@@ -116,7 +130,7 @@ class Trials:
             return outcome("no broadcast")
         return outcome("failed", is_marginal=weight == "marginal")
 
-    def _attempt(self, case: Case, draft: Draft, sample: Sample) -> Result:
+    def _attempt(self, case: Case, draft: Draft, sample: Sample, budget: Budget) -> Result:
         """The case's result, where the kernel takes it."""
         try:
             plans = in_way(case.way, draft.plans())
@@ -127,7 +141,7 @@ class Trials:
         if not plans:
             raise Skipped("the same")
         try:
-            return self._checked(case, [self._at(case, plan, sample) for plan in plans], self.first)
+            return self._checked(case, [self._at(case, plan, sample) for plan in plans], self.first, budget)
         except NoTruth as error:
             raise Skipped("outside", str(error)) from None
         except (OtherShape, OtherOutputs) as error:
@@ -147,20 +161,23 @@ class Trials:
                 return self._failed(_raised(error))
             raise Skipped("refused", describe(error)) from None
 
-    def _checked(self, case: Case, plans: Sequence[Plan], first: Result | None) -> Result:
-        result = checked(plans[0])[1][0]
+    def _checked(self, case: Case, plans: Sequence[Plan], first: Result | None, budget: Budget) -> Result:
+        result = checked(plans[0], budget)[1][0]
         for plan in plans[1:]:
             if not result.failure:
-                found = checked(plan)[1][0]
-                both = found if found.failure else extended(joined(result, found), outputs=found.outputs)
-                result = replace(both, calls=result.calls + found.calls)
+                found = checked(plan, budget)[1][0]
+                result = found if found.failure else extended(joined(result, found), outputs=found.outputs)
         kernel, named = plans[-1].kernels[0], first or result
         is_plain = not (case.values or case.way or self.settings.is_edges)
         if not is_plain or self.settings.skips("memory") or kernel.breaches:
             return result
         # What such memory held may have failed the check already, or passed it, by chance.
         gradients = named.inputs or (checked_inputs(plans) if named.failure else ())
-        failure = unwritten(plans[-1].sample, kernel, gradients, named.outputs)
+        try:
+            failure = unwritten(plans[-1].sample, kernel.metered(budget), gradients, named.outputs)
+        except OutOfCalls:
+            budget.unchecked.append("reads of unwritten memory")
+            return result
         return replace(result, failure=failure) if failure else result
 
     def _at(self, case: Case, plan: Plan, sample: Sample) -> Plan:
@@ -191,7 +208,7 @@ class Trials:
             follow_up=None,
         )
 
-    def _is_confirmed(self, case: Case, draft: Draft, sample: Sample, first: Failure) -> bool:
+    def _is_confirmed(self, case: Case, draft: Draft, sample: Sample, first: Failure, budget: Budget) -> bool:
         stream = Stream(sample.seed).of("confirmation")
 
         def fails_again() -> bool:
@@ -202,7 +219,9 @@ class Trials:
             for inputs in (sample.inputs | drawn, sample.inputs):
                 with suppress(Skipped):
                     other = replace(sample, inputs=inputs, seed=stream.salt())
-                    again = self._attempt(case, draft, other).failure
+                    again = self._attempt(case, draft, other, budget).failure
+                    if not again and budget.unchecked:
+                        raise OutOfCalls
                     return again is not None and is_the_same(first, again)
             return False
 
@@ -216,6 +235,17 @@ class Trials:
 
     def _failed(self, failure: Failure) -> Result:
         return replace(self.first, failure=failure, weaknesses=(), calls=0)
+
+
+def _within(budget: Budget, outcome: Outcome) -> Outcome:
+    """``outcome`` with the calls of its whole case, and what their limit has left."""
+    assert outcome.result
+    result = replace(outcome.result, calls=budget.spent)
+    if result.failure or not (cut := budget.warning):
+        return replace(outcome, result=result)
+    result = replace(result, weaknesses=tuple(t for t in result.weaknesses if not t.endswith(budget.advice)))
+    is_void = budget.mismatch or not any(tally.verified or tally.is_zero for tally in result.tallies)
+    return replace(outcome, status="cut short" if is_void else outcome.status, result=result, cut=cut)
 
 
 def _raised(error: Exception) -> Failure:

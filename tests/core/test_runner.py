@@ -3,11 +3,12 @@ import unittest
 import numpy as np
 from parameterized import parameterized
 
+from optest.core.budget import OutOfCalls
 from optest.core.dtypes import FLOAT16, FLOAT32, FLOAT64
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel, Sample
 from optest.core.precision import FP32, FP64
-from optest.core.runner import OutOfCalls, Runner
+from optest.core.runner import Runner
 
 INPUTS = {"X": np.ones(3, FLOAT16), "Label": np.ones(3, FLOAT16), "Index": np.arange(3)}
 
@@ -29,7 +30,7 @@ class TestRunner(unittest.TestCase):
             first, second = (runner.outputs(INPUTS)["Out"] for _ in range(2))
         np.testing.assert_array_equal(first, second)
         np.testing.assert_equal(np.random.get_state(), before)
-        self.assertEqual(runner.calls, 2)
+        self.assertEqual(runner.budget.spent, 2)
 
     @parameterized.expand(
         [
