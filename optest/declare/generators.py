@@ -59,7 +59,10 @@ def _seed_torch(torch: Any, seed: int, stack: ExitStack) -> None:
     for device in filter(None, (getattr(torch, name, None) for name in ("cuda", "xpu"))):
         if device.is_initialized():
             generators += device.default_generators
-        else:  # it has no state to save, and notes the seed for its start. The CPU's is the user's last.
+        elif getattr(
+            device, "_is_compiled", lambda: True
+        )():  # noting a seed formats the stack, which is slow
+            # It has no state to save, and notes the seed for its start. The CPU's is the user's last.
             stack.callback(device.manual_seed_all, torch.initial_seed())
             device.manual_seed_all(seed)
     for generator in generators:

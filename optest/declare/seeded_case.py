@@ -18,6 +18,7 @@ from optest.report.signals import drop_own_frames
 __unittest = True
 __tracebackhide__ = True
 
+_NO_SET_UP = vars(unittest.TestCase)["setUpClass"].__func__
 _setting_up: set[tuple[int, type]] = set()
 
 
@@ -62,7 +63,8 @@ def _seeded_set_up(owner: Any) -> Callable[[type], None]:
         # An inherited one is looked up now, as a subclass may have put a mixin in between.
         set_up = own.__get__(None, cls) if own else super(owner, cls).setUpClass
         key = threading.get_ident(), cls
-        if key in _setting_up:  # called through super(): seeding again would repeat the same numbers
+        # unittest's own draws nothing. Called through super(), seeding again would repeat the same numbers.
+        if getattr(set_up, "__func__", None) is _NO_SET_UP or key in _setting_up:
             set_up()
             return
         _setting_up.add(key)
