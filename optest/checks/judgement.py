@@ -130,7 +130,9 @@ class Judgement:
             apply(judges, term, allowances)
         # The figures of a pass count these terms, needed or not: a larger error would have been given them.
         usual = chain((term for term in self.slack if term.name), self._usual_terms(model))
-        findings = settle(judges, chain(usual, self._further_terms(model)), allowances)
+        what = "a gradient" if self.subject.is_gradient else "an output"
+        with weighing(f"{what} is off by more than the first estimate of its rounding"):
+            findings = settle(judges, chain(usual, self._further_terms(model)), allowances)
         for term in usual:
             apply(judges, term, allowances)
         return Settled(judges, findings, model, allowances)

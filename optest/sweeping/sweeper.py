@@ -18,6 +18,7 @@ from optest.sweeping.ways import MODE_OF
 
 __unittest = True
 
+_SOME_CUT = "Some cases ran out of calls, so a simpler one may fail too; raise max_calls to see."
 _OTHER_RANK = 'If the kernel is meant for one rank only, pass skip=["rank"].'
 
 
@@ -54,6 +55,8 @@ def _result(explored: Exploration) -> Result:
     if more := len(search.unexplained()):
         note = f"{more} more {'cases fail' if more > 1 else 'case fails'} in other ways."
         failures[0] = replace(failures[0], notes=(*failures[0].notes, note))
+    if failures and any(outcome.status == "cut short" for outcome in explored.outcomes.values()):
+        failures[0] = replace(failures[0], notes=(*failures[0].notes, _SOME_CUT))
     return _failed(result, failures) if failures else result
 
 

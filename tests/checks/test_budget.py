@@ -166,7 +166,9 @@ class TestNumPy(Budgeted):
 
     def test_a_certain_failure_needs_no_further_call(self):
         self.assertEqual(self.under(3, self.door("gradcheck", "wrong_shape"))[0], "failed")
-        self.assertEqual(self.under(4, self.door("compare", "wrong_when_narrow"))[0], "failed")
+        forward, backward, x = KERNELS["wrong_when_narrow"]
+        reference = self.use(np.sin, sin_grad)
+        self.assertEqual(verdict(compare, forward, reference, x, backward=backward, max_calls=4)[0], "failed")
 
     def test_a_number_that_has_a_gradient(self):
         backward = self.counted(lambda g, y, x, s: (g * s, (g * x).sum()))
@@ -252,9 +254,9 @@ class TestSweeps(Budgeted):
         def backward(g, y, x):
             return sin_grad(g, y, x) * x.dtype.type(1 + (x.size == 3))
 
-        found = [self.swept(None, backward, limit) for limit in (20, *range(100, 200, 10))]
+        found = [self.swept(None, backward, limit) for limit in (20, *range(40, 200, 10), 1000)]
         self.assertNotIn("passed", [status for status, _ in found])
-        self.assertRegex("".join(str(result) for _, result in found), f"with width=3, {UNSETTLED}")
+        self.assertRegex("".join(str(result) for _, result in found), f"with width=3.*, {UNSETTLED}")
         self.assertEqual(found[-1][0], "failed")
 
     @parameterized.expand(itertools.product(["check_sweep", "check_edges"], FLOATS[:2]))
