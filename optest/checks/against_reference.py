@@ -57,6 +57,7 @@ def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: R
     with blaming_the_reference():
         truth = widest_run(reference, runner, gradient.checked if gradient else ())
     contract = forward_contract(runner, keep=partial(_chosen, options))
+    contract = replace(contract, has_third_call=budget.limit > ALL_CALLS)
     outs = contract.first_call()
     if reference.by_position:
         truth = by_position(truth, list(contract.returned))

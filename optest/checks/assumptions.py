@@ -94,7 +94,7 @@ def adjusted(
         proxy = reference if test is absorbed_outputs else None
         trial = partial(test, checked=checked, failure=failure)
         with weighing(failure.summary):
-            if not finds(trial, may_excuse=not (is_note or _is_certain(failure)), proxy=proxy):
+            if not finds(trial, may_excuse=not (is_note or _is_overwrite(failure)), proxy=proxy):
                 continue
             if is_note:
                 made.pop()
@@ -103,13 +103,15 @@ def adjusted(
     return result if result.failure else extended(result, allowances=[each.allowance for each in made])
 
 
-def _is_certain(failure: Failure) -> bool:
-    """A broken contract that is of no element's value, or whose cause has been shown."""
-    return failure.kind == "contract" and (failure.index is None or failure.cause is not None)
+def _is_overwrite(failure: Failure) -> bool:
+    """Of all broken contracts that have an element and a cause, it alone compares no results."""
+    return failure.kind == "contract" and failure.cause is not None and failure.evidence is None
 
 
 def _may_be_stale(failure: Failure | None, calls: int) -> bool:
     """Whether what forward has cached may be behind a weakness, or a failure after so many calls."""
-    if not failure or failure.kind in ("contract", "formula"):
-        return not (failure and _is_certain(failure))
+    if not failure or failure.kind == "formula":
+        return True
+    if failure.kind == "contract":
+        return failure.index is not None and failure.cause is None
     return failure.kind == "precision" and calls > AT_ONE_POINT

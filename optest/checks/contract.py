@@ -63,6 +63,7 @@ class Contract:
     groups: Sequence[str]  # "dout", "out", or "" for the inputs
     in_place: InPlace  # besides what the kernel declares
     returned: Arrays = field(default_factory=dict)  # all of forward's outputs, covered or not
+    has_third_call: bool = True  # for a forward that reduces
 
     def first_call(self) -> Arrays:
         """On the arguments as the user gave them. A kernel that refuses their layout gets a weakness."""
@@ -131,7 +132,7 @@ class Contract:
         """Whether forward may be a maximum, which skips a NaN just past the end. That is worth a call between
         large guards in the user's layout: a kernel that copies strided arrays has not met them yet.
         """
-        if self.direction != "forward" or self.runner.kernel.budget.limit <= ALL_CALLS:
+        if self.direction != "forward" or not self.has_third_call:
             return False
         largest = max((array.size for array in self.arguments[0].values()), default=0)
         return any(0 < 2 * out.size <= largest + 1 for out in outs.values()) and largest > 1

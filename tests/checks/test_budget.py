@@ -170,6 +170,20 @@ class TestNumPy(Budgeted):
         reference = self.use(np.sin, sin_grad)
         self.assertEqual(verdict(compare, forward, reference, x, backward=backward, max_calls=4)[0], "failed")
 
+    def test_an_overwritten_argument_is_certain(self):
+        def forward(x):
+            x += 1
+            return x
+
+        self.assertEqual(
+            verdict(gradcheck, forward, gaussian(3), backward=sin_grad, max_calls=1)[0], "failed"
+        )
+
+    def test_a_reductions_third_call_is_not_dropped_in_silence(self):
+        self.use(np.sum)
+        self.inputs, self.reference = {"X": gaussian(5)}, np.sum
+        self.assertIn("max_calls=2 left the contract and the outputs", self.at_each_limit(self.check_output))
+
     def test_a_number_that_has_a_gradient(self):
         backward = self.counted(lambda g, y, x, s: (g * s, (g * x).sum()))
         check = partial(gradcheck, self.counted(np.multiply), (gaussian(3), 0.7), backward=backward)
@@ -250,6 +264,7 @@ class TestSweeps(Budgeted):
             self.assertTrue(limit > 4 or f"max_calls={limit} left" in str(result), result)
         self.assertEqual(self.swept(reference, sin_grad, 200, dtype)[0], "passed")
 
+    @slow
     def test_a_mismatch_in_one_case_is_told(self):
         def backward(g, y, x):
             return sin_grad(g, y, x) * x.dtype.type(1 + (x.size == 3))
