@@ -346,9 +346,10 @@ class TestBudget(Swept):
         self.assertIs(np.empty, empty)
 
     def test_progress_is_shown_on_a_terminal(self):
-        with mock.patch.object(progress, "QUIET_SECONDS", 0), contextlib.redirect_stderr(Terminal()) as shown:
+        at_once = mock.patch.multiple(progress, QUIET_SECONDS=0, REFRESH_SECONDS=0)
+        with at_once, contextlib.redirect_stderr(Terminal()) as shown:
             sweep(row_sum, row_sum, matrix, max_cases=9)
-        self.assertRegex(shown.getvalue(), r"sweeping row_sum: 1 of \d+ cases")
+        self.assertRegex(shown.getvalue(), r"row_sum: \d+ calls in [^;]*; 1 of \d+ cases")
 
 
 class TestRefusals(Swept):
@@ -434,7 +435,7 @@ class TestBadInput(Swept):
             ({"max_case": 5}, TypeError, "did you mean 'max_cases'"),
             ({"modes": ["forward"]}, ValueError, "only PyTorch and JAX have it"),
             ({"reference": 3}, TypeError, "reference must be a function"),
-            ({"dtypes": ["float32"]}, TypeError, "dtypes= for one without"),
+            ({"dtypes": ["float32"]}, TypeError, "dtypes= is for a sweep without"),
         ]
     )
     def test_error(self, changes, kind, pattern):
