@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from optest.checks.accounting import NO_FINITE_OUTPUT
+from optest.checks.cuts import weighing
 from optest.checks.error_model import ErrorModel
 from optest.checks.evaluation import Evaluation
 from optest.checks.evidence import Mismatch
@@ -81,8 +82,9 @@ class Judgement:
             what = " and ".join(map(self.subject.words, settled.findings))
             weakness = f"the reference is itself off by {size:.1g} in {what}, too much to judge by"
         elif settled.findings:
-            if not (found := self._coarser(settled)):
-                return self._fail(settled, result)
+            with weighing(f"{self.subject.words(next(iter(settled.findings)))} is too far off"):
+                if not (found := self._coarser(settled)):
+                    return self._fail(settled, result)
             coarse, weakness = found
             judges, used = judges | coarse.judges, ("coarser arithmetic", *coarse.allowances.used)
         for name in used:
@@ -130,7 +132,10 @@ class Judgement:
             apply(judges, model.runs.second_term(), allowances)
         # The figures of a pass count these terms, needed or not: a larger error would have been given them.
         usual = chain((term for term in self.slack if term.name), self._usual_terms(model))
-        findings = {} if is_clear else settle(judges, chain(usual, self._further_terms(model)), allowances)
+        what = "a gradient" if self.subject.is_gradient else "an output"
+        with weighing(f"{what} is off by more than the first estimate of its rounding"):
+            terms = chain(usual, self._further_terms(model))
+            findings = {} if is_clear else settle(judges, terms, allowances)
         for term in usual:
             apply(judges, term, allowances)
         return Settled(judges, findings, model, allowances)

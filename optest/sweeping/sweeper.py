@@ -18,6 +18,7 @@ from optest.sweeping.ways import MODE_OF
 
 __unittest = True
 
+_SOME_CUT = "Some cases ran out of calls, so a simpler one may fail too; raise max_calls to see."
 _OTHER_RANK = 'If the kernel is meant for one rank only, pass skip=["rank"].'
 
 
@@ -37,7 +38,8 @@ def _result(explored: Exploration) -> Result:
     if token and (case := space.ordinary.replayed(token, name)) and _fails(explored, case, token):
         result = Summary(subject, settings, explored.outcomes).result(first)
         return _failed(result, [_failure(explored, Fault(case, ""), name)])
-    if not (first.failure and settings.is_edges):
+    # The other cases rely on what the ordinary one has settled, such as that the kernel uses TF32.
+    if not (first.failure and settings.is_edges) and explored.outcomes[space.ordinary].status != "cut short":
         explored.explore()
     result = extended(
         Summary(subject, settings, explored.outcomes).result(first), left_out=explored.left_out()
@@ -53,6 +55,8 @@ def _result(explored: Exploration) -> Result:
     if more := len(search.unexplained()):
         note = f"{more} more {'cases fail' if more > 1 else 'case fails'} in other ways."
         failures[0] = replace(failures[0], notes=(*failures[0].notes, note))
+    if failures and any(outcome.status == "cut short" for outcome in explored.outcomes.values()):
+        failures[0] = replace(failures[0], notes=(*failures[0].notes, _SOME_CUT))
     return _failed(result, failures) if failures else result
 
 
