@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from optest.core.errors import listed
 from optest.core.precision import HALF_NOISE
 from optest.core.result import WEAK_RESOLUTION, Tally
 from optest.numerics.coverage import Coverage, Rounded
@@ -13,7 +14,6 @@ from optest.numerics.noise import OWN_ROUNDINGS
 # Under noise, a pass is weak if all elements could be off by the first share, or by the second with random
 # signs. That is as much as one element in a hundred that is wholly wrong.
 UNIFORM, SCATTERED = 0.05, 0.1
-MOST_NAMED = 6
 
 _ADVICE = "`compare` resolves more, as does a test's `reference`"
 
@@ -36,8 +36,7 @@ def unresolved(
         hidden = f"an error of {_percent(uniform)} in all elements, or {alone} in a few,"
     level = max(covered.rounded.get(k, Rounded(0, 0)).level for k in coarse)
     reason = f", since forward is only good to {level:.0e}" * (level > HALF_NOISE)
-    inputs = ", ".join(names[k] for k in coarse[:MOST_NAMED])
-    inputs += f" and {len(coarse) - MOST_NAMED:,} more" * (len(coarse) > MOST_NAMED)
+    inputs = listed([names[k] for k in coarse])
     text = f"differences cannot resolve the gradient of {inputs}{reason}: {hidden} could pass; {_ADVICE}"
     return text if uniform > WEAK_RESOLUTION else Coarse(text)
 

@@ -45,15 +45,9 @@ class Budget:
     def of(cls, max_calls: int | None, spent: int = 0) -> Budget:
         if max_calls is not None:
             return cls(int(max_calls), "max_calls", spent)
-        if not (text := os.environ.get("OPTEST_MAX_CALLS", "").strip()):
-            return cls(MAX_CALLS, None, spent)
-        try:
-            limit = float(text)
-        except ValueError:
-            limit = 0
-        if not limit >= 1:
-            raise ValueError(f"OPTEST_MAX_CALLS must be a positive number of calls, not {text!r}")
-        return cls(int(min(limit, sys.maxsize)), "OPTEST_MAX_CALLS", spent)
+        limit = _environment_limit()
+        # Zero only forbids work on each element, as no check could start with it.
+        return cls(limit, "OPTEST_MAX_CALLS", spent) if limit else cls(MAX_CALLS, None, spent)
 
     @property
     def left(self) -> int:
@@ -71,7 +65,7 @@ class Budget:
 
     def admit(self, what: str, calls: int, seconds_a_call: float) -> None:
         """Work on each element is refused at once if it cannot fit. Only a limit that was set cuts it."""
-        limit = self.limit if self.setting else MAX_ELEMENTWISE_CALLS
+        limit = self.limit if self.setting else 0 if _environment_limit() == 0 else MAX_ELEMENTWISE_CALLS
         if calls > limit:
             # With room for the rest of the check, and for elements that need more steps.
             enough = f"{self.setting or 'OPTEST_MAX_CALLS'}={2 * calls + MAX_CALLS}"
@@ -101,3 +95,15 @@ class Budget:
         left = " and ".join(filter(None, [", ".join(steps[:-1]), steps[-1]]))
         seen = f"{UNSETTLED} ({self.mismatch}): " if self.mismatch else ""
         return f"{seen}{limit} left {left} unchecked; {self.advice}"
+
+
+def _environment_limit() -> int | None:
+    if not (text := os.environ.get("OPTEST_MAX_CALLS", "").strip()):
+        return None
+    try:
+        limit = float(text)
+    except ValueError:
+        limit = -1
+    if not limit >= 0:
+        raise ValueError(f"OPTEST_MAX_CALLS must be a number of calls, not {text!r}")
+    return int(min(limit, sys.maxsize))

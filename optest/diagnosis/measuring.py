@@ -147,7 +147,7 @@ class Measurement:
             self.flat[kept] = ~moved[block][better]
 
     def _along(self, elements: Array, step: Array) -> tuple[Array, Array, Array, Array, Array]:
-        """For each lane: the change, its error, its terms' size, the square of what is rough, and if it moved."""
+        """By lane: the change, its error, its terms' size, the square of what is rough, and if it moved."""
         experiment, total = self.experiment, self.lanes.total
         direction = np.zeros_like(self.truth)
         direction[elements] = step

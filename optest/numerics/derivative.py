@@ -89,10 +89,10 @@ def _in_float64(at: Linearization, first_step: float | None) -> _Left:
     if on_kinks := _only_kinks(at, here, beside, offset):
         return _Left([], on_kinks)
     left = _Left(list(at.inputs), fits=here.fit or beside.fit)
-    if beside.is_rough or not (beside.suspect or beside.resolved.all()):
-        # Unless backward fits a staircase's plateaus, what upset the tests on both sides is likely rounding.
-        if not any(tests.fit and not tests.is_rough for tests in (here, beside)):
-            return left._replace(may_be_rounded=True)
+    # What upsets the tests on both sides is likely rounding, unless backward fits a staircase's plateaus.
+    is_upset = beside.is_rough or not (beside.suspect or beside.resolved.all())
+    if is_upset and not any(tests.fit and not tests.is_rough for tests in (here, beside)):
+        return left._replace(may_be_rounded=True)
     is_wrong_beside = _is_clear(beside.suspect)
     del beside  # it holds a whole point, and is seldom needed again
     covered = _confirm(at, here.suspect, left.fits)

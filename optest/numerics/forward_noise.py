@@ -45,7 +45,7 @@ def noise_and_sweeps(at: Linearization, k: int) -> tuple[Noise, Iterator[Sweep]]
 
 
 def common_noise(at: Linearization) -> tuple[Noise, list[Sweep]] | None:
-    """The noise when all inputs move, and its sweeps. None if forward is exact, or has a domain's edge here."""
+    """The noise when all inputs move, and its sweeps. None if forward is exact, or on its domain's edge."""
     stream, sweeps = at.stream.of("noise"), list[Sweep]()
 
     def swept() -> Iterator[Sweep]:

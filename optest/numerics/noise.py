@@ -100,7 +100,7 @@ class _Residuals(NamedTuple):
         """Each output's largest credible residual, where the usual one is ``level``."""
         sweep, relative = self.sweep, self.relative
         credible = (relative <= OVER_LIMIT * limit) & (relative > 0)
-        # Noise far above the others' needs an output that is constant at small steps and sloped at large ones.
+        # Noise far above the others' needs an output that is constant at small steps, sloped at large ones.
         rounded = sweep.unchanged[:2].all(0) & (np.abs(sweep.change[-1]) > AGREEMENT * sweep.error[-1])
         credible &= (relative <= max(SINGLE_NOISE, OUTLYING * level)) | (rounded & (level > DOUBLE_NOISE))
         largest: Array = np.where(credible, self.size, 0).max(0)
@@ -160,7 +160,7 @@ def _are_held(sweep: Sweep) -> bool:
 
 
 def _first_moves(sweep: Sweep) -> Array:
-    """The residual at the first step that changes an output. It shows rounding where kinks leave none constant."""
+    """The residual at the first step that changes an output: it shows rounding even among kinks."""
     still, moves = _small_moves(sweep)
     return np.where(moves & still[0], finite(sweep.error[(~still).argmax(0), np.arange(moves.size)]), 0)
 

@@ -241,11 +241,17 @@ class TestSettings(Case):
             with self.assertRaisesRegex(error, "max_calls must be"):
                 check(max_calls=value)
 
-    @parameterized.expand(["many", "nan", "-1", "0"])
+    @parameterized.expand(["many", "nan", "-1"])
     def test_a_bad_variable(self, text):
         os.environ["OPTEST_MAX_CALLS"] = text
         with self.assertRaisesRegex(ValueError, "OPTEST_MAX_CALLS must be"):
             self.check_grad()
+
+    def test_zero_only_refuses_the_work_on_each_element(self):
+        os.environ["OPTEST_MAX_CALLS"] = "0"
+        self.assertEqual(self.check_grad().status, "passed")
+        with self.assertRaisesRegex(ValueError, "over the limit of 0"):
+            self.check_grad(exhaustive=True)
 
 
 class TestSweeps(Budgeted):

@@ -54,7 +54,9 @@ def linearized(forward, backward, x, precision=FP64, seed=0):
 
     point, stream = at(np.array(x, np.float64)), Stream(seed)
     parts = [(slice(0, array.size),) for array in (point.x, point.y)]
-    function = Function(*parts, value, at, lambda cotangent: cotangent, FP64, FP64, [point.x.shape], [point.y.shape])
+    function = Function(
+        *parts, value, at, lambda cotangent: cotangent, FP64, FP64, [point.x.shape], [point.y.shape]
+    )
     cotangent = COTANGENT * stream.of("cotangent").signed(point.y.size)
     return linearize(function, point, cotangent, point.vjp(cotangent), Tolerance(precision), stream)
 
