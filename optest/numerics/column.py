@@ -126,8 +126,10 @@ def column_at(at: Linearization, element: int, steps: list[float], noise: Noise,
             break
     defined = np.isfinite(sweep.error)
     moves = ((~sweep.unchanged & defined).any(0) | ~defined.any(0)) & np.isfinite(at.point.y[touched])
-    inside = defined.any(1) | (touched.size < at.point.y.size)
-    largest = max((step for step, is_inside in zip(steps, inside, strict=True) if is_inside), default=1)
+    are_all = touched.size == at.point.y.size  # an output that is not touched is defined
+    largest = max(
+        (step for step, row in zip(steps, defined, strict=True) if row.any() or not are_all), default=1
+    )
     outputs, sweep = touched[moves], sweep.of(moves)
     slopes = best_slopes(sweep, noise.of(outputs))
     slight = slopes.kinked & (slopes.error < SLIGHT * np.abs(slopes.value))

@@ -168,7 +168,7 @@ def _first_moves(sweep: Sweep) -> Array:
 def _small_moves(sweep: Sweep) -> tuple[Array, Array]:
     """Which outputs each small step leaves as they are, and which some such step changes."""
     still = sweep.unchanged[np.array(sweep.steps) <= FIRST_MOVE]
-    return still, (~still & np.isfinite(sweep.error[: len(still)])).any(0)
+    return still, np.logical_or.reduce(~still & np.isfinite(sweep.error[: len(still)]))
 
 
 def _constant_residuals(sweep: Sweep, magnitudes: Array) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import hypot, isfinite
+from math import hypot, isfinite, sqrt
 
 import numpy as np
 
@@ -92,7 +92,7 @@ def norm(values: Array) -> float:
 def rms(values: Array) -> float:
     """With zeros for the values that are not finite."""
     total = norm(values)
-    return (total if isfinite(total) else norm(finite(values))) / max(values.size, 1) ** 0.5
+    return (total if isfinite(total) else norm(finite(values))) / sqrt(max(values.size, 1))
 
 
 def tensor_rms(values: Array) -> float:
