@@ -9,18 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from benchmarks import workloads
 from benchmarks.checkers import PEERS, PER_ELEMENT, add_peers_option, print_table, with_optest
-from benchmarks.workloads import Meter
-from optest import CheckError
-from optest.core.dtypes import as_dtype
-from tests.zoo.specimen import times, working_in
+from benchmarks.workloads import Meter, peak_bytes
 
 # Checkers that visit every element are timed only up to this many.
 MOST_VISITED = 20_000
@@ -35,14 +30,6 @@ def timed(checker, workload, repeats=REPEATS):
         checker(meter.around(workload.forward), meter.around(workload.backward), arrays)
         runs.append((time.perf_counter() - start, meter))
     return min(runs, key=lambda run: run[0])
-
-
-def peak_bytes(job):
-    tracemalloc.start()
-    job()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
 
 
 def check_bytes(workload):
@@ -72,31 +59,6 @@ def passing_checks(chosen, peers):
         own, memory = seconds / meter.seconds - 1, check_bytes(workload) / (8 * workload.size)
         cells = [peer_cell(name, workload, seconds) for name in peers]
         yield [workload.name, meter.calls, f"{own:.1f}", f"{memory:.0f}", *cells]
-
-
-def calls(forward, backward, arrays, *, wrong=False):
-    meter, passed = Meter(), False
-    with suppress(CheckError):
-        passed = with_optest(meter.around(forward), meter.around(backward), arrays).status == "passed"
-    if passed == wrong:
-        sys.exit(f"a {'wrong' if wrong else 'right'} kernel got the wrong verdict")
-    return meter.calls
-
-
-def harder_checks(side):
-    yield [f"Check of {side * side:,} elements", "Calls"]
-    norm, widened = workloads.rms_norm(side, side), working_in(None)
-    for dtype in ("float64", "float32", "float16", "bfloat16"):
-        arrays = [array.astype(as_dtype(dtype)) for array in norm.arrays()]
-        yield [f"rms_norm in {dtype}", calls(widened(norm.forward), widened(norm.backward), arrays)]
-    silu = workloads.silu(side * side)
-    one_wrong = times(silu.backward, 1.01, int(np.abs(silu.arrays()[0] - 1).argmin()))
-    yield ["silu, one element wrong by 1%", calls(silu.forward, one_wrong, silu.arrays(), wrong=True)]
-    x = silu.arrays()[0].reshape(side, side)
-    zeros = np.where(np.arange(side) % 10 == 0, 0, x)
-    yield ["relu, a tenth at zero", calls(lambda x: np.maximum(x, 0), lambda g, y, x: g * (x > 0), [zeros])]
-    x[::10, 0::2] = x[::10, 1::2] = 6 + x[::10, 0::2]
-    yield ["max pooling, a tenth tied", calls(workloads.max_pool_2x2, workloads.max_pool_2x2_grad, [x])]
 
 
 def growth(count):
@@ -147,7 +109,7 @@ def main():
         workloads.silu(side * side),
         workloads.square(side * side),
     ]
-    for table in (passing_checks(chosen, options.peers), harder_checks(side), other_ratios(side * side)):
+    for table in (passing_checks(chosen, options.peers), other_ratios(side * side)):
         print_table(list(table))
 
 

@@ -1,6 +1,7 @@
-"""Right kernels to time, and a meter for the time that is spent inside them."""
+"""Right kernels to time, and meters for the time that is spent inside them and for memory."""
 
 import time
+import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -38,6 +39,14 @@ class Meter:
                 self.seconds += time.perf_counter()
 
         return metered
+
+
+def peak_bytes(job):
+    tracemalloc.start()
+    job()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
 
 
 def linear(rows, inner, columns):

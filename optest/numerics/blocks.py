@@ -16,11 +16,14 @@ import numpy as np
 from optest.core.dtypes import Array
 from optest.numerics.dot_test import Differences, DotTest, error_estimates
 from optest.numerics.function import Shape
+from optest.numerics.sizes import LOW_QUARTILE, typical
 
 # The ways to match an input's axes with the outputs' that are tried, finest first.
 MOST_SPLITS = 12
 # The worst of many blocks is further out than one test is, by about this factor.
 WORST_OF_MANY = 1.5
+# Where errors add up, it must also be this many times as far out as the blocks that agree well.
+OVER_USUAL = 24
 # If more than this share of the blocks disagree, the Jacobian has no such blocks.
 MOST_DISAGREEING = 0.25
 # So many blocks that disagree are tested again, each at one call of backward.
@@ -68,6 +71,8 @@ def by_blocks(differences: Differences, test: DotTest, k: int, coherent: float =
         if coherent:
             limits += coherent * sum(split.view(errors[o]).sum((0, 2)) for split, o in pairs)
         limits *= unit
+        # The outputs of a block may share one rounding, as of a bias. Then all blocks are off by more.
+        limits *= max(OVER_USUAL * typical(gaps / limits, LOW_QUARTILE), 1) if coherent else 1
         share = np.mean(gaps > limits)
         if not share:
             found = max(found, Blocks(ours.blocks, float(limits.max())), key=lambda each: each.agreeing)

@@ -101,17 +101,18 @@ class Differences:
     change: Array
     error: Array
 
-    def weighted_test(self, factors: Array, gain: float) -> DotTest:
+    def weighted_test(self, factors: Array, gain: float, coherent: float = 0) -> DotTest:
         """With the cotangent ``factors / error``, scaled so that its usual size is ``gain``."""
         usual = typical(self.error) or 1.0
-        test = self._weighted(factors, gain, usual)
+        test = self._weighted(factors, gain, usual, coherent)
         # Where most outputs are huge, as a mask's fills are, no weight lifts the others above their errors.
         if test.error_ratio <= 1 and (drowned := (self.error < usual / WIDE_RANGE) & (self.error > 0)).any():
-            finer = replace(self, error=np.where(drowned, self.error, np.inf)).weighted_test(factors, gain)
+            others = replace(self, error=np.where(drowned, self.error, np.inf))
+            finer = others.weighted_test(factors, gain, coherent)
             return finer if finer.error_ratio > 1 else test
         return test
 
-    def _weighted(self, factors: Array, gain: float, usual: float) -> DotTest:
+    def _weighted(self, factors: Array, gain: float, usual: float, coherent: float) -> DotTest:
         function = self.at.function
         is_half = function.backward_precision.width == "half"
         for spread in (NARROW_RANGE,) if is_half else (WIDE_RANGE, NARROW_RANGE):
@@ -123,8 +124,8 @@ class Differences:
                 weights *= gain if spread == WIDE_RANGE else 1.0
             cotangent = function.representable(cotangent)
             if all_finite(gradient := self.at.point.vjp(cotangent)):
-                return self.compare(cotangent, gradient)
-        return self.compare(cotangent, finite(gradient))
+                return self.compare(cotangent, gradient, coherent)
+        return self.compare(cotangent, finite(gradient), coherent)
 
     def test(self, cotangent: Array, coherent: float = 0) -> DotTest:
         """With ``cotangent``, less the unusable outputs."""

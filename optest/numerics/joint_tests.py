@@ -45,7 +45,7 @@ class JointTests:
     element_resolution: Array  # and of an error in any one
     suspect: DotTest | None = None  # a test that failed
     mostly_resolved: bool = False
-    is_rough: bool = False  # whether the latest test met rounding or kinks in most outputs that it moved
+    is_rough: bool = False  # whether the latest test moved no output, or met rounding or kinks in most
     hides_small: bool = False  # whether the latest test could miss 1% in one of the smaller elements
     is_curved: bool = False  # whether its error estimates came from curvature
 
@@ -173,7 +173,7 @@ def _changes(at: Linearization, direction: Array) -> tuple[Array, Stencil]:
 def _is_rough(differences: Differences) -> bool:
     size, moved = np.abs(differences.change), differences.change != 0
     rough = differences.error > np.maximum(ROUGH * size, DOUBLE_NOISE * np.abs(differences.at.point.y))
-    return bool(2 * np.count_nonzero(rough & moved) > np.count_nonzero(moved))
+    return bool(2 * np.count_nonzero(rough & moved) >= np.count_nonzero(moved))
 
 
 def _fit_exact(

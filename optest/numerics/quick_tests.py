@@ -29,8 +29,9 @@ MOST_ALONE, GROUPS = 12, 8
 QUIETER = 64
 # The noise is the largest of several residuals. A usual one is at least this share of it (empirical).
 USUAL_RESIDUAL = 0.4
-# Float32's noise allows a finer resolution than this, unless other inputs' kinks have cut the steps short.
-SPOILT = 0.03
+# Kinks may cut the steps to this share of what float32's noise calls for. An input whose resolution is then
+# coarser than the second number gets its own sweeps, in which the others' kinks are not met.
+SHORT, SPOILT = 1 / 8, 0.03
 
 
 def quick_tests(at: Linearization, inputs: Sequence[int], *, jointly: bool = False) -> dict[int, InputTests]:
@@ -50,11 +51,10 @@ def quick_tests(at: Linearization, inputs: Sequence[int], *, jointly: bool = Fal
         tests.together(group)
     if not all(has_blocks):
         tests.count(tests.uniform, tests.uniform.groups(), list(tests.passed.values()))
-    return {
-        k: each
-        for k, each in tests.passed.items()
-        if each.noise.level > HALF_NOISE or each.scattered_resolution <= SPOILT or len(left) > MOST_ALONE
-    }
+    noise, step = tests.noise, tests.uniform.best_step
+    if noise.level < HALF_NOISE and step < SHORT * noise.best_step and len(left) <= MOST_ALONE:
+        return {k: each for k, each in tests.passed.items() if each.scattered_resolution <= SPOILT}
+    return tests.passed
 
 
 class _Tests:

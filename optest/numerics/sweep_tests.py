@@ -22,6 +22,9 @@ SLOPED = 4
 GROUP, MOST_GROUPS = 2**10, 24
 # Under a cotangent with the slopes' own signs, this share of the noise is taken to add up (empirical).
 COHERENT = 0.25
+# Choosing each output's step by its residual biases its slope, by less than this share of the error estimate.
+# That adds up under the ordinary cotangent, whose gradient's signs the direction follows.
+SELECTION_BIAS = 1 / 8
 # A chosen cotangent is this large, and its elements at most this many times that: both suit float16.
 SIZE, MOST_WEIGHT = 0.7, 4
 # It leaves out the outputs whose error estimate is this many times the usual one (empirical).
@@ -79,7 +82,7 @@ class SweepTests:
     def ordinary(self, k: int | None = None) -> Iterator[DotTest]:
         """With the signs of the ordinary cotangent and against them, so that every output meets both."""
         at, differences = self.at, self.differences
-        yield differences.weighted_test(at.cotangent, -SMALL_GAIN)
+        yield differences.weighted_test(at.cotangent, -SMALL_GAIN, SELECTION_BIAS * self.is_noisy)
         if np.isfinite(differences.error).all():
             test = differences.compare(at.cotangent, at.gradient, 1.0)
         else:

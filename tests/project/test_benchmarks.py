@@ -72,7 +72,13 @@ class TestBenchmarks(unittest.TestCase):
     @slow
     def test_speed(self):
         table = output_of("benchmarks.speed", "--scale", "0.02", "--peers", "classic")
-        self.assertIn("one element wrong", table)
+        self.assertIn("rms_norm", table)
+
+    @slow
+    def test_costs(self):
+        self.assertRegex(
+            output_of("benchmarks.costs", "--scale", "0.04"), r"one element wrong by 1% +\| failed"
+        )
 
     @slow
     def test_verdicts(self):
