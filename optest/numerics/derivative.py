@@ -16,11 +16,10 @@ from optest.numerics.coverage import Coverage, Refuted, accept, accept_beside, e
 from optest.numerics.dot_test import DotTest
 from optest.numerics.forward_noise import forward_noise
 from optest.numerics.hidden_noise import hidden_noise
-from optest.numerics.input_tests import input_tests
 from optest.numerics.joint_tests import BESIDE, SHORT_STEP, JointTests, joint_tests, joint_tests_beside
 from optest.numerics.kinks import check_kinks
 from optest.numerics.linearization import Linearization
-from optest.numerics.quick_tests import quick_tests
+from optest.numerics.quick_tests import QuickTests, quick_tests
 from optest.numerics.settling import only_through, settle
 from optest.numerics.witness import Finding, examine
 
@@ -66,15 +65,15 @@ def _check_finite_part(at: Linearization, first_step: float | None) -> tuple[Lin
         left = _in_float64(at, first_step)
     if not left.inputs:
         return at, left.covered
-    quick = quick_tests(at, left.inputs) if left.may_be_rounded else {}
+    quick = quick_tests(at, left.inputs) if left.may_be_rounded else QuickTests()
     covered, tested = left.covered, []
-    for k in left.inputs:
-        if k not in quick and _is_staircase(at, k, left.fits):
+    for k in sorted(left.inputs, key=lambda k: k not in quick.suspects):
+        if k not in quick.passed and _is_staircase(at, k, left.fits):
             at = replace(at, max_noise=STAIRCASE_NOISE)
             if at.tolerance.precision.width == "half":
                 doubt = "forward is a fine staircase, which may be 16-bit rounding"
                 covered |= Coverage(doubts=((k, doubt),))
-        tested.append(found := quick.get(k) or input_tests(at, k))
+        tested.append(found := quick.or_input_tests(at, k))
         covered |= accept(at, found.findings)
     return at, settle(at, tested, covered)
 

@@ -103,7 +103,9 @@ class Differences:
 
     def weighted_test(self, factors: Array, gain: float, coherent: float = 0) -> DotTest:
         """With the cotangent ``factors / error``, scaled so that its usual size is ``gain``."""
-        usual = typical(self.error) or 1.0
+        # Outputs that have not moved may have no error to speak of.
+        moved = typical(subsample(self.error)[subsample(self.change) != 0])
+        usual = moved or typical(self.error[self.change != 0]) or typical(self.error) or 1.0
         test = self._weighted(factors, gain, usual, coherent)
         # Where most outputs are huge, as a mask's fills are, no weight lifts the others above their errors.
         if test.error_ratio <= 1 and (drowned := (self.error < usual / WIDE_RANGE) & (self.error > 0)).any():

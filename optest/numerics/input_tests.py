@@ -5,8 +5,9 @@ A test that fails is bisected to an element, which is then examined by itself.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,13 @@ SEARCHES = 4
 CLEARER = 4
 # Among very many noisy outputs some error estimates are too small, so a first search needs this error ratio.
 LARGE_NOISY_RATIO = 1.6
+
+
+class Suspect(NamedTuple):
+    """An element that a failed test was bisected to."""
+
+    element: int
+    cotangent: Array
 
 
 @dataclass
@@ -81,16 +89,28 @@ class InputTests:
             self.unexplained = replace(test, limit=allowed)
 
 
-def input_tests(at: Linearization, k: int) -> InputTests:
+def note_sweep(swept: SweepTests, moved: Iterable[InputTests]) -> None:
+    """What a sweep shows of forward, for the inputs that it has moved."""
+    slopes, is_flat = swept.slopes, swept.is_flat
+    resolved, kinks = slopes.resolved(swept.at.function.outputs), bool(slopes.kinked.any())
+    for tests in moved:
+        tests.resolved |= resolved
+        tests.kinks |= kinks
+        tests.flat &= is_flat
+
+
+def input_tests(at: Linearization, k: int, suspect: Suspect | None = None) -> InputTests:
     part, defined = at.function.inputs[k], ~np.isfinite(at.point.y)
     noise, tables = noise_and_sweeps(at, k)
     searched = LARGE_NOISY_RATIO / CLEARER if noise.is_rounded and at.is_large else 0
     found = InputTests(at, k, noise, defined.copy(), searched)
     sweeps = [SweepTests.of(at, sweep, noise) for sweep in tables]
+    if suspect:
+        found.findings.append(examine(at, *suspect))
+        if found.is_wrong:
+            return found
     for swept in sweeps:
-        found.kinks |= bool(swept.slopes.kinked.any())
-        found.flat &= swept.is_flat
-        found.resolved |= swept.slopes.resolved(at.function.outputs)
+        note_sweep(swept, [found])
         if swept.direction[part].all():
             defined |= np.isfinite(swept.slopes.error)
         for test in _random_tests(swept, k):

@@ -1,13 +1,13 @@
 """A rounded forward at a fraction of the calls: one step-size sweep of all inputs measures the noise.
 
-Each input is then differenced only from the step that this sweep found best. As that noise need not be the
-input's own, these tests may clear a gradient, and never fail it.
+Each input is then differenced only near the step that this sweep found best. As that noise need not be the
+input's own, these tests may clear a gradient or point to an element, and never fail it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -15,12 +15,12 @@ import numpy as np
 from optest.core.precision import HALF_NOISE
 from optest.numerics.dot_test import DotTest
 from optest.numerics.forward_noise import common_noise, input_steps
-from optest.numerics.input_tests import InputTests
+from optest.numerics.input_tests import InputTests, Suspect, input_tests, note_sweep
 from optest.numerics.linearization import FEW_INPUTS, Linearization
 from optest.numerics.noise import with_input_rounding
 from optest.numerics.sizes import typical
 from optest.numerics.step_sweep import Noise, sweep_upwards, usable_steps
-from optest.numerics.sweep_tests import SweepTests
+from optest.numerics.sweep_tests import ROUGH, SweepTests
 from optest.numerics.targeted_tests import BLIND, targeted_tests
 
 # Of many inputs, so many are moved one by one, and the others in so many groups.
@@ -34,16 +34,25 @@ USUAL_RESIDUAL = 0.4
 SHORT, SPOILT = 1 / 8, 0.03
 
 
-def quick_tests(at: Linearization, inputs: Sequence[int], *, jointly: bool = False) -> dict[int, InputTests]:
-    """Those of ``inputs`` that pass; the others need ``input_tests``. ``jointly`` moves none by itself."""
+@dataclass
+class QuickTests:
+    """What they have shown at one point."""
+
+    passed: dict[int, InputTests] = field(default_factory=dict)
+    suspects: dict[int, Suspect] = field(default_factory=dict)
+
+    def or_input_tests(self, at: Linearization, k: int) -> InputTests:
+        return self.passed.get(k) or input_tests(at, k, self.suspects.get(k))
+
+
+def quick_tests(at: Linearization, inputs: Sequence[int], *, jointly: bool = False) -> QuickTests:
+    """With ``jointly``, no input is moved by itself unless a test fails."""
     if not (inputs and at.gradient.any() and (common := _common_sweeps(at))):
-        return {}
-    tests, sweeps = _Tests(at, inputs, *common), common[1]
-    is_clear = tests.all_at_once(sweeps, is_last=jointly or len(at.inputs) > FEW_INPUTS)
-    if jointly and is_clear:
-        return tests.passed
-    left = list(tests.passed.values())
-    if is_clear and len(at.inputs) > FEW_INPUTS:
+        return QuickTests()
+    tests, are_many = _Tests(at, inputs, *common), len(at.inputs) > FEW_INPUTS
+    is_clear = tests.all_at_once(common[1], is_last=jointly or are_many)
+    left = [] if jointly and is_clear else list(tests.passed.values())
+    if is_clear and are_many:
         left = [each for each in left if each.element_resolution > BLIND]
     left.sort(key=lambda each: -each.element_resolution)
     has_blocks = [tests.alone(each) for each in left[:MOST_ALONE]]
@@ -52,9 +61,13 @@ def quick_tests(at: Linearization, inputs: Sequence[int], *, jointly: bool = Fal
     if not all(has_blocks):
         tests.count(tests.uniform, tests.uniform.groups(), list(tests.passed.values()))
     noise, step = tests.noise, tests.uniform.best_step
-    if noise.level < HALF_NOISE and step < SHORT * noise.best_step and len(left) <= MOST_ALONE:
-        return {k: each for k, each in tests.passed.items() if each.scattered_resolution <= SPOILT}
-    return tests.passed
+    is_cut_short = noise.level < HALF_NOISE and step < SHORT * noise.best_step and 0 < len(left) <= MOST_ALONE
+
+    def has_shown_enough(each: InputTests) -> bool:
+        is_spoilt = is_cut_short and each.scattered_resolution > SPOILT
+        return not is_spoilt and each.resolution < np.inf and bool(each.resolved.mean() > 0.5)
+
+    return QuickTests({k: each for k, each in tests.passed.items() if has_shown_enough(each)}, tests.suspects)
 
 
 class _Tests:
@@ -64,12 +77,10 @@ class _Tests:
         self, at: Linearization, inputs: Sequence[int], noise: Noise, sweeps: list[SweepTests]
     ) -> None:
         self.at, self.noise, self.uniform = at, noise, sweeps[0]
-        resolved, kinks = ~np.isfinite(at.point.y), any(swept.slopes.kinked.any() for swept in sweeps)
+        self.passed = {k: InputTests(at, k, noise, ~np.isfinite(at.point.y), is_quick=True) for k in inputs}
+        self.suspects: dict[int, Suspect] = {}
         for swept in sweeps:
-            resolved |= swept.slopes.resolved(at.function.outputs)
-        self.passed = {
-            k: InputTests(at, k, noise, resolved, kinks=kinks, flat=False, is_quick=True) for k in inputs
-        }
+            note_sweep(swept, self.passed.values())
 
     def all_at_once(self, sweeps: list[SweepTests], is_last: bool) -> bool:
         """Whether no test fails. It ``is_last`` for some inputs if they may get no tests of their own."""
@@ -85,47 +96,54 @@ class _Tests:
 
     def alone(self, tests: InputTests) -> bool:
         """One input's own tests. Tells whether groups of outputs could add nothing to them."""
-        at, k = self.at, tests.k
-        own, noise = (
-            self._sweep([k], input_steps(at, k)) if len(at.inputs) > 1 else (self.uniform, self.noise)
-        )
-        if own.is_flat or noise.level < self.noise.level / QUIETER:
-            del self.passed[k]
-            return True
+        at, k, own, noise = self.at, tests.k, self.uniform, self.noise
+        if len(at.inputs) > 1:
+            own, noise, is_quieter = self._sweep([tests], input_steps(at, k))
+            if is_quieter or own.is_flat:
+                del self.passed[k]
+                return True
         test, blocks = own.random(k)
         if not self.count(own, chain([test], own.aligned(k)), [tests]):
             return True
         del test
-        targeted = targeted_tests(
-            at, k, replace(noise, level=self.noise.level), own.best_step, tests.element_resolution
-        )
-        if not all(test.error_ratio <= 1 for _, test in targeted):
-            del self.passed[k]
+        further = targeted_tests(at, k, noise, own.best_step, tests.element_resolution)
+        # Elements far smaller than the step, as under a root, need one in proportion to them.
+        if own is not self.uniform and (own.slopes.error > ROUGH * noise.size / own.best_step).any():
+            relative = _relative_sweep(at, [k], own.best_step, self.noise)[0]
+            further = chain([(relative, relative.random(k)[0])], further)
+        # These move some elements only, so they give no resolution.
+        for swept, test in further:
+            if not self.count(swept, [test], []):
+                return True
         return blocks.agreeing >= own.group_count or tests.element_resolution <= BLIND
 
     def together(self, group: Sequence[InputTests]) -> None:
-        swept, _ = self._sweep([each.k for each in group], usable_steps(self.at))
+        swept, *_ = self._sweep(group, usable_steps(self.at))
         self.count(swept, chain([swept.random()[0]], swept.aligned()), group)
 
     def count(self, swept: SweepTests, tests: Iterable[DotTest], moved: Sequence[InputTests]) -> bool:
         """Whether all ``tests`` pass. One that fails takes out the input that is most to blame."""
         for test in tests if self.passed else ():
             if not test.error_ratio <= 1:
-                blamed = moved[0].k if len(moved) == 1 else self.at.input_of(swept.most_to_blame(test))
-                self.passed.pop(blamed, None)
+                k = self.at.input_of(element := swept.most_to_blame(test))
+                self.suspects.setdefault(k, Suspect(element, test.cotangent))
+                self.passed.pop(k, None)
                 return False
             for each in moved:
                 each.note(test)
         return True
 
-    def _sweep(self, inputs: Sequence[int], steps: list[float]) -> tuple[SweepTests, Noise]:
-        """With these inputs' share of the noise: they may pass through fewer roundings than the others."""
+    def _sweep(self, moved: Sequence[InputTests], steps: list[float]) -> tuple[SweepTests, Noise, bool]:
+        """With these inputs' share of the noise, and whether they pass through far less rounding."""
         at, noise = self.at, self.noise
-        direction = at.only_inputs(inputs, at.uniform(1.0, at.stream.of("noise")))
-        sweep = sweep_upwards(at, direction, steps, self.uniform.best_step, noise)
-        share = min(typical(sweep.error[0] / noise.size) / USUAL_RESIDUAL or 1, 1)
-        noise = Noise(share * noise.size, noise.quantum, share * noise.level) if share < 1 else noise
-        return SweepTests.of(at, sweep, noise), noise
+        direction = at.only_inputs([each.k for each in moved], at.uniform(1.0, at.stream.of("noise")))
+        # At the best step, curvature alone may be as large as the others' noise.
+        first = max((step for step in steps if step < self.uniform.best_step), default=0)
+        sweep = sweep_upwards(at, direction, steps, first, noise)
+        shares = [typical(error / noise.size) for error in sweep.error[:2]]
+        noise = replace(noise, size=min(max(shares) / USUAL_RESIDUAL or 1, 1) * noise.size)
+        note_sweep(swept := SweepTests.of(at, sweep, noise), moved)
+        return swept, noise, 0 < shares[0] < 1 / QUIETER
 
 
 def _common_sweeps(at: Linearization) -> tuple[Noise, list[SweepTests]] | None:
@@ -137,8 +155,15 @@ def _common_sweeps(at: Linearization) -> tuple[Noise, list[SweepTests]] | None:
     if sweeps[0].is_flat:
         return None
     if len(sweeps) == 1 and at.point.x.any():
-        direction = at.relative(1.0, at.stream.of("noise"), zeros=False)
-        relative = sweep_upwards(at, direction, usable_steps(at), sweeps[0].best_step, noise)
-        noise = with_input_rounding(noise, relative)
-        sweeps.append(SweepTests.of(at, relative, noise))
+        relative, noise = _relative_sweep(at, at.inputs, sweeps[0].best_step, noise)
+        sweeps.append(relative)
     return noise, sweeps
+
+
+def _relative_sweep(
+    at: Linearization, inputs: Iterable[int], step: float, noise: Noise
+) -> tuple[SweepTests, Noise]:
+    direction = at.only_inputs(inputs, at.relative(1.0, at.stream.of("noise"), zeros=False))
+    sweep = sweep_upwards(at, direction, usable_steps(at), step, noise)
+    noise = with_input_rounding(noise, sweep)
+    return SweepTests.of(at, sweep, noise), noise

@@ -23,11 +23,11 @@ from optest.numerics.coverage import (
     examine_some,
 )
 from optest.numerics.elements import visit
-from optest.numerics.input_tests import InputTests, input_tests
+from optest.numerics.input_tests import InputTests
 from optest.numerics.kinks import check_kinks
 from optest.numerics.linearization import Linearization
 from optest.numerics.noise import OWN_ROUNDINGS
-from optest.numerics.quick_tests import quick_tests
+from optest.numerics.quick_tests import QuickTests, quick_tests
 from optest.numerics.sizes import typical
 from optest.numerics.step_sweep import STEPS
 from optest.numerics.streams import COTANGENT
@@ -58,11 +58,11 @@ def settle(at: Linearization, tested: Sequence[InputTests], known: Coverage) -> 
     for here in tested:
         nearby = []
         for beside in besides if here.k in unsettled else ():
-            passed: dict[int, InputTests] = {}
+            there = QuickTests()
             if here.is_quick:
                 jointly = here.resolved.mean() > MOSTLY
-                passed = beside.cached("quick tests", partial(quick_tests, beside, quick, jointly=jointly))
-            nearby.append(passed.get(here.k) or input_tests(beside, here.k))
+                there = beside.cached("quick tests", partial(quick_tests, beside, quick, jointly=jointly))
+            nearby.append(there.or_input_tests(beside, here.k))
             accept_beside(at, beside, nearby[-1].findings)
             by_chance = not here.unexplained and here.resolved.mean() > NEARLY_ALL
             if by_chance and (here.resolved | nearby[0].resolved).all():

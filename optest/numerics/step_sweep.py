@@ -195,8 +195,7 @@ def _best_slopes(sweep: Sweep, noise: Noise) -> Slopes:
     unchanged, steps, floor = sweep.unchanged, np.array(sweep.steps)[:, None], sweep.floor
     slopes = sweep.change / steps
     errors = np.maximum(sweep.error, np.where(unchanged, noise.quantum, noise.size)) / steps
-    # An output that starts near 0 has the rounding of where it is moved to.
-    errors += max(floor, noise.level * noise.is_rounded) * np.abs(slopes)
+    errors += floor * np.abs(slopes)
     value, error, row = slopes[0].copy(), errors[0].copy(), np.zeros(slopes.shape[1], np.int8)
     bent = np.zeros(value.shape, bool)
     for k in range(1, len(steps)):
@@ -216,7 +215,7 @@ def _best_slopes(sweep: Sweep, noise: Noise) -> Slopes:
     clear = KINK_OVER_NOISE if noise.is_rounded else AGREEMENT
     own = np.where(sweep.error > clear * noise.size, sweep.error / steps, np.nan)
     kinked = np.zeros(value.shape, bool)
-    # So is that rounding, which grows with the step.
+    # So is the rounding of an output that starts near 0, and grows with the step.
     rounding = max(floor, noise.level) * np.abs(value)
     for k in range(len(steps) - 1):
         stuck = (own[k + 1] < 2 * own[k]) & (k <= row + 1)

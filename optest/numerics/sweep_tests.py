@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from optest.core.dtypes import Array
+from optest.core.precision import FP32
 from optest.numerics.blocks import Blocks, by_blocks
 from optest.numerics.dot_test import LARGE_GAIN, SLOPE_ROUNDINGS, SMALL_GAIN, Differences, DotTest
 from optest.numerics.linearization import Linearization
@@ -43,13 +44,16 @@ class SweepTests:
     steps: tuple[float, ...]
     stencil: Stencil
     slopes: Slopes
-    is_noisy: bool
+    level: float  # of forward's noise; 0 if it is exact
 
     @classmethod
     def of(cls, at: Linearization, sweep: Sweep, noise: Noise) -> SweepTests:
-        return cls(
-            at, sweep.direction, sweep.steps, sweep.stencil, best_slopes(sweep, noise), noise.is_rounded
-        )
+        slopes, level = best_slopes(sweep, noise), noise.level * noise.is_rounded
+        return cls(at, sweep.direction, sweep.steps, sweep.stencil, slopes, level)
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.level > 0
 
     @property
     def sloped(self) -> Array:
@@ -73,16 +77,21 @@ class SweepTests:
     @cached_property
     def differences(self) -> Differences:
         at, slopes = self.at, self.slopes
-        steepest = min(typical(self.direction), float(np.abs(slopes.value).max()))
-        lost = 0 if self.is_noisy else SLOPE_ROUNDINGS * at.function.precision.eps * steepest
-        return Differences(
-            at, self.direction, slopes.value, np.where(slopes.kinked, np.inf, slopes.error + lost)
-        )
+        if self.is_noisy:
+            # An output that starts near 0 is rounded where it is moved to, and backward rounds too.
+            error = (self.level + SLOPE_ROUNDINGS * FP32.eps) * np.abs(slopes.value)
+            error += slopes.error
+        else:
+            steepest = min(typical(self.direction), float(np.abs(slopes.value).max()))
+            error = slopes.error + SLOPE_ROUNDINGS * at.function.precision.eps * steepest
+        error[slopes.kinked] = np.inf
+        return Differences(at, self.direction, slopes.value, error)
 
     def ordinary(self, k: int | None = None) -> Iterator[DotTest]:
         """With the signs of the ordinary cotangent and against them, so that every output meets both."""
         at, differences = self.at, self.differences
-        yield differences.weighted_test(at.cotangent, -SMALL_GAIN, SELECTION_BIAS * self.is_noisy)
+        test = differences.weighted_test(at.cotangent, -SMALL_GAIN, SELECTION_BIAS * self.is_noisy)
+        yield replace(test, aligned=False)  # that bias is all that is taken to add up
         if np.isfinite(differences.error).all():
             test = differences.compare(at.cotangent, at.gradient, 1.0)
         else:
