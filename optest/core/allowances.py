@@ -28,7 +28,6 @@ Allowance: TypeAlias = Literal[
     "close kinks",
     "singularity",
     "domain edge",
-    "unconfirmed",
     # Against a reference, a wider run or expected values.
     "rounded constant",
     "rounded statistic",

@@ -17,7 +17,7 @@ from optest.numerics.forward_noise import is_measured
 from optest.numerics.linearization import Linearization, unsaturated_gradient
 from optest.numerics.sizes import HIGH_QUARTILE, LOW_DECILE, finite, rms, subsample, typical
 
-# A gap of this many error estimates, seen at two sets of steps, is not chance.
+# A gap of this many error estimates is not chance.
 CONFIRMED = 4.0
 # Slopes above 1 that are this many times the small ones lie near a pole (empirical).
 POLE = 64

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from optest.numerics.step_sweep import (
     Sweep,
     best_slopes,
     sparse_sweep,
-    sweep_steps,
 )
 
 # At four calls a step. Three are the fewest that tell a kink from a singularity.
@@ -39,8 +37,6 @@ FAR_APART = 2.0**112
 LEAST_NOISY_STEP = 2.0**-10
 # A secant's step is the root of the noise's level, and in float64 a little more (empirical).
 LEAST_SECANT = 2.0**-22
-# The steps that confirm a result are this share of the first ones, so that they meet other roundings.
-OTHER_STEPS = 0.7
 # The finest sweep takes no output for noisier than this many times the usual level (empirical).
 USUAL_NOISE = 4
 # A kink whose error is below this share of the slope may well be rounding, and is not taken for a kink.
@@ -90,15 +86,6 @@ class Column:
         share, rows = max(LEAST_SECANT, self.noise.level**0.5), self.slopes.row[~self.slopes.kinked]
         straight = steps[int(np.median(rows))] if rows.size else np.inf
         return max(min(share * max(scale, own * share), TOWARDS_ZERO * own, straight), steps[0])
-
-    @cached_property
-    def again(self) -> Slopes:
-        """The slopes once more, from other steps near those that gave them."""
-        used = [self.sweep.steps[row] for row in np.unique(self.slopes.row)] or [self.largest_step]
-        stencil = self.sweep.stencil if self.is_one_sided else CENTRAL.mirrored()
-        steps = [OTHER_STEPS * step for step in used]
-        sweep = sweep_steps(self.at, self.sweep.direction, steps, stencil).of(self.outputs)
-        return best_slopes(sweep, self.noise.of(self.outputs))
 
     def unseen(self, cotangent: Array) -> float:
         """The slope that could hide in the rounding of an output that never changed."""

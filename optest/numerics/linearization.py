@@ -163,8 +163,9 @@ def linearize(
 
 def input_scale(x: Array) -> float:
     """The distance over which a function of ``x`` is expected to bend."""
-    if typical(x, HIGH_DECILE) > LEAST_FILL and (filled := fills(np.abs(finite(x)))).any():
-        x = x[~filled]
+    if (large := typical(x, HIGH_DECILE)) > LEAST_FILL:
+        is_mask = not x.all() and bool(np.isin(np.abs(x), (0, large)).all())  # one that is to be added
+        x = x[x == 0 if is_mask else ~fills(np.abs(finite(x)))]
     # Values over many decades meet in sums, where the larger ones set the rounding.
     size = max(typical(x), min(LARGE_VALUES * typical(x, HIGH_DECILE), 1.0))
     ordered = np.sort(subsample(x))

@@ -1,7 +1,7 @@
 """The verdict on one input element: backward against a column of the Jacobian from finite differences.
 
-An element is wrong only if the gap exceeds every allowance, shows again at other steps, and lies outside the
-range of forward's slopes nearby.
+An element is wrong only if the gap exceeds every allowance, and it lies outside the range of forward's
+secants nearby.
 """
 
 from __future__ import annotations
@@ -98,13 +98,8 @@ def _judge(column: Column, cotangent: Array, gradient: Array) -> Finding:
     terms["backward scatter"] = float(scatter[column.element])
     finding = replace(finding, allowed=finding.allowed + allowances.total(terms))
     rounding = finding.allowed - CONFIRMED * error
-    if smooth:
-        if allowances.cover(excess, terms):
-            return replace(finding, status="agrees")
-        numeric, error, _ = column.again.project(cotangent[column.outputs])
-        again = abs(analytic - numeric) > rounding + CONFIRMED * error
-        if (np.isinf(column.again.error).any() or not again) and at.allows("unconfirmed"):
-            return replace(finding, status="unknown")
+    if smooth and allowances.cover(excess, terms):
+        return replace(finding, status="agrees")
 
     for seen in secant_ranges(column, cotangent):
         outside = max(seen.low - analytic, analytic - seen.high) - rounding

@@ -236,7 +236,6 @@ CASES = [
         "domain edge",
         kernel(with_last(0), lambda x: np.sqrt(x) ** 4, lambda g, y, x: 2 * g * x**1.5 / np.sqrt(x)),
     ),
-    ("unconfirmed", masked_softmax),
     (
         "rounded constant",
         Output(gaussians((50, 80)), lambda x: x * x.dtype.type(1.0035), lambda x: x * 1.0035, "bfloat16"),

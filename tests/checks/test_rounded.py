@@ -1,5 +1,7 @@
 """Kernels that round to float32 or to 16 bits whatever they are given: their cost, and what is found."""
 
+from contextlib import nullcontext
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -122,6 +124,52 @@ class TestBlocks(Case):
         self.assertEqual(gradcheck(forward, args, backward=backward(1)).status, "passed")
         with self.fails("gradient of w"):
             gradcheck(forward, args, backward=backward(1 + 2e-6))
+
+
+class TestSeveralInputs(Case):
+    """What one input does must not hide in the sweep of all of them."""
+
+    def test_a_clipped_cotangent_of_one_output(self):
+        forward = lambda *xs: tuple(map(np.tanh, xs))
+
+        def backward(gs, ys, *xs):
+            return tuple(tanh_grad(g, None, x) for g, x in zip((gs[0].clip(-5, 5), *gs[1:]), xs, strict=True))
+
+        with self.fails(r"\[0\] is wrong"):
+            check(forward, backward, *gaussian(3, 20, 30))
+
+    @parameterized.expand([(0.5, "passed"), (3, "failed")])
+    def test_a_kink_beside_a_steeper_input(self, at_zero, due):
+        a, b = gaussian(2, 20, 30)
+        a[3, 4] = 0
+        forward = lambda a, b: np.maximum(a, 0) / 10 + np.sin(30 * b)
+        backward = lambda g, y, a, b: (g * np.heaviside(a, at_zero) / 10, 30 * g * np.cos(30 * b))
+        with self.fails("on a kink") if due == "failed" else nullcontext():
+            check(forward, backward, a, b)
+
+    def test_the_small_elements_of_a_wide_range(self):
+        a, b = gaussian(2, 20, 30)
+        forward = lambda a, b: np.sqrt(a) + np.sin(10 * b)
+
+        def backward(g, y, a, b):
+            return g / np.sqrt(4 * a) * np.where(a < 1e-3, 1.03, 1), 10 * g * np.cos(10 * b)
+
+        with self.fails():
+            check(forward, backward, np.exp(4 * a), b)
+
+    def test_an_added_mask_sets_no_scale(self):
+        x, mask = gaussian(20, 30), np.where(gaussian(20, 30, seed=1) > 1, np.float32(-1e9), 0)
+        result = check(
+            lambda x, m: probabilities(x + m), lambda g, y, x, m: (softmax_grad(g, y, x + m),) * 2, x, mask
+        )
+        self.assertLessEqual(result.calls, 150)
+
+    @slow
+    def test_each_of_many_inputs_with_a_zero_gradient_is_named(self):
+        forward = lambda x, *unused: np.tanh(x)
+        backward = lambda g, y, x, *unused: (tanh_grad(g, y, x), *map(np.zeros_like, unused))
+        with self.weak(r"do not change with \S+\[15\]"):
+            self.assertLess(check(forward, backward, *gaussian(17, 50)).uniform_resolution, 1e-3)
 
 
 class TestUnresolved(Case):
