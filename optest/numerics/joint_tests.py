@@ -142,8 +142,7 @@ def joint_tests_beside(at: Linearization, offset: Array) -> JointTests:
     found = none = JointTests.none(at)
     sides = []
     for sign, gain in ((1, SMALL_GAIN), (-1, LARGE_GAIN)):
-        beside = at.moved(sign * offset)
-        if beside is None or found.suspect or found.is_rough:
+        if found.suspect or found.is_rough or (beside := at.moved(sign * offset)) is None:
             break
         # Straight away from x, which crosses none of those kinks.
         found = found.plus(beside, offset / 2, sign * at.cotangent, gain)
