@@ -14,6 +14,8 @@ TRIALS = [(f"{trial.name}_{trial.dtype}", trial) for trial in trials(SPECIMENS)]
 # Forward rounds to 16 bits, even in its widest run: right, but only coarsely checked.
 COARSE = ("half_inside", "only_float16", "only_bfloat16", "stored_statistic", "bfloat16_norm")
 WEAK = {name for name, _ in TRIALS if name.startswith(COARSE)}
+# One float32 output, whose many kinks keep the steps short.
+WEAK |= {name for name, _ in TRIALS if name.startswith("single_network")}
 # The gradient is zero, so a wrong factor would pass.
 WEAK |= {name for name, _ in TRIALS if name.startswith("at_a_minimum")}
 # The gradient has all but vanished in 1 - p, and a doubled one passes too.
