@@ -15,7 +15,7 @@ from optest.numerics.noise import OWN_ROUNDINGS
 # signs. That is as much as one element in a hundred that is wholly wrong.
 UNIFORM, SCATTERED = 0.05, 0.1
 
-_ADVICE = "`compare` resolves more, as does a test's `reference`"
+_ADVICE = "`compare` with a reference resolves more"
 
 
 class Coarse(str):

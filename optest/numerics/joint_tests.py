@@ -22,7 +22,7 @@ RESCALINGS = (2.0**6, 2.0**3)
 # An output is resolved when its error estimate is below this share of its change (empirical).
 RESOLVED = 2.0**-18
 # With an error estimate above this share of its change, no other step of that order resolves an output.
-ROUGH = 2.0**-12
+ROUGH_SHARE = 2.0**-12
 # One element off by 1% must show even if it has a third of the usual share of the signal.
 ELEMENT_TARGET = 3e-3
 # Where a few elements carry that signal, one more test is made unless this shows in a median element.
@@ -171,7 +171,7 @@ def _changes(at: Linearization, direction: Array) -> tuple[Array, Stencil]:
 
 def _is_rough(differences: Differences) -> bool:
     size, moved = np.abs(differences.change), differences.change != 0
-    rough = differences.error > np.maximum(ROUGH * size, DOUBLE_NOISE * np.abs(differences.at.point.y))
+    rough = differences.error > np.maximum(ROUGH_SHARE * size, DOUBLE_NOISE * np.abs(differences.at.point.y))
     return bool(2 * np.count_nonzero(rough & moved) >= np.count_nonzero(moved))
 
 

@@ -20,7 +20,7 @@ from optest.numerics.linearization import FEW_INPUTS, Linearization
 from optest.numerics.noise import with_input_rounding
 from optest.numerics.sizes import typical
 from optest.numerics.step_sweep import Noise, sweep_upwards, usable_steps
-from optest.numerics.sweep_tests import ROUGH, SweepTests
+from optest.numerics.sweep_tests import OUTLYING_ERROR, SweepTests
 from optest.numerics.targeted_tests import BLIND, targeted_tests
 
 # Of many inputs, so many are moved one by one, and the others in so many groups.
@@ -31,7 +31,7 @@ QUIETER = 64
 USUAL_RESIDUAL = 0.4
 # Kinks may cut the steps to this share of what float32's noise calls for. An input whose resolution is then
 # coarser than the second number gets its own sweeps, in which the others' kinks are not met.
-SHORT, SPOILT = 1 / 8, 0.03
+CUT_SHORT, SPOILT = 1 / 8, 0.03
 
 
 @dataclass
@@ -61,7 +61,9 @@ def quick_tests(at: Linearization, inputs: Sequence[int], *, jointly: bool = Fal
     if not all(has_blocks):
         tests.count(tests.uniform, tests.uniform.groups(), list(tests.passed.values()))
     noise, step = tests.noise, tests.uniform.best_step
-    is_cut_short = noise.level < HALF_NOISE and step < SHORT * noise.best_step and 0 < len(left) <= MOST_ALONE
+    is_cut_short = (
+        noise.level < HALF_NOISE and step < CUT_SHORT * noise.best_step and 0 < len(left) <= MOST_ALONE
+    )
 
     def has_shown_enough(each: InputTests) -> bool:
         is_spoilt = is_cut_short and each.scattered_resolution > SPOILT
@@ -108,7 +110,7 @@ class _Tests:
         del test
         further = targeted_tests(at, k, noise, own.best_step, tests.element_resolution)
         # Elements far smaller than the step, as under a root, need one in proportion to them.
-        if own is not self.uniform and (own.slopes.error > ROUGH * noise.size / own.best_step).any():
+        if own is not self.uniform and (own.slopes.error > OUTLYING_ERROR * noise.size / own.best_step).any():
             relative = _relative_sweep(at, [k], own.best_step, self.noise)[0]
             further = chain([(relative, relative.random(k)[0])], further)
         # These move some elements only, so they give no resolution.

@@ -29,7 +29,7 @@ SELECTION_BIAS = 1 / 8
 # A chosen cotangent is this large, and its elements at most this many times that: both suit float16.
 SIZE, MOST_WEIGHT = 0.7, 4
 # It leaves out the outputs whose error estimate is this many times the usual one (empirical).
-ROUGH = 64
+OUTLYING_ERROR = 64
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,9 @@ class SweepTests:
             np.sign(self.slopes.value),
             np.clip(y / (typical(y) or 1.0), -MOST_WEIGHT, MOST_WEIGHT),
         ):
-            yield self.differences.test(np.where(error < ROUGH * typical(error), SIZE * pattern, 0), 1.0)
+            yield self.differences.test(
+                np.where(error < OUTLYING_ERROR * typical(error), SIZE * pattern, 0), 1.0
+            )
 
     def most_to_blame(self, test: DotTest, cleared: Sequence[int] = ()) -> int:
         """Bisect a failed test, over the outputs of the one step at which it fails most clearly."""
