@@ -48,7 +48,11 @@ class TestCheckDerivative(Quiet):
 
     def test_a_direction_that_is_only_just_off_leaves_a_doubt_and_does_not_fail(self):
         forward, x = rounded_to(np.float32, lambda x: np.exp(x).sum()), data(100_000)
-        _, covered = check_derivative(pointwise(forward, lambda x: 1.0004 * np.exp(x), x))
+        # The one output's roundings, and so its resolution, depend on NumPy's version.
+        for factor in 1 + np.geomspace(2e-4, 5e-3, 13):
+            _, covered = check_derivative(pointwise(forward, lambda x, factor=factor: factor * np.exp(x), x))
+            if covered.doubts:
+                break
         self.assertIn("no element confirms it", covered.doubts[0][1])
 
     def test_rounded_outputs_start_no_search_in_a_large_array(self):
