@@ -12,6 +12,7 @@ from fnmatch import fnmatch, fnmatchcase
 from types import ModuleType
 
 from optest.cli.loading import DEFAULT_PATTERN, Selection
+from optest.core.errors import listed
 from optest.report.shell import relative
 
 # pytest's defaults.
@@ -32,8 +33,7 @@ def uncollected(
             name for name in _plain_tests(module, wrapped) if _is_chosen(selection, module.__name__, name)
         ]
         if names and (file := getattr(module, "__file__", None)):
-            more = f" and {len(names) - MOST_NAMES} more" * (len(names) > MOST_NAMES)
-            found[relative(file, folder)] = f"not in a TestCase: {', '.join(names[:MOST_NAMES])}{more}"
+            found[relative(file, folder)] = f"not in a TestCase: {listed(names, MOST_NAMES)}"
     homes = [*modules, *(sys.modules.get(name) for name in {type(test).__module__ for test in tests})]
     seen = {os.path.realpath(file) for home in homes if (file := getattr(home, "__file__", None))}
     packages = [sys.modules.get(name) for name in selection.names]

@@ -90,10 +90,10 @@ def unknown(kind: str, name: object, valid: Iterable[str], where: str = "", cata
     return f"{text}. {catalogue or f'{listing} and {len(names) - MOST_NAMES} more'}."
 
 
-def listed(names: Sequence[str]) -> str:
-    """Of a module's many parameters, the first few."""
-    more = len(names) - FEW_NAMES
-    return ", ".join(names[:FEW_NAMES]) + f" and {more} more" * (more > 0)
+def listed(names: Sequence[str], most: int = FEW_NAMES) -> str:
+    """The first few, and how many more there are."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + f" and {more} more" * (more > 0)
 
 
 def keyword_error(function: Callable[..., Any], keywords: Iterable[str]) -> TypeError | None:

@@ -138,14 +138,16 @@ class SweepTests:
 
     def most_to_blame(self, test: DotTest, cleared: Sequence[int] = ()) -> int:
         """Bisect a failed test, over the outputs of the one step at which it fails most clearly."""
-        slopes, parts = self.slopes, []
+        slopes, rows = self.slopes, np.unique(self.slopes.row[test.cotangent != 0])
         differences = Differences(test.at, test.direction, slopes.value, slopes.error)
-        for row in (rows := np.unique(slopes.row[test.cotangent != 0])):
+
+        def at_one_step(row: int) -> tuple[DotTest, float]:
             cotangent = np.where(slopes.row == row, test.cotangent, 0)
             gradient = finite(test.at.point.vjp(cotangent)) if rows.size > 1 else test.gradient
-            parts.append((differences.compare(cotangent, gradient), self.steps[row]))
-            parts = [max(parts, key=lambda pair: pair[0].error_ratio)]
-        focus, step = parts[0] if parts else (test, self.steps[0])
+            return differences.compare(cotangent, gradient), self.steps[row]
+
+        parts = map(at_one_step, rows)
+        focus, step = max(parts, key=lambda pair: pair[0].error_ratio, default=(test, self.steps[0]))
         # Two points gather the least noise, but without noise their curvature would hide a small gap.
         stencil = PAIR if self.stencil is CENTRAL and self.is_noisy else self.stencil
         moved = test.direction != 0
