@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from io import BytesIO, FileIO
 from typing import Literal, TypeAlias
 
+from optest.report.details import Detail
 from optest.report.table import Check, Problem
 
 # A test's id, and how many tests before it have the same.
@@ -64,6 +65,7 @@ class NoGradient:
 class Checked:
     check: Check
     weakness: str = ""
+    detail: Detail | None = None
 
 
 @dataclass(frozen=True)

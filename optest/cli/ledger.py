@@ -54,6 +54,8 @@ class Ledger:
             case events.Checked():
                 self._checks.append(event.check)
                 self.report.weaknesses |= dict.fromkeys(filter(None, [event.weakness]))
+                if event.detail:
+                    self.report.details.setdefault(self._step().name, []).append(event.detail)
             case Outcome():
                 self._add(event)
             case events.Timed():

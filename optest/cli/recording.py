@@ -16,6 +16,7 @@ from optest.core.errors import text_of
 from optest.core.fatal import tolerated
 from optest.core.result import Status
 from optest.report import journal
+from optest.report.details import detail_of
 from optest.report.html_heat_map import HeatMap, heat_map
 from optest.report.table import OUTSIDE_CHECKS, Check, Problem
 
@@ -43,7 +44,7 @@ class Recorder(unittest.TextTestResult):
         # A result holds on to its arrays and kernels, so only its words are kept.
         result = entry.result
         check = Check(result.op, result.dtype, result.implementation, result.status, result.not_run or "")
-        self.log.write(Checked(check, str(entry.signal) if check.status == "weak" else ""))
+        self.log.write(Checked(check, str(entry.signal) if check.status == "weak" else "", detail_of(result)))
         self._signals.append(entry.signal)
         # The map may call the kernels, so it is made while the test is still set up.
         error_map = result.failure.error_map if result.failure else None

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias, get_args
 from optest.core.dtypes import KNOWN
 from optest.core.op import OWN_KERNEL
 from optest.core.result import Status
+from optest.report.details import Detail
 from optest.report.html_heat_map import HeatMap
 
 # A cell shows the first of these that any of its checks has.
@@ -75,6 +76,7 @@ class Report:
     seeds: list[int] = field(default_factory=list)
     checks: Counter[Check] = field(default_factory=Counter)
     problems: dict[str, Problem] = field(default_factory=dict)  # by test: the first, under many seeds
+    details: dict[str, list[Detail]] = field(default_factory=dict)  # by test, in the order of its checks
     weaknesses: dict[str, None] = field(default_factory=dict)  # an ordered set
     no_gradient: dict[str, str] = field(default_factory=dict)  # each class's reason
     histories: list[History] = field(default_factory=list)
@@ -90,6 +92,9 @@ class Report:
         """Add the same tests' run under a further seed, but for its histories."""
         self.seeds += later.seeds
         self.checks += later.checks
+        for test, details in later.details.items():  # those of the seed whose problem is shown
+            if test not in self.details or (test in later.problems and test not in self.problems):
+                self.details[test] = details
         for test, problem in later.problems.items():
             self.problems.setdefault(test, problem)
         self.weaknesses |= later.weaknesses
