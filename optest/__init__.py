@@ -1,4 +1,7 @@
-"""Test tensor operators and their gradients, with no tolerance to tune."""
+"""Test tensor operators and their gradients, with no tolerance to tune.
+
+PYTEST_DONT_REWRITE: or pytest would warn, where a program imports optest and then starts pytest.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from optest.cli import ops, replay, run
-from optest.cli.exits import INTERRUPTED, PIPE_CLOSED, UsageError
+from optest.recording.exits import INTERRUPTED, PIPE_CLOSED, UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from optest.cli.events import Log, Step
-from optest.cli.exits import UsageError
 from optest.cli.steps import Loader, taking
+from optest.recording.events import Log, Step
+from optest.recording.exits import UsageError
 from optest.report.replay import Launch
 
 __unittest = True

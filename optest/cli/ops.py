@@ -7,9 +7,9 @@ import importlib
 import sys
 from pathlib import Path
 
-from optest.cli.exits import SUCCESS, UsageError
 from optest.core.op import Op
 from optest.declare.registry import get_op, list_ops
+from optest.recording.exits import SUCCESS, UsageError
 from optest.report.op_table import signature
 from optest.report.table import aligned
 

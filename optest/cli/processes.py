@@ -13,12 +13,12 @@ import tempfile
 import time
 import unittest
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from optest.cli import worker
-from optest.cli.events import Event, Heard, Log
 from optest.cli.interrupts import Interrupts, handling
+from optest.recording.events import Event, Heard, Log
+from optest.recording.exits import Exit
 
 # Seconds between looks at the worker.
 LOOK = 0.02
@@ -26,26 +26,11 @@ LOOK = 0.02
 ECHO = 0.5
 # Seconds that a worker is given to obey.
 GRACE = 2.0
-# Windows reports a crash as an exit code from here up.
-_NT_ERRORS = 0xC0000000
 # The number of sys.monitoring's tool ids.
 _MONITORS = 6
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from optest.cli.worker import serve; serve(sys.argv[1])"
 _RUNNERS = (os.path.dirname(__file__), os.path.dirname(unittest.__file__), "<string>")
-
-
-@dataclass(frozen=True)
-class Exit:
-    code: int
-    stack: str = ""  # where it crashed
-
-    def __str__(self) -> str:
-        if self.code >= 0:
-            shown = hex(self.code) if self.code >= _NT_ERRORS else self.code
-            return f"the process died with exit code {shown}"
-        name = next((known.name for known in signal.Signals if known == -self.code), f"signal {-self.code}")
-        return f"the process was killed by {name} ({signal.strsignal(-self.code)})"
 
 
 def run_worker(job: worker.Job, take: Callable[[Event], None], interrupts: Interrupts) -> Exit:

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 
-from optest.cli.exits import UsageError
+from optest.recording.exits import UsageError
 from optest.report.shell import unescaped
 
 SUMMARY = "run a failure's last line, as it is printed on Windows"

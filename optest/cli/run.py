@@ -8,17 +8,18 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from optest.cli.exits import FAILURE, NO_TESTS, UsageError
 from optest.cli.interrupts import Interrupts
-from optest.cli.ledger import Ledger
 from optest.cli.loading import DEFAULT_PATTERN, Selection
-from optest.cli.page_file import PageFile
-from optest.cli.seeds import hunt
 from optest.cli.summary import summarised
 from optest.cli.supervisor import supervise
 from optest.cli.worker import Job
 from optest.core.seeding import base_seed
+from optest.recording.exits import FAILURE, NO_TESTS, UsageError
+from optest.recording.hunt import hunt
+from optest.recording.ledger import Ledger
+from optest.recording.page_file import PageFile
 from optest.report.html_page import page
+from optest.report.replay import command
 from optest.report.table import MOST_HEAT_MAPS, Report
 from optest.report.table_text import report_text
 
@@ -77,8 +78,7 @@ def execute(arguments: argparse.Namespace) -> int:
     interrupts, quiet = Interrupts(), arguments.verbosity == 0
     with interrupts.noted():
         if arguments.seeds:
-            seeds, job = range(seed, seed + arguments.seeds), replace(job, hunting=True)
-            report, code = hunt(job, seeds, interrupts, failfast=arguments.failfast, quiet=quiet)
+            report, code = _under_seeds(job, interrupts, arguments)
         else:
             report, code = _once(job, interrupts, arguments)
         if code == NO_TESTS:
@@ -97,6 +97,20 @@ def _once(job: Job, interrupts: Interrupts, arguments: argparse.Namespace) -> tu
     shown = {name: getattr(arguments, name) for name in ("verbosity", "durations") if name in arguments}
     summarised(lambda: supervise(job, ledger, interrupts), ledger, **shown)
     return ledger.report, ledger.exit_code
+
+
+def _under_seeds(job: Job, interrupts: Interrupts, arguments: argparse.Namespace) -> tuple[Report, int]:
+    def run(ledger: Ledger, so_far: Report) -> None:
+        maps, is_first = min(job.maps, so_far.room_for_maps), not so_far.seeds
+        supervise(
+            replace(job, seed=ledger.seed, maps=maps, hunting=True, surveys=is_first), ledger, interrupts
+        )
+
+    def replay(seed: int) -> str:
+        return command(job.selection.launch(job.folder).whole, seed=seed)
+
+    seeds = range(job.seed, job.seed + arguments.seeds)
+    return hunt(seeds, run, replay, failfast=arguments.failfast, quiet=arguments.verbosity == 0)
 
 
 def _count(text: str) -> int:

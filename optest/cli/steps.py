@@ -11,7 +11,7 @@ from fnmatch import fnmatch
 from types import ModuleType
 from typing import Any
 
-from optest.cli.events import Left, Log, Step
+from optest.recording.events import Left, Log, Step
 
 __unittest = True
 

@@ -7,7 +7,7 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
-from optest.cli.ledger import Ledger
+from optest.recording.ledger import Ledger
 
 
 class _Title(str):

@@ -6,11 +6,12 @@ import signal
 import sys
 from dataclasses import replace
 
-from optest.cli.events import Ended
 from optest.cli.interrupts import Interrupts
-from optest.cli.ledger import Ledger
 from optest.cli.processes import run_worker
 from optest.cli.worker import Job
+from optest.recording.events import Ended
+from optest.recording.exits import CTRL_C
+from optest.recording.ledger import Ledger
 
 
 def supervise(job: Job, ledger: Ledger, interrupts: Interrupts) -> None:
@@ -28,7 +29,7 @@ def _goes_on(job: Job, ledger: Ledger, interrupts: Interrupts) -> bool:
     ended = ledger.ended or Ended(str(left), f"{left.stack}{left}\n")
     if interrupts.pending or ended.interrupted or left.code == -signal.SIGINT:
         number = signal.Signals(interrupts.pending[-1][0] if interrupts.pending else signal.SIGINT)
-        cause = "interrupted by Ctrl-C" if number == signal.SIGINT else f"stopped by {number.name}"
+        cause = CTRL_C if number == signal.SIGINT else f"stopped by {number.name}"
         ledger.interrupt(number, cause, f"{ended.traceback if ledger.ended else left.stack}{cause}\n")
         return False
     if not ended.message:

@@ -17,12 +17,14 @@ from dataclasses import dataclass
 from types import FrameType, ModuleType
 from typing import Any
 
-from optest.cli.events import Ended, Heard, Key, Listed, Loaded, Log
 from optest.cli.interrupts import handling
 from optest.cli.loading import Selection, each_test
-from optest.cli.recording import Recorder, message_of, traceback_of
+from optest.cli.recorder import Recorder, traceback_of
 from optest.cli.steps import class_name, narrowed
 from optest.cli.uncollected import uncollected
+from optest.recording.events import Ended, Heard, Key, Listed, Loaded, Log
+from optest.recording.observer import Observer, message_of
+from optest.recording.settings import setting
 from optest.report import journal, replay
 
 __unittest = True
@@ -72,14 +74,14 @@ def work(place: str) -> None:
     try:
         with ExitStack() as stack:
             if job.hunting:  # the tests' own output, and their warnings, would come once for each seed
-                stack.enter_context(_seed(job.seed))
+                stack.enter_context(setting("OPTEST_SEED", str(job.seed)))
                 stack.enter_context(redirect_stdout(io.StringIO()))
                 stack.enter_context(redirect_stderr(io.StringIO()))
             stack.enter_context(replay.launched(job.selection.launch(job.folder)))
             recorder = _recorder(job, log)
             heard = stack.enter_context(_hearing(job, log, recorder))
             suite = _load(job, log, recorder)
-            stack.enter_context(journal.listening(recorder.note, recorder.began))
+            stack.enter_context(journal.listening(recorder.observer.note, recorder.began))
             stack.enter_context(warnings.catch_warnings())
             if not sys.warnoptions:
                 warnings.simplefilter("default")
@@ -92,7 +94,7 @@ def work(place: str) -> None:
 def _recorder(job: Job, log: Log) -> Recorder:
     recorder = Recorder(unittest.TextTestRunner(sys.stderr).stream, True, job.verbosity)
     recorder.failfast, recorder.buffer, recorder.tb_locals = job.failfast, job.buffer, job.tb_locals
-    recorder.log, recorder.keys, recorder.maps_left = log, {}, job.maps
+    recorder.log, recorder.keys, recorder.observer = log, {}, Observer(log.write, job.maps)
     return recorder
 
 
@@ -108,7 +110,7 @@ def _load(job: Job, log: Log, recorder: Recorder) -> Any:
         if wanted[-1]:
             recorder.keys.setdefault(id(test), []).append(key)
             scopes = type(test).__module__, class_name(type(test))
-            listed.append(Listed(key, scopes, replay.command_for(test) if job.hunting else ""))
+            listed.append(Listed(key, replay.command_for(test) if job.hunting else "", scopes))
     left_out = uncollected(job.selection, job.folder, modules, tests) if job.surveys else {}
     log.write(Loaded(tuple(listed), left_out))
     return narrowed(suite, iter(wanted))
@@ -129,14 +131,3 @@ def _hearing(job: Job, log: Log, recorder: Recorder) -> Iterator[list[int]]:
 
     with handling({signal.SIGINT: hear}):
         yield heard
-
-
-@contextmanager
-def _seed(seed: int) -> Iterator[None]:
-    before = os.environ.get("OPTEST_SEED")
-    os.environ["OPTEST_SEED"] = str(seed)
-    try:
-        yield
-    finally:
-        os.environ.pop("OPTEST_SEED", None)
-        os.environ.update({} if before is None else {"OPTEST_SEED": before})

@@ -36,6 +36,10 @@ class SeededCase(unittest.TestCase):
         with seeded_test(seed_of(self)):
             super().debug()
 
+    def _callSetUp(self) -> None:
+        _refuse_parametrize(self)
+        super()._callSetUp()  # type: ignore[misc]
+
     def _callTestMethod(self, method: Callable[[], object]) -> None:
         try:
             super()._callTestMethod(method)  # type: ignore[misc]
@@ -54,6 +58,18 @@ def seed_of(test: unittest.TestCase) -> int:
 
 def origin_of(test: unittest.TestCase) -> Origin:
     return Origin(f"{type(test).__name__}.{test._testMethodName}", partial(replay_command, test))
+
+
+def _refuse_parametrize(test: unittest.TestCase) -> None:
+    """pytest ignores the mark on a TestCase: the test would run once, and might pass on its defaults."""
+    for owner in (getattr(type(test), test._testMethodName, None), *type(test).__mro__):
+        marks = getattr(owner, "pytestmark", [])
+        if any(mark.name == "parametrize" for mark in (marks if isinstance(marks, list) else [marks])):
+            raise TypeError(
+                f"pytest.mark.parametrize has no effect on {origin_of(test).test}, or on any other TestCase. "
+                'Use @parameterized.expand(["float32", "float16"]) on the method, or @parameterized_class on '
+                "the class; both come from the package parameterized"
+            )
 
 
 def _seeded_set_up(owner: Any) -> Callable[[type], None]:

@@ -1,13 +1,15 @@
-"""Lets a test runner watch the checks that run in its process."""
+"""Lets a test runner watch the checks that run in its process. Importing it loads no dependency."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from optest.core.errors import CheckError, WeakCheckWarning
-from optest.core.result import Result
+if TYPE_CHECKING:
+    from optest.core.errors import CheckError, WeakCheckWarning
+    from optest.core.result import Result
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from optest.core.plan import Origin
 from optest.core.seeding import base_seed
@@ -49,7 +50,7 @@ def origin_of_call(door: str) -> Origin:
 def replay_command(own: unittest.TestCase | None, case: str = "") -> str:
     """For the test that is running. ``own`` made the check, but may be only that test's helper."""
     if not _launches and (item := whereabouts.pytest_item()):
-        return command(replay_pytest.arguments_for(item), case=case)
+        return command_for_item(item, case)
     if test := whereabouts.unittest_case():
         return command_for(test, case)
     if name := _pytests_word():  # in a process that a test started
@@ -58,6 +59,11 @@ def replay_command(own: unittest.TestCase | None, case: str = "") -> str:
         return command_for(own, case)
     chosen = f" OPTEST_CASE={shlex.quote(case)}" * bool(case)
     return f"To replay, set OPTEST_SEED={base_seed()}{chosen} and pass the same arguments."
+
+
+def command_for_item(item: Any, case: str = "") -> str:
+    """Under pytest."""
+    return command(replay_pytest.arguments_for(item), case=case)
 
 
 def command_for(test: unittest.TestCase, case: str = "") -> str:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from optest.core.seeding import base_seed
 from optest.report.shell import relative
 
 # These decide what is collected and how it is set up. Each takes a value.
@@ -31,7 +32,15 @@ def arguments_for(item: Any) -> list[str]:
     if usable < len(names):
         parts = dict.fromkeys(re.findall(r"\w+", " ".join([item.path.stem, *names])))
         words += ["-k", " and ".join(part for part in parts if part not in ("and", "or", "not"))]
-    return ["-m", "pytest", *words, *_options(item.config)]
+    return ["-m", "pytest", *words, *_options(item.config), *_seeds(item.config)]
+
+
+def _seeds(config: Any) -> Iterator[str]:
+    """The plugin's options in ``addopts`` would otherwise choose the seeds of a replay too."""
+    standing = [*config.getini("addopts"), *os.environ.get("PYTEST_ADDOPTS", "").split()]
+    names = {word.partition("=")[0] for word in standing}
+    yield from [f"--optest-seed={base_seed()}"] * ("--optest-seed" in names)
+    yield from ["--optest-seeds=1"] * ("--optest-seeds" in names)
 
 
 def _options(config: Any) -> Iterator[str]:

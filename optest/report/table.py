@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias, get_args
 
 from optest.core.dtypes import KNOWN
@@ -88,6 +88,11 @@ class Report:
     def room_for_maps(self) -> int:
         return MOST_HEAT_MAPS - sum(len(problem.maps) for problem in self.problems.values())
 
+    def add_problem(self, problem: Problem) -> None:
+        """Several workers together may have made more maps than the page takes."""
+        maps = problem.maps and problem.maps[: self.room_for_maps]
+        self.problems.setdefault(problem.test, replace(problem, maps=maps))
+
     def absorb(self, later: Report) -> None:
         """Add the same tests' run under a further seed, but for its histories."""
         self.seeds += later.seeds
@@ -95,8 +100,8 @@ class Report:
         for test, details in later.details.items():  # those of the seed whose problem is shown
             if test not in self.details or (test in later.problems and test not in self.problems):
                 self.details[test] = details
-        for test, problem in later.problems.items():
-            self.problems.setdefault(test, problem)
+        for problem in later.problems.values():
+            self.add_problem(problem)
         self.weaknesses |= later.weaknesses
         self.no_gradient |= later.no_gradient
         self.stopped = later.stopped

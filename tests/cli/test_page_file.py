@@ -8,8 +8,8 @@ from pathlib import Path
 
 from parameterized import parameterized
 
-from optest.cli.exits import UsageError
-from optest.cli.page_file import PageFile
+from optest.recording.exits import UsageError
+from optest.recording.page_file import PageFile
 from optest.report.html_page import page
 from optest.report.table import Problem, Report
 from tests.support.cases import Project

@@ -7,12 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from optest.cli.exits import FAILURE, NO_TESTS, SUCCESS
-from optest.cli.interrupts import Interrupts
-from optest.cli.ledger import Ledger
-from optest.cli.supervisor import supervise
-from optest.cli.worker import Job
-from optest.report.replay import command
+from optest.recording.exits import FAILURE, NO_TESTS, SUCCESS
+from optest.recording.ledger import Ledger
 from optest.report.table import History, Report
 
 # Seconds between redrawings of the bar, on a terminal and in a log.
@@ -20,12 +16,18 @@ REFRESH, LOG_REFRESH = 0.1, 10.0
 
 
 def hunt(
-    job: Job, seeds: range, interrupts: Interrupts, *, failfast: bool, quiet: bool
+    seeds: range,
+    run: Callable[[Ledger, Report], None],
+    replay: Callable[[int], str],
+    *,
+    failfast: bool,
+    quiet: bool,
 ) -> tuple[Report, int]:
     """The report and the exit code.
 
-    Each seed has a worker of its own. It so starts as its replay would: with no op that an earlier seed
-    registered, and no state of Hypothesis.
+    ``run`` fills one seed's ledger, given the report so far. It gives each seed a process of its own, which
+    so starts as its replay would: with no op that an earlier seed registered, and no state of Hypothesis.
+    ``replay`` gives the command for all the tests under a seed.
     """
     report, codes = Report(), list[int]()
     histories: dict[str, History] = {}
@@ -39,11 +41,10 @@ def hunt(
             bars[0]()
 
         for seed in seeds:
-            job = replace(job, seed=seed, maps=min(job.maps, report.room_for_maps), surveys=not codes)
-            supervise(job, ledger := Ledger(seed, advance), interrupts)
+            run(ledger := Ledger(seed, advance), report)
             report.absorb(ledger.report)
             tests |= {name for name, _ in ledger.listed or ()}
-            for history in _histories(job, ledger):
+            for history in _histories(ledger, replay):
                 histories[history.test] = _joined(histories.get(history.test), history)
             codes.append(ledger.exit_code)
             if ledger.signal or codes[-1] == NO_TESTS or (failfast and codes[-1] == FAILURE):
@@ -61,11 +62,11 @@ def hunt(
     return report, codes[-1] if report.stopped else worst
 
 
-def _histories(job: Job, ledger: Ledger) -> Iterator[History]:
+def _histories(ledger: Ledger, replay: Callable[[int], str]) -> Iterator[History]:
     """One seed's. A test that the run did not get through has none."""
     right = {outcome.test for outcome in ledger.outcomes if outcome.kind in ("passed", "expectedFailures")}
     skipped = {outcome.test for outcome in ledger.outcomes if outcome.kind == "skipped"}
-    unclaimed, seed = {id(problem): problem for problem in ledger.wrong.values()}, (job.seed,)
+    unclaimed, seed = {id(problem): problem for problem in ledger.wrong.values()}, (ledger.seed,)
     for name, test in {key[0]: test for key, test in (ledger.listed or {}).items()}.items():
         if problem := ledger.problem_of(test):
             unclaimed.pop(id(problem), None)
@@ -73,8 +74,7 @@ def _histories(job: Job, ledger: Ledger) -> Iterator[History]:
         elif name in right or name in skipped or not (ledger.signal or test.key in ledger.waiting):
             yield History(name, seed * (name in right), (), "", test.replay)
     for problem in unclaimed.values():
-        whole = command(job.selection.launch(job.folder).whole, seed=job.seed)
-        yield History(problem.test, (), seed, problem.message, whole)
+        yield History(problem.test, (), seed, problem.message, replay(ledger.seed))
 
 
 def _joined(earlier: History | None, later: History) -> History:

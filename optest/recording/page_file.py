@@ -1,26 +1,29 @@
-"""The file that ``--html`` writes. It replaces nothing but an earlier report."""
+"""The file that the page is written to. It replaces nothing but an earlier report."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from optest.cli.exits import UsageError
+from optest.recording.exits import UsageError
 from optest.report.html_page import HEAD_BYTES, is_page
 
 
 class PageFile:
-    def __init__(self, given: Path) -> None:
+    def __init__(self, given: Path, option: str = "--html") -> None:
         """Settled before the run: a test may change folder, and a long run must not be lost to a typo."""
-        self.given, self.path = given, given.absolute()
+        self.given, self.path, self.option = given, given.absolute(), option
         try:
             if refusal := self._refusal():
                 raise UsageError(refusal)
         except OSError as error:
             raise UsageError(f"cannot write {given}: {error.strerror}") from None
 
-    def write(self, page: str) -> bool:
+    def write(
+        self, page: str, say: Callable[[str], object] = lambda line: print(line, file=sys.stderr)
+    ) -> bool:
         """Whether the page was written."""
         try:
             refusal = self._refusal()  # the file may have changed during the run
@@ -28,19 +31,19 @@ class PageFile:
                 self.path.write_text(page, "utf-8", "backslashreplace")
         except OSError as error:
             refusal = f"cannot write {self.given}: {error.strerror}"
-        print(f"optest: {refusal or f'wrote {self.given}'}", file=sys.stderr)
+        say(f"optest: {refusal or f'wrote {self.given}'}")
         return not refusal
 
     def _refusal(self) -> str | None:
-        given, path = self.given, self.path
+        given, path, option = self.given, self.path, self.option
         if path.is_dir():
-            return f"--html needs a file, and {given} is a folder"
+            return f"{option} needs a file, and {given} is a folder"
         if not path.parent.is_dir():
             return f"cannot write {given}: there is no folder {given.parent}"
         if path.suffix.lower() == ".py":  # also an empty __init__.py, or a test whose name is mistyped
-            return f"--html takes the name of the page to write, and {given} is that of a Python file"
+            return f"{option} takes the name of the page to write, and {given} is that of a Python file"
         if self._holds_work():
-            return f"--html would replace {given}, which is not an optest report; name another file"
+            return f"{option} would replace {given}, which is not an optest report; name another file"
         if not os.access(path if path.exists() else path.parent, os.W_OK):
             return f"cannot write {given}: permission denied"
         return None

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from optest.cli import events
-from optest.cli.events import Key, Listed, Outcome, Step
-from optest.cli.exits import FAILURE, NO_TESTS, SUCCESS
+from optest.recording import events
+from optest.recording.events import Key, Listed, Outcome, Step
+from optest.recording.exits import FAILURE, NO_TESTS, SUCCESS
 from optest.report.table import Check, Problem, Report
 
 # In the place of a test's name, for a crash outside any test, fixture or import.
@@ -19,7 +19,7 @@ _FIXTURE = re.compile(r"(setUp|tearDown)(?:Class|Module) \((.*)\)")
 class Ledger:
     def __init__(self, seed: int, after_test: Callable[[int], object] = lambda tests: None) -> None:
         """``after_test`` is handed the number of tests in the suite."""
-        self.report, self.after_test = Report(seeds=[seed]), after_test
+        self.seed, self.report, self.after_test = seed, Report(seeds=[seed]), after_test
         self.listed: dict[Key, Listed] | None = None
         self.waiting: dict[Key, Listed] = {}
         self.outcomes: list[Outcome] = []
@@ -39,6 +39,9 @@ class Ledger:
                 if self.listed is None:
                     self.listed = {test.key: test for test in event.tests}
                     self.waiting, self.report.uncollected = dict(self.listed), event.uncollected
+            case Listed():
+                self.listed = self.listed or {}
+                self.listed[event.key] = event
             case Step():
                 self._settle(None)
                 self._steps.append(event)
@@ -106,7 +109,7 @@ class Ledger:
     def _add(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
         if outcome.problem:
-            self.report.problems.setdefault(outcome.problem.test, outcome.problem)
+            self.report.add_problem(outcome.problem)
             self.wrong.setdefault(outcome.test, outcome.problem)
         if (fixture := _FIXTURE.fullmatch(outcome.test)) and fixture[1] == "setUp":
             barred = [key for key, test in self.waiting.items() if fixture[2] in test.scopes]

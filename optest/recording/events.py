@@ -1,4 +1,4 @@
-"""What a worker tells its supervisor. Each event goes to a file at once, and so outlives a crash."""
+"""What the process that runs the tests tells the one that reports on them."""
 
 from __future__ import annotations
 
@@ -22,9 +22,11 @@ Kind: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Listed:
+    """A test of the suite. As an event, it replaces what was known of that test."""
+
     key: Key
-    scopes: tuple[str, str]  # its module and its class, as their fixtures are named
     replay: str
+    scopes: tuple[str, ...] = ()  # its module and its class, as unittest names their fixtures
 
 
 @dataclass(frozen=True)
@@ -96,11 +98,16 @@ class Ended:
     interrupted: bool = False
 
 
-Event: TypeAlias = Loaded | Step | Left | Declared | NoGradient | Checked | Outcome | Timed | Heard | Ended
+Event: TypeAlias = (
+    Loaded | Listed | Step | Left | Declared | NoGradient | Checked | Outcome | Timed | Heard | Ended
+)
 
 
 class Log:
-    """The file is opened anew each time, as a test may close every descriptor."""
+    """Each event goes to a file at once, and so outlives a crash.
+
+    The file is opened anew each time, as a test may close every descriptor.
+    """
 
     def __init__(self, path: str) -> None:
         self.path, self._process, self._read = path, os.getpid(), 0

@@ -5,20 +5,12 @@ from __future__ import annotations
 import sys
 import traceback
 import unittest
-from contextlib import suppress
 from typing import Any
 
-from optest.cli.events import Checked, Declared, Key, Kind, Left, Log, NoGradient, Outcome, Step, Timed
 from optest.cli.steps import begin
-from optest.compat.adapting import adapted
-from optest.compat.helpers import no_gradient_reason
-from optest.core.errors import text_of
-from optest.core.fatal import tolerated
-from optest.core.result import Status
-from optest.report import journal
-from optest.report.details import detail_of
-from optest.report.html_heat_map import HeatMap, heat_map
-from optest.report.table import OUTSIDE_CHECKS, Check, Problem
+from optest.recording.events import Key, Kind, Left, Log, Outcome, Step, Timed
+from optest.recording.observer import Observer, message_of
+from optest.report.table import Problem
 
 __unittest = True
 
@@ -26,44 +18,27 @@ __unittest = True
 class Recorder(unittest.TextTestResult):
     log: Log
     keys: dict[int, list[Key]]  # by the ``id`` of each test object, which a suite may hold twice
-    maps_left: int
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._undeclared: unittest.TestCase | None = None
-        self._signals: list[Exception | None] = []
-        self._maps: list[tuple[Exception | None, HeatMap]] = []
+    observer: Observer
+    _undeclared: unittest.TestCase | None = None
 
     def began(self) -> None:
         """By its first check a test has said which op it is about."""
         test, self._undeclared = self._undeclared, None
-        if test and (check := _declared(test, "failed")):
-            self.log.write(Declared(check))
-
-    def note(self, entry: journal.Entry) -> None:
-        # A result holds on to its arrays and kernels, so only its words are kept.
-        result = entry.result
-        check = Check(result.op, result.dtype, result.implementation, result.status, result.not_run or "")
-        self.log.write(Checked(check, str(entry.signal) if check.status == "weak" else "", detail_of(result)))
-        self._signals.append(entry.signal)
-        # The map may call the kernels, so it is made while the test is still set up.
-        error_map = result.failure.error_map if result.failure else None
-        if error_map and self.maps_left > 0:
-            with tolerated():
-                self._maps += [(entry.signal, drawn) for drawn in [heat_map(result, error_map())] if drawn]
+        if test:
+            self.observer.declare(test)
 
     def startTest(self, test: unittest.TestCase) -> None:
         keys = self.keys.get(id(test))
-        key, reason = keys.pop(0) if keys else (test.id(), 0), no_gradient_reason(type(test))
+        key = keys.pop(0) if keys else (test.id(), 0)
         begin(self.log, Step(test.id(), self.getDescription(test), test=key))
-        if reason:
-            self.log.write(NoGradient(f"{type(test).__module__}.{type(test).__name__}", str(reason)))
-        self._undeclared, self._signals, self._maps = test, [], []
+        self.observer.meet(type(test))
+        self._undeclared = test
         super().startTest(test)
 
     def stopTest(self, test: unittest.TestCase) -> None:
         super().stopTest(test)
-        self._undeclared, self._signals, self._maps = None, [], []
+        self._undeclared = None
+        self.observer.leave()
         # unittest stops a test also when Ctrl-C is on its way out of it.
         if sys.exc_info()[1] is None:
             self.log.write(Left())
@@ -100,8 +75,7 @@ class Recorder(unittest.TextTestResult):
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
         super().addSkip(test, reason)
         self._outcome("skipped", test, test)
-        if check := _declared(test, "not run", f"skipped: {reason}"):
-            self.log.write(Checked(check))
+        self.observer.skipped(test, reason)
 
     def addDuration(self, test: unittest.TestCase, elapsed: float) -> None:
         self.log.write(Timed(str(test), elapsed))
@@ -116,17 +90,7 @@ class Recorder(unittest.TextTestResult):
         self.log.write(Outcome(kind, test.id(), self.getDescription(part), problem))
 
     def _problem(self, kind: Kind, test: Any, part: Any, error: BaseException, trace: str) -> None:
-        ours = any(_reports(error, signal) for signal in self._signals)
-        maps = tuple(drawn for signal, drawn in self._maps if _reports(error, signal))
-        self.maps_left -= len(maps)
-        message = text_of(error) if ours else message_of(error)
-        self._outcome(kind, test, part, Problem(part.id(), message, trace, maps))
-        if not ours and (check := _declared(test, "failed")):
-            self.log.write(Checked(check))
-
-
-def message_of(error: BaseException) -> str:
-    return f"{type(error).__name__}: {text_of(error)}".removesuffix(": ")
+        self._outcome(kind, test, part, self.observer.problem(test, part.id(), error, trace))
 
 
 def traceback_of(error: BaseException) -> str:
@@ -136,19 +100,3 @@ def traceback_of(error: BaseException) -> str:
     ]
     lines = traceback.StackSummary.extract(iter(frames)).format()
     return "".join(["Traceback (most recent call last):\n"] * bool(lines) + [*lines, message_of(error), "\n"])
-
-
-def _declared(test: unittest.TestCase, status: Status, reason: str = "") -> Check | None:
-    """A place in the table for a test that ends outside a check, if it says which op it is about."""
-    op, dtype = None, "unknown"
-    with suppress(Exception):  # declared wrongly, or not yet in full
-        op = getattr(test, "op_type", None)
-        dtype = adapted(test, {}).call.sample.dtype.name
-    return None if op is None else Check(str(getattr(op, "name", op)), dtype, OUTSIDE_CHECKS, status, reason)
-
-
-def _reports(error: BaseException, signal: Exception | None) -> bool:
-    """Whether a test ended with a check's signal, or caught it and passed it on, as a cause or as text."""
-    if signal is None:
-        return False
-    return signal is error or signal is error.__cause__ or str(signal) in text_of(error)
