@@ -102,9 +102,8 @@ def _once(job: Job, interrupts: Interrupts, arguments: argparse.Namespace) -> tu
 def _under_seeds(job: Job, interrupts: Interrupts, arguments: argparse.Namespace) -> tuple[Report, int]:
     def run(ledger: Ledger, so_far: Report) -> None:
         maps, is_first = min(job.maps, so_far.room_for_maps), not so_far.seeds
-        supervise(
-            replace(job, seed=ledger.seed, maps=maps, hunting=True, surveys=is_first), ledger, interrupts
-        )
+        seeded = replace(job, seed=ledger.seed, maps=maps, hunting=True, surveys=is_first)
+        supervise(seeded, ledger, interrupts)
 
     def replay(seed: int) -> str:
         return command(job.selection.launch(job.folder).whole, seed=seed)

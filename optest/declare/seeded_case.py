@@ -12,6 +12,7 @@ from optest.core.errors import WeakCheckWarning
 from optest.core.plan import Origin
 from optest.core.seeding import seed_for
 from optest.declare.generators import seeded_test
+from optest.declare.marks import refuse_parametrize
 from optest.report.replay import replay_command
 from optest.report.signals import drop_own_frames
 
@@ -37,7 +38,7 @@ class SeededCase(unittest.TestCase):
             super().debug()
 
     def _callSetUp(self) -> None:
-        _refuse_parametrize(self)
+        refuse_parametrize(self)
         super()._callSetUp()  # type: ignore[misc]
 
     def _callTestMethod(self, method: Callable[[], object]) -> None:
@@ -58,18 +59,6 @@ def seed_of(test: unittest.TestCase) -> int:
 
 def origin_of(test: unittest.TestCase) -> Origin:
     return Origin(f"{type(test).__name__}.{test._testMethodName}", partial(replay_command, test))
-
-
-def _refuse_parametrize(test: unittest.TestCase) -> None:
-    """pytest ignores the mark on a TestCase: the test would run once, and might pass on its defaults."""
-    for owner in (getattr(type(test), test._testMethodName, None), *type(test).__mro__):
-        marks = getattr(owner, "pytestmark", [])
-        if any(mark.name == "parametrize" for mark in (marks if isinstance(marks, list) else [marks])):
-            raise TypeError(
-                f"pytest.mark.parametrize has no effect on {origin_of(test).test}, or on any other TestCase. "
-                'Use @parameterized.expand(["float32", "float16"]) on the method, or @parameterized_class on '
-                "the class; both come from the package parameterized"
-            )
 
 
 def _seeded_set_up(owner: Any) -> Callable[[type], None]:

@@ -25,13 +25,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--optest-seed",
         type=int,
         metavar="N",
-        help="the seed of the tests' data (default: OPTEST_SEED, or 0)",
+        help="seed the tests' data, as OPTEST_SEED=N does",
     )
     add(
         "--optest-seeds",
         type=int,
         metavar="N",
-        help="run under N seeds, and sort the tests by when they fail",
+        help="run under N seeds, and name the flaky tests",
     )
     add("--optest-strict", action="store_true", help="fail a weak check, as OPTEST_STRICT=1 does")
     # For the process that runs a further one of --optest-seeds: that seed, and the file to report to.
@@ -49,9 +49,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     options, register = config.option, config.pluginmanager.register
     if options.optest_seeds is not None and options.optest_seeds < 1:
-        raise pytest.UsageError(
-            f"--optest-seeds takes a whole number of at least 1, not {options.optest_seeds}"
-        )
+        raise pytest.UsageError(f"--optest-seeds must be at least 1, not {options.optest_seeds}")
     _set_environment(config, options)  # again, for a plugin that a conftest.py loads
     register(Recorder(has_page=options.optest_html is not None, is_hunt=bool(options.optest_seeds)))
     if hasattr(config, "workerinput"):  # an xdist worker, whose reports go to the controller

@@ -58,6 +58,12 @@ class Relay:
         with open(self.config.option.optest_relay, "a", encoding="ascii") as file:
             file.write(json.dumps([topic, value], default=repr, skipkeys=True) + "\n")
 
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """After a crash, the file names the tests that this seed's earlier processes began."""
+        with open(self.config.option.optest_relay, "rb") as file:
+            begun = {value for topic, value in relayed(self.config, file) if topic == "started"}
+        items[:] = [item for item in items if item.nodeid not in begun]
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         if cache := getattr(self.config, "cache", None):  # or --last-failed would choose anew for each seed

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import signal
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from optest.pytest_plugin.news import Topic
+from optest.pytest_plugin.news import News, Topic
 from optest.pytest_plugin.recorder import findings_of
 from optest.recording.events import Kind, Left, Listed, Loaded, Outcome, Step
 from optest.recording.ledger import Ledger
@@ -21,6 +22,10 @@ class Reader:
         self.running: dict[str, list[Any]] = {}
         self.failed: list[list[Any]] = []  # all the reports of each test that failed
         self.stopped, self.has_ended = "", False
+
+    def read(self, news: Iterable[News]) -> None:
+        for topic, value in news:
+            self.take(topic, value)
 
     def take(self, topic: Topic, value: Any) -> None:
         if topic == "collected":

@@ -5,8 +5,9 @@ from __future__ import annotations
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,28 +30,25 @@ def under_seeds(
 ) -> Report:
     """A test's first failure under a further seed is also handed to pytest, and so fails the run."""
     failures: dict[str, tuple[int, list[Any]]] = {}
-    arguments = [*map(str, config.invocation_params.args)]
 
     def run(ledger: Ledger, so_far: Report) -> None:
         reader = Reader(ledger)
         if ledger.seed == seed:
-            for news in first:
-                reader.take(*news)
+            reader.read(first)
         else:
-            _run_again(config, arguments, environment, reader)
+            _run_again(config, environment, reader)
         reader.close()
         for reports in reader.failed:
             failures.setdefault(reports[0].nodeid, (ledger.seed, reports))
 
     def replay(seed: int) -> str:
+        arguments = [*map(str, config.invocation_params.args)]
         at = arguments.index("--") if "--" in arguments else len(arguments)
         chosen = [f"--optest-seed={seed}", "--optest-seeds=1"]
         return command(["-m", "pytest", *arguments[:at], *chosen, *arguments[at:]], seed=seed)
 
-    seeds, options = range(seed, seed + config.option.optest_seeds), config.option
-    report, _ = hunt(
-        seeds, run, replay, failfast=options.maxfail == 1, quiet=getattr(options, "verbose", 0) < 0
-    )
+    seeds, quiet = range(seed, seed + config.option.optest_seeds), config.getoption("verbose", 0) < 0
+    report, _ = hunt(seeds, run, replay, failfast=config.option.maxfail == 1, quiet=quiet)
     for failed_at, reports in failures.values():
         for each in reports * (failed_at != seed):
             each.sections.append(("optest", f"This is the test's first failure, under seed {failed_at}."))
@@ -61,48 +59,53 @@ def under_seeds(
     return report
 
 
-def _run_again(
-    config: pytest.Config, arguments: Sequence[str], environment: Mapping[str, str], reader: Reader
-) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        relay, output = Path(folder, "news"), Path(folder, "output")
-        ours = [f"--optest-further-seed={reader.ledger.seed}", f"--optest-relay={relay}"]
-        with (
-            relay.open("w+b") as news,
-            output.open("wb") as printed,
-            subprocess.Popen(
-                [sys.executable, "-m", "pytest", *ours, *arguments],
-                cwd=config.invocation_params.dir,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=printed,
-                stderr=printed,
-            ) as process,
-        ):
+def _run_again(config: pytest.Config, environment: Mapping[str, str], reader: Reader) -> None:
+    """When a test crashes its process, another takes up the rest."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "news").open("w+b") as news:
+        ours = [f"--optest-further-seed={reader.ledger.seed}", f"--optest-relay={news.name}"]
+        line = [sys.executable, "-m", "pytest", *ours, *map(str, config.invocation_params.args)]
+        output = Path(folder, "output")
+        while True:
+            done = reader.ledger.report.tests
+            with output.open("wb") as printed:
+                process = subprocess.Popen(
+                    line,
+                    cwd=config.invocation_params.dir,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=printed,
+                    stderr=printed,
+                )
             try:
-                while process.returncode is None:
-                    with suppress(subprocess.TimeoutExpired):
-                        process.wait(REFRESH)
-                    for each in relayed(config, news):
-                        reader.take(*each)
+                _follow(process, partial(relayed, config, news), reader)
             except KeyboardInterrupt:
                 reader.stopped = CTRL_C
                 return
-            finally:
-                process.kill()
-        # Only the user stops the hunt. What made pytest stop is a failure under this seed.
-        reader.stopped = ""
-        if not _is_explained(reader, process.returncode):
-            lines = output.read_text(errors="replace").splitlines()[-LAST_LINES:]
-            _blame(reader, "\n".join([str(Exit(process.returncode)), *lines]))
+            # Only the user stops the hunt. What made pytest stop is a failure under this seed.
+            reader.stopped = ""
+            if not _is_explained(reader, process.returncode):
+                lines = output.read_text(errors="replace").splitlines()[-LAST_LINES:]
+                _blame(reader, "\n".join([str(Exit(process.returncode)), *lines]))
+            is_stuck = reader.ledger.report.tests == done
+            if reader.has_ended or is_stuck or not reader.ledger.waiting or config.option.maxfail == 1:
+                return
+
+
+def _follow(process: subprocess.Popen[bytes], fresh: Callable[[], Iterable[News]], reader: Reader) -> None:
+    with process:
+        try:
+            while process.returncode is None:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(REFRESH)
+                reader.read(fresh())
+        finally:
+            process.kill()
 
 
 def _is_explained(reader: Reader, code: int) -> bool:
     """Whether what was reported accounts for the exit code."""
-    codes = pytest.ExitCode
-    return reader.has_ended and code in (
-        (codes.TESTS_FAILED, codes.INTERRUPTED) if reader.failed else (codes.OK,)
-    )
+    after_failures = (pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED)
+    return reader.has_ended and (code in after_failures if reader.failed else code == pytest.ExitCode.OK)
 
 
 def _blame(reader: Reader, text: str) -> None:

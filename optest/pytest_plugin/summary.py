@@ -53,7 +53,7 @@ class Summary:
         if not self.is_asked and all(check.implementation == OUTSIDE_CHECKS for check in report.checks):
             return
         self.title = f"optest: {seeds_text(report.seeds)}"
-        self.lines += filter(None, [report_text(report, brief=getattr(self.config.option, "verbose", 0) < 1)])
+        self.lines += filter(None, [report_text(report, brief=self.config.getoption("verbose", 0) < 1)])
         is_lost = self.page and not self.page.write(page(report), self.lines.append)
         if report.stopped.startswith(CTRL_C):
             session.exitstatus = codes.INTERRUPTED
@@ -62,7 +62,7 @@ class Summary:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.lines:
-            terminalreporter.section(self.title)
+            terminalreporter.write_sep("=", self.title)
             terminalreporter.write_line("\n\n".join(self.lines))
 
     def _report(self) -> Report:
@@ -77,7 +77,6 @@ class Summary:
                 terminal.flush()
             return under_seeds(self.config, base_seed(), self.news, self.environment)
         reader = Reader(Ledger(base_seed()))
-        for news in self.news:
-            reader.take(*news)
+        reader.read(self.news)
         reader.close()
         return reader.ledger.report

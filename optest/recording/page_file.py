@@ -11,6 +11,10 @@ from optest.recording.exits import UsageError
 from optest.report.html_page import HEAD_BYTES, is_page
 
 
+def _to_stderr(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
 class PageFile:
     def __init__(self, given: Path, option: str = "--html") -> None:
         """Settled before the run: a test may change folder, and a long run must not be lost to a typo."""
@@ -21,9 +25,7 @@ class PageFile:
         except OSError as error:
             raise UsageError(f"cannot write {given}: {error.strerror}") from None
 
-    def write(
-        self, page: str, say: Callable[[str], object] = lambda line: print(line, file=sys.stderr)
-    ) -> bool:
+    def write(self, page: str, say: Callable[[str], object] = _to_stderr) -> bool:
         """Whether the page was written."""
         try:
             refusal = self._refusal()  # the file may have changed during the run

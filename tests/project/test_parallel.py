@@ -84,7 +84,7 @@ tests = [test for tests in classes for test in tests]
 sys.exit(not unittest.TextTestRunner().run(unittest.TestSuite(reversed(tests))).wasSuccessful())
 """
 
-PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "xdist.plugin"]
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "xdist.plugin", "-p", "optest.pytest_plugin"]
 
 
 @slow
@@ -131,7 +131,7 @@ class TestSameEverywhere(unittest.TestCase):
         worker = subprocess.Popen(
             [sys.executable, "-u", "-m", "execnet.script.socketserver", "127.0.0.1:0"],
             cwd=self.folder,
-            env=self.environment("sockets"),
+            env=self.environment("sockets", seed=""),  # the option has to bring it
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -171,6 +171,6 @@ class TestSameEverywhere(unittest.TestCase):
         with ExitStack() as stack:
             ports = dict(self.start_worker(stack) for _ in range(2))
             places = [f"--tx=socket=127.0.0.1:{port}//chdir={self.folder}" for port in ports.values()]
-            found, processes = self.records("sockets", *PYTEST, "--dist=load", *places)
+            found, processes = self.records("sockets", *PYTEST, "--optest-seed=7", "--dist=load", *places)
         self.assertEqual(found, self.serial)
         self.assertEqual(processes, set(ports))
