@@ -17,6 +17,8 @@ from tests.support.markers import slow
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Its blocks are files that begin with faults, so test_walkthroughs.py runs them.
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 BLOCK = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 RUNNER = """
 import sys, unittest, page
@@ -62,7 +64,7 @@ def anchors(text):
 
 
 class TestPages(unittest.TestCase):
-    @parameterized.expand([(page.stem, page) for page in PAGES])
+    @parameterized.expand([(page.stem, page) for page in PAGES if page != TUTORIAL])
     @slow
     def test_blocks(self, _, page):
         source, absent = module_of(page.read_text(encoding="utf-8"))
@@ -95,7 +97,7 @@ class TestLists(unittest.TestCase):
         self.assertEqual([row for row in rows if row not in page], [])
 
     def test_every_setting_is_documented(self):
-        page = (ROOT / "docs" / "writing-tests.md").read_text(encoding="utf-8")
+        page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
         source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "optest").rglob("*.py"))
         self.assertEqual(set(re.findall(r"OPTEST_\w+", page)), set(re.findall(r'"(OPTEST_\w+)"', source)))
 
