@@ -46,11 +46,12 @@ def module_of(text):
 
 def run(source):
     """Each page has a process and a folder of its own, so its ops and files meet no other's."""
+    has_functions = re.search(r"^def test_", source, re.MULTILINE)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "page.py").write_text(source, encoding="utf-8")
         return subprocess.run(
-            [sys.executable, "-c", RUNNER],
+            [sys.executable, *(["-m", "pytest", "page.py"] if has_functions else ["-c", RUNNER])],
             cwd=folder,
             env={**environment, "PYTHONPATH": str(ROOT)},
             capture_output=True,
@@ -113,4 +114,9 @@ class TestTheRunner(unittest.TestCase):
 
     def test_a_pages_tests_decide(self):
         source = "import unittest\nclass Test(unittest.TestCase):\n    def test(self): assert {}\n"
+        self.assertEqual([run(source.format(verdict)).returncode for verdict in (True, False)], [0, 1])
+
+    @slow
+    def test_a_pages_test_functions_decide(self):
+        source = "def test_it(): assert {}\n"
         self.assertEqual([run(source.format(verdict)).returncode for verdict in (True, False)], [0, 1])
