@@ -15,6 +15,7 @@ CheckName: TypeAlias = Literal[
 ]
 FailureKind: TypeAlias = Literal["contract", "formula", "precision", "output"]
 Status: TypeAlias = Literal["passed", "failed", "weak", "not run"]
+CaseStatus: TypeAlias = Literal["passed", "failed", "refused", "left out"]
 
 # A check that would let an error of this size pass has not shown much.
 WEAK_RESOLUTION = 0.25
@@ -53,6 +54,23 @@ class Occasion(NamedTuple):
     pattern: str  # what the failing cases have in common; empty if there was only one case
     checksum: str  # of the smallest one's inputs
     case: str  # the value of OPTEST_CASE that replays it
+
+
+class GridCell(NamedTuple):
+    """One case of a sweep."""
+
+    label: str  # what sets it apart in its row, such as "17"
+    words: str  # the whole case
+    status: CaseStatus
+    reason: str = ""  # for any status but "passed"
+
+
+class GridRow(NamedTuple):
+    """The cases of a sweep that vary the same thing."""
+
+    varied: str  # such as "width" or "values"
+    setting: str  # what else holds for them, such as "causal=True"
+    cells: tuple[GridCell, ...]
 
 
 @dataclass(frozen=True)
@@ -119,6 +137,7 @@ class Result:
     cases: int = 0
     left_out: tuple[str, ...] = ()
     faults: tuple[Failure, ...] = field(default=(), repr=False)
+    grid: tuple[GridRow, ...] = field(default=(), repr=False)  # each case of one implementation, in words
 
     @property
     def verified(self) -> dict[str, int]:

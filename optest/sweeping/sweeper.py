@@ -10,6 +10,7 @@ from optest.core.result import Failure, Occasion, Result, extended, prefixed
 from optest.diagnosis import diagnose
 from optest.sweeping.case import Case
 from optest.sweeping.exploration import Exploration
+from optest.sweeping.grid import Grid
 from optest.sweeping.shrinking import Fault, Search
 from optest.sweeping.subject import Settings, Subject, identity
 from optest.sweeping.summary import Summary
@@ -29,21 +30,17 @@ def sweep_kernel(subject: Subject, settings: Settings) -> tuple[Result, Plan]:
 
 
 def _result(explored: Exploration) -> Result:
-    subject, space, settings = explored.subject, explored.space, explored.settings
+    space, settings = explored.space, explored.settings
     explored.run(space.ordinary)
     first = explored.trials.first
     name = identity(space, explored.trials.data.ordinary.sample, first.implementation)
     token = os.environ.get("OPTEST_CASE", "").strip()
     # A replay that passes goes on to the whole sweep: its fault may be mended, or need the calls before it.
     if token and (case := space.ordinary.replayed(token, name)) and _fails(explored, case, token):
-        result = Summary(subject, settings, explored.outcomes).result(first)
-        return _failed(result, [_failure(explored, Fault(case, ""), name)])
+        return _failed(_summed_up(explored), [_failure(explored, Fault(case, ""), name)])
     # The other cases rely on what the ordinary one has settled, such as that the kernel uses TF32.
     if not (first.failure and settings.is_edges) and explored.outcomes[space.ordinary].status != "cut short":
         explored.explore()
-    result = extended(
-        Summary(subject, settings, explored.outcomes).result(first), left_out=explored.left_out()
-    )
     search = Search(
         space,
         explored.outcomes,
@@ -57,7 +54,15 @@ def _result(explored: Exploration) -> Result:
         failures[0] = replace(failures[0], notes=(*failures[0].notes, note))
     if failures and any(outcome.status == "cut short" for outcome in explored.outcomes.values()):
         failures[0] = replace(failures[0], notes=(*failures[0].notes, _SOME_CUT))
+    # After the search, whose cases count too.
+    result = extended(_summed_up(explored), left_out=explored.left_out())
     return _failed(result, failures) if failures else result
+
+
+def _summed_up(explored: Exploration) -> Result:
+    subject, outcomes, trials = explored.subject, explored.outcomes, explored.trials
+    result = Summary(subject, explored.settings, outcomes).result(trials.first)
+    return replace(result, grid=Grid(subject, trials.usual, outcomes).rows())
 
 
 def _fails(explored: Exploration, case: Case, token: str) -> bool:
