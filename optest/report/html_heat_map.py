@@ -44,7 +44,9 @@ def heat_map(result: Result, errors: Array) -> HeatMap | None:
     failure = result.failure
     assert failure
     which = "" if result.implementation == OWN_KERNEL else f" ({result.implementation})"
-    tensor = f"the gradient of {failure.tensor}" if failure.tensor in result.inputs else failure.tensor
+    # A failed ``compare`` lists no inputs.
+    is_gradient = failure.kind in ("formula", "precision") or failure.tensor in result.inputs
+    tensor = f"the gradient of {failure.tensor}" if is_gradient else failure.tensor
     return pooled(f"Absolute error of {tensor}{which}", errors, failure.allowed or 0)
 
 

@@ -1,28 +1,16 @@
-"""A run's report as one self-contained page. All that comes from tests passes through ``escape``."""
+"""A run's report as one self-contained page, from a template that escapes all that it is handed."""
 
 from __future__ import annotations
 
 import re
 from base64 import b64encode
-from collections import Counter
-from collections.abc import Iterable, Sequence
 from html import escape
 
+from optest.report import html_bars, html_layout, table
 from optest.report.html_heat_map import HeatMap, picture
-from optest.report.html_style import STYLE
-from optest.report.table import (
-    STATUSES,
-    UNCOLLECTED,
-    History,
-    HistoryKind,
-    Problem,
-    Report,
-    Shown,
-    cell_text,
-    counts_text,
-    seeds_text,
-    worst,
-)
+from optest.report.html_text import printable
+from optest.report.table import Report
+from optest.report.table_text import report_text
 
 # The browser itself then refuses scripts and anything from outside the file.
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -32,108 +20,72 @@ _HEAD = re.compile(
 )
 HEAD_BYTES = 1024
 
+_PLAIN_PAGE = """\
+<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<title>optest: {verdict}</title>
+</head>
+<body>
+<h1>optest: {verdict}</h1>
+<p>The full page needs Jinja2, from optest's <code>report</code> extra.</p>
+<pre>{text}</pre>
+</body>
+</html>
+"""
+
 
 def is_page(head: bytes) -> bool:
     return bool(_HEAD.match(head))
 
 
 def page(report: Report) -> str:
-    body = [
-        _header(report),
-        _section("Stopped", _list([f"The run was {escape(report.stopped)}."] * bool(report.stopped))),
-        _section("Checks", [_table(report)] if report.checks else []),
-        _section("Seeds", [_histories(*group) for group in report.sorted_histories().items()]),
-        _section("Failures", [_problem(problem) for problem in report.problems.values()]),
-        _section("Weak checks", _list(escape(text) for text in report.weaknesses)),
-        _section("Not run", _reasons(report.not_run())),
-        _section("No gradient check", _reasons(sorted(report.no_gradient.items()))),
-        _section("Tests that did not run", _list(f"<b>{escape(name)}</b>" for name in report.unreached)),
-        _section(UNCOLLECTED, _reasons(report.uncollected.items())),
-    ]
-    head = [
-        '<meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
-        f"<title>optest: {_verdict(report)}</title>",
-        f"<style>{STYLE}</style>",
-    ]
-    lines = ["<!DOCTYPE html>", '<html lang="en">', "<head>", *head, "</head>", "<body>", *body, "</body>"]
-    return "\n".join(filter(None, [*lines, "</html>\n"]))
+    """Without Jinja2, it has only the terminal's text and the failures' messages."""
+    try:
+        import jinja2
+    except ImportError:
+        return _plain_page(report)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("optest.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_finalized,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals.update(table=table, bars=html_bars, limits=html_layout, png=_png)
+    environment.filters.update(number="{:,}".format, counted=_counted)
+    template = environment.get_template("page.html")
+    layout = html_layout.layout_of(report)
+    return str(template.render(report=report, layout=layout, verdict=_verdict(report), policy=POLICY))
+
+
+def _plain_page(report: Report) -> str:
+    failures = [f"{problem.test}\n{problem.message}" for problem in report.problems.values()]
+    text = "\n\n".join(map(printable, [*report_text(report).split("\n\n"), *failures]))
+    return _PLAIN_PAGE.format(policy=POLICY, verdict=_verdict(report), text=escape(text))
+
+
+def _finalized(value: object) -> object:
+    """Every value passes here before it is escaped. A macro's markup is made of values that have."""
+    return value if hasattr(type(value), "__html__") else printable(str(value))
 
 
 def _verdict(report: Report) -> str:
-    if count := len(report.problems):
-        return f"{count:,} failure{'s' * (count != 1)}"
+    if report.problems:
+        return _counted(len(report.problems), "failure")
     if report.stopped:
         return "stopped"
     return "no failure" if report.tests else "no test ran"
 
 
-def _header(report: Report) -> str:
-    facts = [f"{report.tests:,} test{'s' * (report.tests != 1)}"]
-    facts += [seeds_text(report.seeds)] if report.seeds else []
-    totals = report.totals()
-    chips = "".join(_chip(status, f"{totals[status]:,} {status}") for status in STATUSES if totals[status])
-    checks = f'<p class="totals">Checks: {chips}</p>' if chips else ""
-    return f"<header><div><h1>optest: {_verdict(report)}</h1><p>{', '.join(facts)}</p></div>{checks}</header>"
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _section(title: str, parts: Sequence[str]) -> str:
-    return "\n".join([f"<section><h2>{title}</h2>", *parts, "</section>"]) if parts else ""
-
-
-def _chip(status: Shown, text: str, hint: str = "") -> str:
-    title = f' title="{escape(hint)}"' if hint else ""
-    return f'<span class="chip {status.replace(" ", "-")}"{title}>{escape(text)}</span>'
-
-
-def _table(report: Report) -> str:
-    dtypes = report.dtypes()
-    head = "".join(f'<th scope="col">{escape(name)}</th>' for name in ("op", "implementation", *dtypes))
-    rows = [
-        f'<tr><th scope="row">{escape(op)}</th><td>{escape(implementation)}</td>'
-        f"{''.join(_cell(cells.get(dtype)) for dtype in dtypes)}</tr>\n"
-        for (op, implementation), cells in report.rows().items()
-    ]
-    table = f"<table><thead><tr>{head}</tr></thead>\n<tbody>{''.join(rows)}</tbody></table>"
-    return f'<div class="card">{table}</div>'
-
-
-def _cell(cell: Counter[Shown] | None) -> str:
-    return f"<td>{_chip(worst(cell), cell_text(cell), counts_text(cell))}</td>" if cell else "<td></td>"
-
-
-def _problem(problem: Problem) -> str:
-    details = f"<details><summary>Traceback</summary><pre>{escape(problem.traceback)}</pre></details>"
-    return (
-        f'<article class="card"><h3>{escape(problem.test)}</h3><div class="sides">'
-        f"<div><pre>{escape(problem.message)}</pre>{details if problem.traceback else ''}</div>"
-        f"{''.join(map(_figure, problem.maps))}</div></article>"
-    )
-
-
-def _figure(heat: HeatMap) -> str:
-    png = picture(heat)
-    if png is None:
-        return "<figure><figcaption>A heat map needs matplotlib, from optest[report].</figcaption></figure>"
-    image = f'<img alt="{escape(heat.title)}" src="data:image/png;base64,{b64encode(png).decode()}">'
-    return f"<figure>{image}<figcaption>{escape(heat.caption)}</figcaption></figure>"
-
-
-def _histories(kind: HistoryKind, histories: Sequence[History]) -> str:
-    def item(history: History) -> str:
-        seeds = f": wrong for these seeds: {', '.join(map(str, history.wrong))}" if history.is_flaky else ""
-        return f"<b>{escape(history.test)}</b>{seeds}<pre>{escape(history.replay)}</pre>"
-
-    shown = " open" if any(history.wrong for history in histories) else ""
-    listing = "".join(_list(map(item, histories)))
-    return f"<details{shown}><summary>{kind}: {len(histories):,}</summary>{listing}</details>"
-
-
-def _reasons(reasons: Iterable[tuple[str, str]]) -> list[str]:
-    return _list(f"<b>{escape(name)}</b>: {escape(reason)}" for name, reason in reasons)
-
-
-def _list(items: Iterable[str]) -> list[str]:
-    listed = "".join(f"<li>{item}</li>\n" for item in items)
-    return [f'<ul class="card">{listed}</ul>'] if listed else []
+def _png(heat: HeatMap) -> str:
+    """In base64. Empty without matplotlib."""
+    return b64encode(picture(heat) or b"").decode()

@@ -304,7 +304,9 @@ class TestPage(CommandTest):
             "test_<u>",
         ):
             self.assertIn(text, page.text)
-        self.assertNotIn("test_wanted_to_fail", page.text)
+        failures, _, rest = page.text.partition("Weak checks")
+        self.assertNotIn("test_wanted_to_fail", failures)
+        self.assertRegex(rest, r"expected failure exp \[float64\][^\[]*test_wanted_to_fail")
 
     def test_a_failure_that_a_test_passes_on_keeps_its_map(self):
         self.write("test_passed_on.py", PASSED_ON)
@@ -318,5 +320,5 @@ class TestPage(CommandTest):
         self.optest("run --seeds 2 --html page.html", code=1, script=WITHOUT_EXTRAS)
         page = Page(self.folder / "page.html")
         self.assertEqual(page.links, [])
-        for text in ("Out is wrong", "optest[report]", "wrong for these seeds: 1"):
+        for text in ("Out is wrong", "needs matplotlib", "wrong for these seeds: 1"):
             self.assertIn(text, page.text)
