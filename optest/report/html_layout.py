@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from optest.core.result import CaseStatus, GridCell, GridRow
 from optest.report.details import Detail
+from optest.report.html_heat_map import HeatMap
 from optest.report.table import STATUSES, Problem, Report, Shown, worst
 
 # With these limits, a page has a few megabytes besides its heat maps and messages.
@@ -58,6 +59,12 @@ class Card(NamedTuple):
     problem: Problem
     reported: Sequence[Entry]  # the checks that its message is about
     others: Group  # its test's other checks
+
+    @property
+    def maps(self) -> list[HeatMap]:
+        """Each once, as Hypothesis runs its smallest example again. One element makes no picture."""
+        distinct = {(heat.title, heat.cells.tobytes()): heat for heat in self.problem.maps}
+        return [heat for heat in distinct.values() if heat.cells.size > 1]
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,11 @@ class TestPlaces(unittest.TestCase):
             "Left off: 292 more checks", Page(Report(problems=failing("test"), details=details)).text
         )
 
+    def test_a_map_is_drawn_once_and_not_for_one_element(self):
+        maps = tuple(pooled("out", np.array(errors)) for errors in ([1.0, 2], [1.0, 2], [2.0, 1], [3.0]))
+        (card,) = html_layout.layout_of(Report(problems={"test": Problem("test", "", "", maps)})).cards
+        self.assertEqual([heat.cells.tolist() for heat in card.maps], [[[1, 2]], [[2, 1]]])
+
     def test_each_subtest_has_its_own(self):
         details = {"test": [detail(1, "failed"), detail(2), detail(3, "failed")], "test_2": [detail(4)]}
         self.assertEqual(self.reported(failing("test (n=1, m=2)", "test [a b]"), details), [[1], [3]])
