@@ -308,7 +308,12 @@ class Judgement:
         )
         allowed = failure.allowed if finding.kind == "element" else None
         errors = None if judge.codes else TensorError(*_sizes(judge), judge.resolution())
-        raise Failed(replace(failure, allowed=allowed, errors=errors))
+        beside = tuple(
+            (subject.label(other), TensorError(*_sizes(each), each.resolution()), other in settled.findings)
+            for other, each in settled.judges.items()
+            if other != name and not each.codes
+        )
+        raise Failed(replace(failure, allowed=allowed, errors=errors, beside=beside))
 
 
 def _sizes(judge: Judge) -> tuple[float, float]:

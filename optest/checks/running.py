@@ -37,7 +37,8 @@ def run_check(
             bugs = [f"{refusal.text}; {_ADVICE}" for refusal in runner.refusals if refusal.is_bug]
             result = extended(result, weaknesses=[*runner.kernel.weaknesses(), *bugs])
         except Failed as failed:
-            result = replace(result, failure=failed.failure)
+            errors = runner.reached[0].errors if runner.reached else {}  # of the steps that passed
+            result = replace(result, failure=failed.failure, errors=errors)
         except ContractError as error:
             result = replace(result, failure=Failure("contract", str(error), error.tensor))
         except OutOfCalls as cut:

@@ -95,6 +95,8 @@ class Failure:
     error_map: Callable[[], Array] | None = field(default=None, repr=False, compare=False)
     evidence: Evidence | None = field(default=None, repr=False, compare=False)
     occasion: Occasion | None = None
+    # The tensors that were judged along with this one: each one's label, figures, and whether it is wrong.
+    beside: tuple[tuple[str, TensorError, bool], ...] = field(default=(), repr=False)
 
 
 class Failed(Exception):

@@ -44,9 +44,10 @@ def detail_of(result: Result) -> Detail | None:
     case = "ordinary case" if result.grid else ""
     errors = [ErrorRow(tensor, figures, case=case) for tensor, figures in result.errors.items()]
     # A failure ends its check, so its tensor is not among those.
-    if (failure := result.failure) and failure.errors:
+    if failure := result.failure:
         case = "smallest failing case" if case else "at second order" * (result.check == "double gradient")
-        errors.append(ErrorRow(_label(failure), failure.errors, True, case))
+        errors += [ErrorRow(_label(failure), failure.errors, True, case)] if failure.errors else []
+        errors += [ErrorRow(*row, case) for row in failure.beside]
     if not (errors or result.grid):
         return None
     which = "" if result.implementation == OWN_KERNEL else f", {result.implementation}"

@@ -96,6 +96,13 @@ class TestErrors(unittest.TestCase):
         self.assertIn("x@GRAD wrong 1.0e-02", Page(report).text)
         self.assertIn("the gradient of x", heat_map(result, np.ones(2)).title)
 
+    def test_a_failure_has_the_other_tensors_that_were_judged(self):
+        backward = lambda dout, out, x, y, z: (2 * dout, dout, 3 * dout)
+        add = lambda x, y, z: x + y + z
+        report, _ = report_of(compare, add, add, (self.x, self.x + 1, self.x + 2), backward=backward)
+        rows = {row.tensor: row.is_wrong for row in report.details["test"][0].errors}
+        self.assertEqual(rows, {"out": False, "x@GRAD": True, "y@GRAD": False, "z@GRAD": True})
+
     @parameterized.expand(
         [
             ("ordinary", (1e-2, 1e-4, 1e-3), "1.0e-02 1.0e-04 100\xd7 1.0e-03", [100, 33.3, 66.7]),
