@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from optest.core.kernel import grad_name
-from optest.core.op import OWN_KERNEL
 from optest.core.result import CaseStatus, CheckName, Failure, GridRow, Result, Status, TensorError
+from optest.report.text import title_of
 
 
 class ErrorRow(NamedTuple):
@@ -50,9 +50,8 @@ def detail_of(result: Result) -> Detail | None:
         errors += [ErrorRow(*row, case) for row in failure.beside]
     if not (errors or result.grid):
         return None
-    which = "" if result.implementation == OWN_KERNEL else f", {result.implementation}"
-    title = f"{result.op} [{result.dtype}{which}]"
     summary = "".join(failure.summary.splitlines()[:1]) if failure else ""
+    title = title_of(result)
     return Detail(result.check, title, result.status, tuple(errors), summary, result.grid, result.left_out)
 
 

@@ -120,6 +120,7 @@ def _summary(results: Sequence[Result]) -> Result:
         unverified=max(result.unverified for result in ran),
         calls=sum(result.calls for result in ran),
         cases=sum(result.cases for result in ran),
+        grid=(),  # each implementation has its own
         implementations=tuple(results),
         errors=_worst_errors(ran),
         tallies=min(ran, key=lambda result: sum(result.verified.values())).tallies,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from optest.report.table import UNCOLLECTED, History, Report, aligned, cell_text, counts_text, seeds_text
 
-# The terminal gets this many lines of a list that may be long. The page has all.
+# The terminal gets this many lines of a list that may be long. The page has more.
 MOST_LINES = 10
 
 

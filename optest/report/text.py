@@ -36,7 +36,7 @@ def failure_text(results: Sequence[Result], inputs: Arrays, origin: Origin) -> s
 
 def weakness_text(result: Result, origin: Origin) -> str:
     reasons = "; ".join([*result.weaknesses, *_refusals(result)])
-    return f"{origin.test}: the {result.check} check of {_title(result)} is weak: {reasons}"
+    return f"{origin.test}: the {result.check} check of {title_of(result)} is weak: {reasons}"
 
 
 def checksum(inputs: Arrays) -> str:
@@ -56,7 +56,7 @@ def _refusals(result: Result) -> list[str]:
     return [text for text in result.refusals if not any(text in weakness for weakness in result.weaknesses)]
 
 
-def _title(result: Result) -> str:
+def title_of(result: Result) -> str:
     which = "" if result.implementation == OWN_KERNEL else f", {result.implementation}"
     return f"{result.op} [{result.dtype}{which}]"
 
@@ -88,7 +88,7 @@ def _block(result: Result, everyone: Sequence[Result], room: int) -> list[str]:
     details = _witness(failure) + _overall(failure)
     if len(details) + len(extent) + len(cause) >= room and cause:
         extent = []  # the cause says more
-    lines = [f"{_title(result)}: {blame}{order}{failure.summary}"]
+    lines = [f"{title_of(result)}: {blame}{order}{failure.summary}"]
     lines += [f"  {line}" for line in (*details, *extent, *cause, *failure.notes, *result.refusals)]
     return [" ".join(line.splitlines()) for line in lines[:room]]
 

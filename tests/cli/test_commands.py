@@ -1,6 +1,5 @@
 """The command line, run on small suites in a folder of their own."""
 
-import os
 import re
 import shlex
 import subprocess
@@ -13,7 +12,7 @@ from textwrap import dedent
 
 from parameterized import parameterized
 
-import optest
+from tests.support.cases import clean_environment
 from tests.support.markers import slow
 
 HEAD = """
@@ -148,12 +147,10 @@ class CommandTest(unittest.TestCase):
         path.write_text(HEAD + dedent(source))
 
     def python(self, *arguments, code, **settings):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("OPTEST_")}
-        environment.update(settings, PYTHONPATH=str(Path(optest.__file__).parents[1]))
         done = subprocess.run(
             [sys.executable, *arguments],
             cwd=self.folder,
-            env=environment,
+            env={**clean_environment(), **settings},
             capture_output=True,
             text=True,
             timeout=180,
@@ -307,6 +304,14 @@ class TestPage(CommandTest):
         failures, _, rest = page.text.partition("Weak checks")
         self.assertNotIn("test_wanted_to_fail", failures)
         self.assertRegex(rest, r"expected failure exp \[float64\][^\[]*test_wanted_to_fail")
+
+    @unittest.skipIf(sys.version_info < (3, 14), "unittest colours its tracebacks from Python 3.14")
+    def test_colours_reach_the_terminal_and_not_the_page(self):
+        self.write("test_mixed.py", MIXED)
+        self.assertIn("\x1b[", self.optest("run --html page.html", code=1, PYTHON_COLORS="1").stderr)
+        text = Page(self.folder / "page.html").text
+        self.assertIn('raise RuntimeError("</pre><img src=x>")', text)
+        self.assertNotRegex(text, r"\x1b|\[[\d;]+m")
 
     def test_a_failure_that_a_test_passes_on_keeps_its_map(self):
         self.write("test_passed_on.py", PASSED_ON)

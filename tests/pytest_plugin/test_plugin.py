@@ -72,7 +72,7 @@ class PluginTest(CommandTest):
     def pytest(self, line="", code=0, **settings):
         """Other plugins would only slow each start."""
         plugins = ["-p", "optest.pytest_plugin", *["-p", "xdist.plugin"] * ("-n" in line.split())]
-        settings = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", **settings}
+        settings = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **settings}
         return self.python("-m", "pytest", *plugins, *shlex.split(line), code=code, **settings).stdout
 
     def replay(self, line, code):

@@ -24,7 +24,8 @@ _numbers = itertools.count()
 def clean_environment():
     """The environment without optest's settings, in which a subprocess imports this optest."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("OPTEST_", "PYTEST_"))}
-    return {**kept, "PYTHONPATH": str(Path(optest.__file__).parents[1])}
+    # Tests read the output, which Python 3.14 colours where FORCE_COLOR is set.
+    return {**kept, "PYTHON_COLORS": "0", "PYTHONPATH": str(Path(optest.__file__).parents[1])}
 
 
 class Case(OpTest):
