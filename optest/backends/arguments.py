@@ -52,7 +52,13 @@ class Arguments:
     def with_constants(self, *, positional: bool) -> Arguments:
         """With copies of the NumPy arrays among the keywords, and among the ``positional`` ones too."""
         roots = [*(self.positional if positional else ()), *self.keywords.items()]
-        constants = Constants(dict(leaf for path, root in roots for leaf in trees.leaves(root, path)))
+        return self._with(Constants(dict(leaf for path, root in roots for leaf in trees.leaves(root, path))))
+
+    def given_to(self, function: Function) -> Arguments:
+        """A reference gets constants of its own: what it writes there must not pass for the kernel's work."""
+        return self if function is self.fn else self._with(Constants(self.constants.leaves))
+
+    def _with(self, constants: Constants) -> Arguments:
         args, kwargs = self.filler({path: path for path in constants.copies})(constants.copies)
         made = Arguments(self.fn, args, kwargs)
         made.constants = constants

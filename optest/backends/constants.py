@@ -17,9 +17,10 @@ __unittest = True
 
 
 class Constants:
-    """One copy of each, between guards. All calls share it, as it may be their workspace."""
+    """One copy of each, between guards. All calls of one function share it, as it may be their workspace."""
 
     def __init__(self, leaves: Mapping[str, Any]) -> None:
+        self.leaves = leaves
         self.copies: dict[str, Array] = {}  # by path
         self._guarded: dict[str, Array] = {}
         made: dict[int, Array] = {}

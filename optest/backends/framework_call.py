@@ -74,7 +74,7 @@ class FrameworkCall:
         self.found = found = NamedTensors(adapter)
         self.left_out: list[str] = []
         self.paths = self._add(arguments.leaves)
-        self.fill, self.in_arguments = arguments.filler(self.paths), list(found.tensors)
+        self.in_arguments = list(found.tensors)
         self.parameters = self._add_parameters() if adapter.differentiates_host_values else {}
         ours, theirs = owner_of(arguments.fn), owner_of(reference)
         owners = [
@@ -154,16 +154,14 @@ class FrameworkCall:
         return sorted(replaced)
 
     def bridge(self, fn: Function, wrt: tuple[str, ...], is_reference: bool = False) -> Bridge:
-        adapter, arguments = self.adapter, self.arguments
-        likes, rebuild = (
-            self.found.tensors,
-            rebuilder(fn, self._paired(fn) if is_reference else self.parameters),
-        )
+        adapter, arguments, likes = self.adapter, self.arguments.given_to(fn), self.found.tensors
+        fill = arguments.filler(self.paths)
+        rebuild = rebuilder(fn, self._paired(fn) if is_reference else self.parameters)
 
         def function(tensors: Tensors, draw: int = 0) -> Tensors:
             adapter.carry_attributes(tensors, likes)
             self.found.lend(tensors)
-            filled = self.fill(tensors)
+            filled = fill(tensors)
             args, kwargs = trees.mapped(filled, functools.partial(state.reseeded, draw)) if draw else filled
             leaves = dict(trees.leaves(rebuild(tensors)(*args, **kwargs), arguments.out))
             arguments.constants.check_guards("the function")

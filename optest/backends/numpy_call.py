@@ -65,6 +65,7 @@ def numpy_kernel(
     name: str, arguments: Arguments, fn: Function, backward: Function | None, inputs: Collection[str]
 ) -> Kernel:
     """``fn`` on the ``inputs`` among ``arguments``, which may be another function's."""
+    arguments = arguments.given_to(fn)
     count, slots, given = len(arguments.positional), _slots(arguments), _given(arguments, inputs)
     fill = arguments.filler({path: path for path in given})
     nest: list[trees.Build] = []  # how forward nests its outputs

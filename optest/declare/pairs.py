@@ -152,6 +152,6 @@ def _of_op(op: Op, arguments: Arguments, names: Mapping[str, str], inputs: Array
     extra = [value for _, value in given[len(slots) :]]
     if len(extra) > len(op.parameters.attrs):
         raise TypeError(f"the reference, op {op.name!r}, does not take {len(given)} arguments")
-    attrs = dict(zip(op.parameters.attrs, extra, strict=False)) | arguments.keywords
+    attrs = dict(zip(op.parameters.attrs, extra, strict=False)) | arguments.given_to(op).keywords
     call = Call(op, op.bind_attrs(attrs), tuple(layout), Sample(op.name, inputs, FLOAT64, 0), {})
     return replace(own_kernel(call), name="reference", may_omit=True, by_position=True)

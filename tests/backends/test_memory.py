@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 from parameterized import parameterized
 
-from optest import compare, gradcheck
+from optest import compare, gradcheck, sweep
 from optest.checks.contract import forward_contract
 from optest.core.errors import ContractError
 from optest.core.kernel import Kernel, Sample
@@ -232,6 +232,18 @@ class TestConstants(Case):
 
         result = gradcheck(fn, uniform(4, 5), {"work": scratch, "same": scratch}, backward=square_grad)
         self.assertEqual((result.status, scratch.any()), ("passed", False))
+
+    @parameterized.expand([("compare", compare), ("sweep", partial(sweep, max_cases=1))])
+    def test_the_reference_does_not_fill_the_kernels_buffer(self, _, check):
+        def reference(x, out):
+            return np.add(x, x, out=out)
+
+        def short(x, out):
+            out[:-1] = 2 * x[:-1]
+            return out
+
+        with self.fails("in the last row"):
+            check(short, reference, (uniform(4, 5),), kwargs={"out": np.zeros((4, 5))})
 
     def test_integers_that_are_all_zero(self):
         def clearing(counts):
