@@ -166,7 +166,9 @@ class FrameworkCall:
             leaves = dict(trees.leaves(rebuild(tensors)(*args, **kwargs), arguments.out))
             arguments.constants.check_guards("the function")
             if self.is_compared:  # Python's numbers are results too
-                numbers = {n: np.array(v) for n, v in leaves.items() if type(v) in (bool, int, float)}
+                numbers = {
+                    n: np.array(v) for n, v in leaves.items() if type(v) in (bool, int, float, complex)
+                }
                 leaves |= {name: adapter.from_numpy(number, "cpu") for name, number in numbers.items()}
             for value in leaves.values() if is_reference else ():
                 if hasattr(value, "shape") and not adapter.is_tensor(value):

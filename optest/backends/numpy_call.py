@@ -23,7 +23,12 @@ __unittest = True
 
 
 def bind_numpy(
-    arguments: Arguments, backward: Function | None, wanted: Sequence[str] | None, *, dense: bool = False
+    arguments: Arguments,
+    backward: Function | None,
+    wanted: Sequence[str] | None,
+    *,
+    dense: bool = False,
+    is_compared: bool = False,
 ) -> Bound:
     """``backward`` follows the registry: positional arguments are inputs, and keywords are attrs.
 
@@ -36,7 +41,7 @@ def bind_numpy(
     asking = [name for name in floating if inputs[name].dtype not in FLOAT8S] or floating
     checked, optional = (asking, asking) if wanted is None else (list(wanted), [])
     returned: dict[str, Any] = {}  # the first gradient of each argument that is not checked
-    kernel = numpy_kernel(OWN_KERNEL, arguments, arguments.fn, backward, inputs)
+    kernel = numpy_kernel(OWN_KERNEL, arguments, arguments.fn, backward, inputs, is_compared=is_compared)
     run_backward, not_kept = kernel.backward, kernel.weaknesses
 
     def watched(douts: Arrays, outs: Arrays, named: Arrays) -> dict[str, Array | None]:
@@ -62,9 +67,18 @@ def bind_numpy(
 
 
 def numpy_kernel(
-    name: str, arguments: Arguments, fn: Function, backward: Function | None, inputs: Collection[str]
+    name: str,
+    arguments: Arguments,
+    fn: Function,
+    backward: Function | None,
+    inputs: Collection[str],
+    *,
+    is_compared: bool,
 ) -> Kernel:
-    """``fn`` on the ``inputs`` among ``arguments``, which may be another function's."""
+    """``fn`` on the ``inputs`` among ``arguments``, which may be another function's.
+
+    If it ``is_compared``, Python's integers and booleans are outputs too.
+    """
     arguments = arguments.given_to(fn)
     count, slots, given = len(arguments.positional), _slots(arguments), _given(arguments, inputs)
     fill = arguments.filler({path: path for path in given})
@@ -82,6 +96,8 @@ def numpy_kernel(
                 raise ContractError(other_framework(home_of(type(leaves[path])), "numpy"))
         if not nest:
             nest.append(trees.template(returned, arguments.out, {name: name for name in outputs}))
+        if is_compared:
+            outputs = {path: value for path, value in leaves.items() if isinstance(value, kinds | int)}
         return {name: np.asanyarray(value) for name, value in outputs.items()}
 
     kernel = Kernel(name, run_forward, None, may_omit=True, reseeded=lambda n: partial(run_forward, draw=n))

@@ -44,7 +44,7 @@ def bind_pair(
     if is_native(reference) and adapter and (home := home_of(reference)) not in (None, framework):
         raise TypeError(f"reference: {other_framework(home, framework)}")
     call = FrameworkCall(arguments, adapter, seed, wanted, reference, dense=dense) if adapter else None
-    bound = call.bound() if call else bind_numpy(arguments, backward, wanted, dense=dense)
+    bound = call.bound() if call else bind_numpy(arguments, backward, wanted, dense=dense, is_compared=True)
     if isinstance(reference, Op):
         names = call.paths if call else {name: name for name in bound.inputs}
         theirs = _of_op(reference, arguments, names, bound.inputs)
@@ -54,7 +54,7 @@ def bind_pair(
     theirs = (
         call.reference(reference, bound)
         if call
-        else numpy_kernel("reference", arguments, reference, None, bound.inputs)
+        else numpy_kernel("reference", arguments, reference, None, bound.inputs, is_compared=True)
     )
     changed = _updated(theirs, bound.inputs, reference, framework)
     named = in_place if isinstance(in_place, frozenset) else frozenset()
@@ -85,7 +85,8 @@ def bind_alone(
         return _of_op(function, arguments, names, inputs), inputs, held
     if adapter:
         return call.bridge(function, (), is_reference=True).kernel("reference"), inputs, held
-    return numpy_kernel("reference", arguments, function, None, inputs), inputs, held
+    is_compared = function is not arguments.fn
+    return numpy_kernel("reference", arguments, function, None, inputs, is_compared=is_compared), inputs, held
 
 
 def made_by(reference: Function, arguments: Arguments) -> tuple[Adapter | None, DType]:

@@ -54,6 +54,13 @@ class TestFunctionAsReference(Compared):
         self.assertEqual(result.inputs, ("x",))
         self.rejects("gradient of x", widened(silu), silu, x, backward=widened(silu_grad, 1.02))
 
+    @parameterized.expand([("int", 5, 7), ("bool", True, False), ("numpy_int", 5, np.int64(7))])
+    def test_python_numbers_are_outputs(self, _, right, wrong):
+        x, returning = normal(4, 5), lambda number: lambda x: (silu(x), number)
+        backward = lambda dout, out, x: silu_grad(dout[0], out[0], x)
+        self.passes(returning(right), returning(right), x, backward=backward)
+        self.rejects(r"out\[1\] is wrong", returning(right), returning(wrong), x)
+
     def test_truncated_gradient(self):
         backward = lambda *arrays: chopped(silu_grad(*(a.astype("float32") for a in arrays)), 7).astype(
             x.dtype

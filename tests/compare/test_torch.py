@@ -47,6 +47,12 @@ def step(rate):
 
 
 class TestFunctions(Torch):
+    @parameterized.expand([("int", 5, 7), ("complex", 5j, 7j)])
+    def test_python_numbers_are_outputs(self, _, right, wrong):
+        x, returning = tensor(4, 5), lambda number: lambda x: (x.sin(), number)
+        self.passes(returning(right), returning(right), x)
+        self.rejects(r"out\[1\] is wrong", returning(right), returning(wrong), x)
+
     @parameterized.expand(SHIPPED)
     def test_both_ways(self, dtype):
         arguments = norm_arguments(dtype)
