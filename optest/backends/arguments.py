@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from optest.backends import state, trees
+from optest.backends import trees
 from optest.backends.adapter import adapter_for
 from optest.backends.constants import Constants
 from optest.backends.detect import home_of, signature_of
+from optest.backends.generators import is_generator
 from optest.core.dtypes import KNOWN, is_floating, native
 from optest.core.kernel import Arrays, Kernel
 from optest.core.op import Function
@@ -46,7 +47,7 @@ class Arguments:
         self.keywords = dict(kwargs)
         roots = [*self.positional, *kwargs.items()]
         self.leaves = dict(leaf for path, root in roots for leaf in trees.leaves(root, path))
-        self.generators = [value for value in self.leaves.values() if state.is_generator(value)]
+        self.generators = [value for value in self.leaves.values() if is_generator(value)]
         self.out = "result" if any(path == "out" for path, _ in roots) else "out"
 
     def with_constants(self, *, positional: bool) -> Arguments:

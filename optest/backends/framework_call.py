@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from optest.backends import state, trees
+from optest.backends import trees
 from optest.backends.adapter import Adapter, Tensors, adapter_for
 from optest.backends.arguments import Arguments, Bound, is_floating_host_value
 from optest.backends.bridge import Bridge
 from optest.backends.detect import home_of, layouts_of, other_framework
 from optest.backends.devices import device_of
+from optest.backends.generators import redrawn, rewound
+from optest.backends.module_state import tensors_restored
 from optest.backends.modules import NamedTensors, owner_of
 from optest.backends.pytree_callables import parameters_of, rebuilder
 from optest.backends.rehearsal import Rehearsal, rehearse
@@ -161,8 +164,7 @@ class FrameworkCall:
         def function(tensors: Tensors, draw: int = 0) -> Tensors:
             adapter.carry_attributes(tensors, likes)
             self.found.lend(tensors)
-            filled = fill(tensors)
-            args, kwargs = trees.mapped(filled, functools.partial(state.reseeded, draw)) if draw else filled
+            args, kwargs = redrawn(fill(tensors), draw)
             leaves = dict(trees.leaves(rebuild(tensors)(*args, **kwargs), arguments.out))
             arguments.constants.check_guards("the function")
             if self.is_compared:  # Python's numbers are results too
@@ -186,9 +188,14 @@ class FrameworkCall:
             own=self.inputs,
             likes=likes,
             held=frozenset(likes.keys() - set(self.in_arguments)),
-            scope=functools.partial(state.preserved, self.found.modules, arguments.generators),
+            scope=self._restored,
             reseeded=lambda draw: functools.partial(function, draw=draw),
         )
+
+    @contextmanager
+    def _restored(self) -> Iterator[None]:
+        with tensors_restored(self.found.modules), rewound(self.arguments.generators):
+            yield
 
     def _add(self, leaves: Mapping[str, Any]) -> dict[str, str]:
         """The inputs' names by path. A number or a NumPy array is an input only if it is ``wanted``."""

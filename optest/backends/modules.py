@@ -6,8 +6,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from optest.backends import state
 from optest.backends.adapter import Adapter, Tensors
+from optest.backends.module_state import module_lists, module_tensors
 
 __unittest = True
 
@@ -50,10 +50,10 @@ class NamedTensors:
 
     def add_module(self, prefix: str, module: Any) -> None:
         self.modules.append(module)
-        for path, table, key in state.module_tensors(module):
+        for path, table, key in module_tensors(module):
             if name := self.add(prefix + path, table[key]):
                 self._loans.append((table, key, name))
-        for items in state.module_lists(module):
+        for items in module_lists(module):
             self._loans += [
                 (items, i, self._names[id(v)]) for i, v in enumerate(items) if id(v) in self._names
             ]
@@ -80,12 +80,12 @@ class NamedTensors:
                 raise ValueError(f"the parameter {path} has shape {shapes}")
 
     def lend(self, tensors: Mapping[str, Any]) -> None:
-        """Put ``tensors`` into the modules. ``state.preserved`` takes them out again."""
+        """Put ``tensors`` into the modules. ``tensors_restored`` takes them out again."""
         for table, key, name in self._loans:
             table[key] = tensors[name]
 
 
 def _by_path(module: Any) -> dict[str, tuple[Any, bool]]:
     parameters = {id(parameter) for parameter in module.parameters()}
-    tensors = ((path.replace(_COMPILED, ""), table[key]) for path, table, key in state.module_tensors(module))
+    tensors = ((path.replace(_COMPILED, ""), table[key]) for path, table, key in module_tensors(module))
     return {path: (tensor, id(tensor) in parameters) for path, tensor in tensors}

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from optest.backends import state, trees
+from optest.backends import trees
 from optest.backends.arguments import Arguments, Bound, is_floating_host_value
 from optest.backends.attributes import in_classes
 from optest.backends.detect import home_of, layouts_of, other_framework
+from optest.backends.generators import redrawn, rewound
 from optest.core.dtypes import FLOAT8S, Array, as_dtype, is_floating
 from optest.core.errors import ContractError
 from optest.core.fatal import tolerated
@@ -85,8 +86,8 @@ def numpy_kernel(
     nest: list[trees.Build] = []  # how forward nests its outputs
 
     def run_forward(named: Arrays, draw: int = 0) -> Arrays:
-        with state.preserved((), arguments.generators):
-            args, kwargs = trees.mapped(fill(named), partial(state.reseeded, draw)) if draw else fill(named)
+        with rewound(arguments.generators):
+            args, kwargs = redrawn(fill(named), draw)
             returned = fn(*args, **kwargs)
         arguments.constants.check_guards("forward")
         leaves, kinds = dict(trees.leaves(returned, arguments.out)), np.ndarray | np.generic | float | complex
@@ -107,7 +108,7 @@ def numpy_kernel(
     attrs = Parameters.of(backward, count + 2).pick(defaults | arguments.keywords)
 
     def run_backward(douts: Arrays, outs: Arrays, named: Arrays) -> dict[str, Array | None]:
-        with state.preserved((), arguments.generators):
+        with rewound(arguments.generators):
             returned = backward(nest[0](douts), nest[0](outs), *fill(named)[0], **attrs)
         arguments.constants.check_guards("backward")
         gradients = _gradients(returned, arguments, slots)

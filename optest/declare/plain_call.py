@@ -13,9 +13,9 @@ import numpy as np
 from optest.backends.adapter import Adapter
 from optest.backends.arguments import Arguments, Bound
 from optest.backends.framework_call import FrameworkCall, adapter_of
+from optest.backends.module_state import contents_restored
 from optest.backends.modules import owner_of
 from optest.backends.numpy_call import bind_numpy
-from optest.backends.state import contents_restored
 from optest.checks.modes import missing
 from optest.core.dtypes import FLOAT8S, FLOAT64, DType, is_floating
 from optest.core.errors import Names, name_list, unknown

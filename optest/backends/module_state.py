@@ -1,15 +1,11 @@
-"""Modules and generators among a function's arguments: lend them to a call, and put them back."""
+"""What a PyTorch module or a Paddle layer holds, and putting that back after a call or a check."""
 
 from __future__ import annotations
 
-import random
-import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-
-import numpy as np
 
 from optest.backends.adapter import Adapter
 
@@ -31,29 +27,9 @@ def module_lists(module: Any) -> list[list[Any]]:
     return [value for _, part in _parts(module) for value in vars(part).values() if type(value) is list]
 
 
-def is_generator(value: Any) -> bool:
-    kinds = np.random.Generator | np.random.RandomState | random.Random
-    return isinstance(value, kinds) or (type(value).__name__ == "Generator" and hasattr(value, "set_state"))
-
-
-def reseeded(draw: int, value: Any) -> Any:
-    """A generator or a JAX key that gives other numbers. ``preserved`` puts a generator back."""
-    jax = sys.modules.get("jax")
-    if jax and isinstance(value, jax.Array):
-        is_raw_key = value.dtype == np.uint32 and value.shape == (2,)
-        is_key = is_raw_key or (jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) and not value.shape)
-        return jax.random.fold_in(value, draw) if is_key else value
-    if is_generator(value) and hasattr(value, "manual_seed"):
-        value.manual_seed(value.initial_seed() ^ draw)
-    elif is_generator(value):
-        for _ in range(draw):
-            value.random()
-    return value
-
-
 @contextmanager
-def preserved(modules: Sequence[Any], generators: Sequence[Any]) -> Iterator[None]:
-    """Put back the modules' tensors and attributes, and the generators' states."""
+def tensors_restored(modules: Sequence[Any]) -> Iterator[None]:
+    """Round a call: put back the modules' tensors and attributes."""
     with ExitStack() as stack:
         for module in modules:
             for items in module_lists(module):
@@ -61,13 +37,6 @@ def preserved(modules: Sequence[Any], generators: Sequence[Any]) -> Iterator[Non
             for _, part in _parts(module):
                 for table in (vars(part), *_tables(part)):
                     stack.callback(_refill, table, dict(table.items()))
-        for generator in generators:
-            if isinstance(generator, np.random.Generator):
-                stack.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-            elif isinstance(generator, random.Random):
-                stack.callback(generator.setstate, generator.getstate())
-            else:
-                stack.callback(generator.set_state, generator.get_state())
         yield
 
 
