@@ -14,7 +14,7 @@ from optest.backends.adapter import adapter_for
 from optest.backends.constants import Constants
 from optest.backends.detect import home_of, signature_of
 from optest.backends.generators import is_generator
-from optest.core.dtypes import KNOWN, is_floating, native
+from optest.core.dtypes import FLOAT8S, KNOWN, is_floating, native
 from optest.core.kernel import Arrays, Kernel
 from optest.core.op import Function
 
@@ -75,6 +75,12 @@ class Arguments:
             [build(named) for build in args],
             {k: build(named) for k, build in kwargs.items()},
         )
+
+
+def differentiable(inputs: Arrays) -> list[str]:
+    """The floating inputs. One in float8 beside wider ones is a quantised operand, which has no gradient."""
+    floating = [name for name, array in inputs.items() if is_floating(array.dtype)]
+    return [name for name in floating if inputs[name].dtype not in FLOAT8S] or floating
 
 
 def is_floating_host_value(value: Any) -> bool:

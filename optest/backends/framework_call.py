@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from optest.backends import trees
 from optest.backends.adapter import Adapter, Tensors, adapter_for
-from optest.backends.arguments import Arguments, Bound, is_floating_host_value
+from optest.backends.arguments import Arguments, Bound, differentiable, is_floating_host_value
 from optest.backends.bridge import Bridge
 from optest.backends.detect import home_of, layouts_of, other_framework
 from optest.backends.devices import device_of
@@ -22,7 +22,7 @@ from optest.backends.module_state import tensors_restored
 from optest.backends.modules import NamedTensors, owner_of
 from optest.backends.pytree_callables import parameters_of, rebuilder
 from optest.backends.rehearsal import Rehearsal, rehearse
-from optest.core.dtypes import FLOAT8S, doubled, is_floating
+from optest.core.dtypes import doubled, is_floating
 from optest.core.errors import ContractError
 from optest.core.fatal import describe, is_fatal
 from optest.core.kernel import Kernel, refused_layouts
@@ -66,14 +66,8 @@ class FrameworkCall:
         *,
         dense: bool = False,
     ) -> None:
-        self.arguments, self.adapter, self.seed, self.wanted, self.dense = (
-            arguments,
-            adapter,
-            seed,
-            wanted,
-            dense,
-        )
-        self.is_compared = reference is not None
+        self.arguments, self.adapter, self.seed = arguments, adapter, seed
+        self.wanted, self.dense, self.is_compared = wanted, dense, reference is not None
         self.found = found = NamedTensors(adapter)
         self.left_out: list[str] = []
         self.paths = self._add(arguments.leaves)
@@ -92,6 +86,7 @@ class FrameworkCall:
                 found.add_module(prefix, module)
         self.inputs = {name: np.array(adapter.to_numpy(t), order="C") for name, t in found.tensors.items()}
         self.layouts = layouts_of(found.tensors)
+        self.held = frozenset(self.inputs.keys() - set(self.in_arguments))  # by modules and pytrees
         # A module may hold what it has computed from its parameters, as under weight normalisation.
         self.required = [
             name
@@ -102,25 +97,22 @@ class FrameworkCall:
     def bound(self) -> Bound:
         """With a reference, the default inputs are optional."""
         compared, wanted = self.is_compared, self.wanted
-        checked = tuple(self._asking() if wanted is None else wanted)
+        checked = self._checked_by_default() if wanted is None else tuple(wanted)
         optional = (
             frozenset(checked).difference(self.required) if compared and wanted is None else frozenset()
         )
-        floating = tuple(n for n in checked if n in self.inputs and is_floating(self.inputs[n].dtype))
+        floating = self._floating(checked)
         bridge = self.bridge(self.arguments.fn, floating)
         if floating:
             bridge = replace(bridge, asking=tuple(name for name in self.required if name not in floating))
         if optional:  # backward then finds the inputs that can have a gradient
             bridge = replace(bridge, may_lack=optional)
-        held = frozenset(self.inputs.keys() - set(self.in_arguments))
         # A reference shows which arguments are state. Without one, any that has no gradient may be.
-        state_names = held if compared else self.inputs.keys() - set(floating)
-        seen = Rehearsal(bridge)
-        if self.adapter.mutable:
-            seen = self._rehearsed(bridge, state_names)
-        # Masks from a generator of the function's own depend on the memory layout too. The framework's own
-        # ops honour strides, so where they depend on the layout, as as_strided does, that is their meaning.
-        # A reference shows whether it is.
+        state_names = self.held if compared else self.inputs.keys() - set(floating)
+        seen = self._rehearsed(bridge, state_names) if self.adapter.mutable else Rehearsal(bridge)
+        # Other layouts are not tried where a result may rightly depend on the layout: a generator fills a
+        # mask in memory order, and some of the framework's own ops, like as_strided, read strides by design.
+        # A reference tells such ops from a fault.
         contiguous = (seen.is_stock and not compared) or bool(self.arguments.generators)
         # What it rightly overwrites is hidden from the checks, unless a reference is to be compared on it.
         hidden, allowed = (frozenset[str](), seen.overwrites) if compared else (seen.overwrites, False)
@@ -131,11 +123,18 @@ class FrameworkCall:
         self.layouts = kernel.layouts
         outputs = seen.differentiable or None
         return Bound(
-            kernel, self.inputs, checked, outputs, optional, held, self.left_out.copy, bridge.has_own_rules
+            kernel,
+            self.inputs,
+            checked,
+            outputs,
+            optional,
+            self.held,
+            self.left_out.copy,
+            bridge.has_own_rules,
         )
 
     def reference(self, fn: Function, bound: Bound) -> Kernel:
-        wrt = tuple(n for n in bound.checked if n in self.inputs and is_floating(self.inputs[n].dtype))
+        wrt = self._floating(bound.checked)
         paired = self._paired(fn).values()
         if lone := ", ".join(name for name in wrt if name in self.parameters.values() and name not in paired):
             raise ValueError(f"the reference must be a pytree that has {lone} too")
@@ -187,7 +186,7 @@ class FrameworkCall:
             devices=devices,
             own=self.inputs,
             likes=likes,
-            held=frozenset(likes.keys() - set(self.in_arguments)),
+            held=self.held,
             scope=self._restored,
             reseeded=lambda draw: functools.partial(function, draw=draw),
         )
@@ -220,19 +219,18 @@ class FrameworkCall:
         shapes = {path: getattr(leaf, "shape", None) for path, leaf in parameters_of(reference).items()}
         return {p: name for p, name in self.parameters.items() if shapes.get(p) == self.inputs[name].shape}
 
-    def _asking(self) -> list[str]:
-        """Those that require a gradient. If no argument does, all floating ones do too."""
-        floating = [name for name, array in self.inputs.items() if is_floating(array.dtype)]
-        if set(self.required) & set(self.in_arguments):
-            return [name for name in floating if name in self.required]
-        # A float8 argument beside others is a quantised operand.
-        data = [name for name in floating if self.inputs[name].dtype not in FLOAT8S] or floating
-        return [
-            name for name in floating if name in self.required or (name in self.in_arguments and name in data)
-        ]
+    def _floating(self, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(name for name in names if name in self.inputs and is_floating(self.inputs[name].dtype))
+
+    def _checked_by_default(self) -> tuple[str, ...]:
+        """Those that require a gradient. If no argument does, all floating arguments too."""
+        chosen = set(self.required)
+        if chosen.isdisjoint(self.in_arguments):
+            chosen |= set(differentiable(self.inputs)) - self.held
+        return self._floating(name for name in self.inputs if name in chosen)
 
     def _rehearsed(self, bridge: Bridge, state_names: Collection[str]) -> Rehearsal:
-        """The first way in which it runs. If there is none, the error is that of the first."""
+        """The first of ``_ways`` in which the function runs. If there is none, the first error is raised."""
         errors: list[Exception] = []
         for way, weakness in self._ways(bridge):
             for tracks in (True, False) if bridge.may_lack else (True,):
@@ -250,7 +248,9 @@ class FrameworkCall:
         raise errors[0]
 
     def _ways(self, bridge: Bridge) -> Iterator[tuple[Bridge, Callable[[Exception], str] | None]]:
-        """Each with its weakness, given what the first way raised."""
+        """To hand the tensors over: as the user gave them, then plainer. Each comes with the weakness that it
+        would be, as a function of the first one's error.
+        """
         laid_out = replace(bridge, layouts=dict(self.layouts))
         yield bridge if self.dense else laid_out, None
         if self.layouts and self.dense:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from optest.backends import trees
-from optest.backends.arguments import Arguments, Bound, is_floating_host_value
+from optest.backends.arguments import Arguments, Bound, differentiable, is_floating_host_value
 from optest.backends.attributes import in_classes
 from optest.backends.detect import home_of, layouts_of, other_framework
 from optest.backends.generators import redrawn, rewound
-from optest.core.dtypes import FLOAT8S, Array, as_dtype, is_floating
+from optest.core.dtypes import Array, as_dtype, is_floating
 from optest.core.errors import ContractError
 from optest.core.fatal import tolerated
 from optest.core.kernel import Arrays, Kernel
@@ -38,9 +38,8 @@ def bind_numpy(
     given = _given(arguments, wanted or ())
     inputs = {path: np.array(v, as_dtype(np.asarray(v).dtype), order="C") for path, v in given.items()}
     floating = [name for name, array in inputs.items() if is_floating(array.dtype)]
-    # A float8 argument beside others is a quantised operand.
-    asking = [name for name in floating if inputs[name].dtype not in FLOAT8S] or floating
-    checked, optional = (asking, asking) if wanted is None else (list(wanted), [])
+    checked = tuple(differentiable(inputs) if wanted is None else wanted)
+    optional = frozenset(checked if wanted is None else ())
     returned: dict[str, Any] = {}  # the first gradient of each argument that is not checked
     kernel = numpy_kernel(OWN_KERNEL, arguments, arguments.fn, backward, inputs, is_compared=is_compared)
     run_backward, not_kept = kernel.backward, kernel.weaknesses
@@ -64,7 +63,7 @@ def bind_numpy(
 
     layouts = {} if dense else layouts_of(given)
     kernel = replace(kernel, backward=run_backward and watched, weaknesses=weaknesses, layouts=layouts)
-    return Bound(kernel, inputs, tuple(checked), optional=frozenset(optional), left_out=numbers)
+    return Bound(kernel, inputs, checked, optional=optional, left_out=numbers)
 
 
 def numpy_kernel(

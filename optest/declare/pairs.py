@@ -77,7 +77,7 @@ def bind_alone(
     """Forward of ``function`` as a reference, the inputs, and those that modules hold. Nothing is called."""
     if adapter:
         call = FrameworkCall(arguments, adapter, seed, (), function)
-        inputs, names, held = call.inputs, call.paths, frozenset(call.inputs.keys() - set(call.in_arguments))
+        inputs, names, held = call.inputs, call.paths, call.held
     else:
         inputs, held = bind_numpy(arguments, None, ()).inputs, frozenset()
         names = {name: name for name in inputs}
