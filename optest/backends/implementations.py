@@ -15,7 +15,7 @@ from optest.backends.devices import cuda_device_count, device_of, parse_device
 from optest.core.call import Call
 from optest.core.kernel import Kernel
 from optest.core.op import OWN_KERNEL, Framework, Implementation
-from optest.ops import BUILTINS
+from optest.ops import is_builtin
 
 __unittest = True
 
@@ -41,7 +41,7 @@ def implementation_kernel(call: Call, impl: Implementation) -> Kernel:
 def as_given(call: Call, kernel: Kernel) -> Kernel:
     """A NumPy kernel, on the test's inputs in their own layouts. A user's gets their classes too."""
     kernel = replace(kernel, layouts={} if kernel.contiguous else dict(call.memory_layouts))
-    if kernel.name == OWN_KERNEL and BUILTINS.get(call.op.name) is call.op:
+    if kernel.name == OWN_KERNEL and is_builtin(call.op):
         return kernel
     # A declaration's byte order is no more the kernel's than its dtype need be.
     arrays = {name: a for name, a in call.given.items() if isinstance(a, np.ndarray) and a.dtype.isnative}

@@ -23,6 +23,7 @@ __unittest = True
 
 _Parameter = paddle.base.framework.EagerParamBase
 _DTYPES = {f"paddle.{dtype.name}": dtype for dtype in KNOWN}
+_SEEDS = 2**31  # a seed must fit a signed 32-bit integer
 _FALLBACK = "FLAGS_enable_api_kernel_fallback"
 _MISSING = re.compile(r"kernel with key \((\w+), .*, (\w+)\) of kernel `(\w+)`")
 
@@ -68,21 +69,11 @@ class Paddle(Adapter):
     def from_numpy(self, array: Array, device: str) -> Any:
         block = block_of(array)
         if block is not None and block.layout.is_plain and _can_share(array, device):
-            bits = array.view(np.uint16) if array.dtype == BFLOAT16 else array
-            return paddle.Tensor(value=bits, place=paddle.CPUPlace(), zero_copy=True)
+            return paddle.Tensor(value=_as_bits(array), place=paddle.CPUPlace(), zero_copy=True)
         if block is None or block.layout.is_plain or block.layout.first:
-            return self._dense(array, device)
-        memory, layout = self._dense(block.memory()[block.margin :], device), block.layout
+            return _copy(array, device)
+        memory, layout = _copy(block.memory()[block.margin :], device), block.layout
         return paddle.as_strided(memory, layout.shape, layout.strides, layout.offset * array.itemsize)
-
-    def _dense(self, array: Array, device: str) -> Any:
-        if array.dtype in FLOAT8S:  # float32 holds each of their values
-            return paddle.to_tensor(array.astype(np.float32), place=_spelling(device)).astype(
-                array.dtype.name
-            )
-        # Paddle reads uint16 as the bits of bfloat16.
-        bits = array.view(np.uint16) if array.dtype == BFLOAT16 else array
-        return paddle.to_tensor(bits, place=_spelling(device))
 
     def to_numpy(self, tensor: Any) -> Array:
         if (dtype := self.dtype_of(tensor)) is not None and dtype in FLOAT8S:
@@ -102,7 +93,7 @@ class Paddle(Adapter):
                 stack.callback(paddle.set_device, before)
             for place in {"cpu", before, _spelling(device)}:
                 stack.callback(paddle.set_rng_state, paddle.get_rng_state(place), place)
-            paddle.seed(seed % 2**31)
+            paddle.seed(seed % _SEEDS)
             stack.enter_context(paddle.enable_grad())
             yield lambda: False
 
@@ -178,10 +169,21 @@ class Paddle(Adapter):
         paddle.grad(_distinct(outputs), inputs, douts, allow_unused=True, retain_graph=True)
 
     def dirty_memory(self) -> AbstractContextManager[object]:
-        return dirtied(paddle, _soiled)
+        return dirtied(paddle, _nan_filled)
 
 
-def _soiled(tensor: Any) -> Any:
+def _copy(array: Array, device: str) -> Any:
+    if array.dtype in FLOAT8S:  # float32 holds each of their values
+        return paddle.to_tensor(array.astype(np.float32), place=_spelling(device)).astype(array.dtype.name)
+    return paddle.to_tensor(_as_bits(array), place=_spelling(device))
+
+
+def _as_bits(array: Array) -> Array:
+    """Paddle reads uint16 as the bits of bfloat16."""
+    return array.view(np.uint16) if array.dtype == BFLOAT16 else array
+
+
+def _nan_filled(tensor: Any) -> Any:
     return paddle.full_like(tensor, float("nan")) if tensor.is_floating_point() else tensor
 
 
@@ -221,11 +223,8 @@ def _stand_in(space: paddle_static.Workspace, like: Any, values: Any, wants_grad
     """The same tensor in every call, with new values."""
     if id(like) not in space.stand_ins:
         made = _Parameter(values.shape, values.dtype) if isinstance(like, _Parameter) else values.detach()
-        made.__class__, made.persistable, made.stop_gradient = (
-            type(like),
-            like.persistable,
-            not wants_gradient,
-        )
+        made.__class__ = type(like)
+        made.persistable, made.stop_gradient = like.persistable, not wants_gradient
         space.stand_ins[id(like)] = made
     made = space.stand_ins[id(like)]
     made.get_tensor()._share_data_with(values.get_tensor())

@@ -15,7 +15,6 @@ from optest.core.plan import Origin
 from optest.core.result import Result
 from optest.core.seeding import seed_for
 from optest.declare.declaration import Declaration
-from optest.declare.names import differentiable_inputs
 from optest.declare.registry import get_op
 from optest.declare.seeded_case import SeededCase, origin_of, seed_of
 from optest.ops import BUILTINS
@@ -107,7 +106,7 @@ class GradientChecker(SeededCase):
     def compare_grad(self, op: CreatedOp, inputs: dict[str, Any], no_grad_set: Names | None = None) -> Result:
         """Compare the gradients of the op's implementations pairwise. With only one, warn."""
         declared = _declaration(op, inputs, seed_of(self), origin_of(self))
-        options = declared.grad_options(differentiable_inputs(declared.call, no_grad_set), None)
+        options = declared.grad_options(None, None, no_grad_set)
         return run(declared.plan("comparison", options))
 
 

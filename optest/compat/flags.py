@@ -8,7 +8,7 @@ from typing import Any
 
 from optest.core.errors import NEAR_SPELLING, unknown
 from optest.core.op import Function, Op
-from optest.ops import BUILTINS
+from optest.ops import is_builtin
 
 # Modes of Paddle's executor. NumPy kernels have one mode, so these are accepted and do nothing.
 INERT_FLAGS = (
@@ -96,7 +96,7 @@ def without_hints(op: Op, attrs: Any) -> Any:
         return name in HINTS or name in ignored or (name in OFF_HINTS and not value)
 
     # An op that a user has registered under such a name is not Paddle's.
-    ignored = IGNORED_ATTRS.get(op.name, ()) if BUILTINS.get(op.name) is op or not op.has_kernel else ()
+    ignored = IGNORED_ATTRS.get(op.name, ()) if is_builtin(op) or not op.has_kernel else ()
     kept = {name: value for name, value in attrs.items() if not is_hint(name, value)}
     for name in () if op.parameters.any_attr else kept:
         if name not in op.parameters.attrs and name not in op.ignored_attrs:

@@ -28,7 +28,7 @@ from optest.core.fatal import tolerated
 from optest.core.kernel import Kernel
 from optest.core.op import FRAMEWORKS, REQUIRED, Framework, Function
 from optest.core.spelling import nearest
-from optest.ops import BUILTINS
+from optest.ops import is_builtin
 
 __unittest = True
 
@@ -89,7 +89,7 @@ class PythonApi:
 
     def _order(self, call: Call) -> Order | None:
         op = call.op
-        is_paddles = op.is_paddles if isinstance(op, ApiOp) else BUILTINS.get(op.name) is op
+        is_paddles = op.is_paddles if isinstance(op, ApiOp) else is_builtin(op)
         if self._framework != "paddle" or not is_paddles:
             return None
         present = [slot.name for slot, names in zip(op.inputs, call.layout, strict=True) if names]

@@ -17,20 +17,14 @@ from optest.core.fatal import is_fatal
 from optest.core.kernel import Arrays, Sample
 from optest.core.op import Framework, Op, Slot
 from optest.core.precision import precision_of
-from optest.declare.bits import Decode, as_is
-from optest.ops import BUILTINS
+from optest.declare.bits import Decode
+from optest.ops import is_builtin
 
 Side: TypeAlias = Literal["input", "output"]
 
 
 def bind(
-    op: Op,
-    inputs: Any,
-    attrs: Any,
-    dtype: DType | None,
-    seed: int,
-    outputs: Any = None,
-    decode: Decode = as_is,
+    op: Op, inputs: Any, attrs: Any, dtype: DType | None, seed: int, outputs: Any, decode: Decode
 ) -> Call:
     given = _by_slot(op, inputs, op.inputs, "input")
     arrays: Arrays = {}
@@ -48,7 +42,7 @@ def bind(
             continue
         members = _members(slot, value, "input")
         # A user's op may take a list in a slot that is not marked so. The built-ins mark theirs.
-        if members and not slot.is_list and BUILTINS.get(op.name) is op:
+        if members and not slot.is_list and is_builtin(op):
             raise TypeError(f"input slot {slot.name!r} of op {op.name!r} takes one array, not a list of them")
         layout.append(slot.name if members is None else tuple(name for name, _ in members))
         for name, member in members or [(slot.name, value)]:
@@ -104,7 +98,7 @@ def home(inputs: Any) -> tuple[Framework, str] | None:
     return None
 
 
-def expected_outputs(op: Op, outputs: Any, skipped: frozenset[str], decode: Decode = as_is) -> Arrays:
+def expected_outputs(op: Op, outputs: Any, skipped: frozenset[str], decode: Decode) -> Arrays:
     expected = {}
     given = {} if outputs is None else _by_slot(op, outputs, op.outputs, "output")
     for slot in op.outputs:
@@ -114,7 +108,7 @@ def expected_outputs(op: Op, outputs: Any, skipped: frozenset[str], decode: Deco
     return expected
 
 
-def user_arrays(values: Any, names: Iterable[str], what: str, decode: Decode = as_is) -> Arrays | None:
+def user_arrays(values: Any, names: Iterable[str], what: str, decode: Decode) -> Arrays | None:
     """Arrays that a test lists in the order of ``names``, or gives by those names."""
     if values is None:
         return None

@@ -10,3 +10,8 @@ _FAMILIES = [import_module(f"{__name__}.{module.name}") for module in iter_modul
 BUILTINS = MappingProxyType(
     {op.name: op for family in _FAMILIES for op in vars(family).values() if isinstance(op, Op)}
 )
+
+
+def is_builtin(op: Op) -> bool:
+    """False also for a user's op that has a built-in's name."""
+    return BUILTINS.get(op.name) is op

@@ -14,7 +14,7 @@ from optest.ops._math import erfc, log1p_exp, logistic, times, unbroadcast
 from optest.ops._precision import REALS, double, promoted, widened, widened_grad
 
 # GELU's tanh form is x * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x³))) / 2, and (1 + tanh(u)) / 2 = sigmoid(2u).
-_GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+GELU_SCALE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
 @define_op("sigmoid", ["X"], dtypes=FLOATS, aliases={"Y": "Out"})
@@ -96,12 +96,12 @@ def gelu_grad(dout: Array, out: Array, x: Array, *, approximate: bool) -> Any:
     x = double(x)
     if not approximate:
         return dout * (erfc(-x / math.sqrt(2)) / 2 + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
-    u, du = _gelu_logit(x), _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x)
+    u, du = _gelu_logit(x), GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x)
     return dout * (logistic(u) + times(logistic(u) * logistic(-u), x * du))
 
 
 def _gelu_logit(x: Array) -> Any:
-    return _GELU_SCALE * x * (1 + _GELU_CUBIC * x * x)
+    return GELU_SCALE * x * (1 + GELU_CUBIC * x * x)
 
 
 @define_op("silu", ["X"], dtypes=FLOATS)

@@ -12,11 +12,9 @@ from optest.composite.rules._shared import at, total, widened
 from optest.composite.traced import Traced
 from optest.core.dtypes import FLOAT64
 from optest.ops._arguments import Shape, axes_of, axis_of
-from optest.ops.activation import gelu, silu
+from optest.ops.activation import GELU_CUBIC, GELU_SCALE, gelu, silu
 from optest.ops.softmax import log_softmax, softmax
 
-# GELU's tanh form is x * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x³))) / 2, and (1 + tanh(u)) / 2 = sigmoid(2u).
-_GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 # Beyond this, both of GELU's gates are exactly 0 or 1 in float64.
 _SATURATED = 40.0
 # The midpoint rule for erfc errs by exp(-(pi / step)²), which is 7e-18; later nodes weigh less than that.
@@ -34,7 +32,7 @@ def gelu_rule(x: Traced, *, approximate: bool) -> Any:
     wide = at(x, FLOAT64)
     z = prim.elementwise_min(prim.elementwise_max(wide, -_SATURATED), _SATURATED)  # so z * z cannot overflow
     if approximate:
-        gate = prim.sigmoid(_GELU_SCALE * z * (1 + _GELU_CUBIC * z * z))
+        gate = prim.sigmoid(GELU_SCALE * z * (1 + GELU_CUBIC * z * z))
     else:
         gate = _erfc(z / -math.sqrt(2)) / 2
     return prim.astype(wide * gate, x.dtype)
