@@ -1,4 +1,4 @@
-"""A tested cause, and experiments that may come to nothing."""
+"""A cause that a test has confirmed, and how to run a test that the kernel may refuse."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ def dropped_output(survey: Survey) -> Cause | None:
     experiment = survey.experiment
     for name in experiment.flat.y.names if len(experiment.flat.y.names) > 1 else ():
         lost = {name: np.ones(experiment.point.outs[name].shape, bool)}
-        if _dead(experiment, lost) and _right_without(survey, lost):
+        if _ignores(experiment, lost) and _right_without(survey, lost):
             shown = "the gradient is right for the other outputs alone"
             return Cause(f"backward drops the dout of {name}: {shown}")
     return None
@@ -49,7 +49,7 @@ def dropped_part(survey: Survey) -> Cause | None:
     for name, shape in zip(experiment.flat.y.names, experiment.flat.y.shapes, strict=True):
         label = "dout" if len(experiment.point.outs) == 1 else f"dout({name})"
         for end, length in _ends(label, shape):
-            count = largest(partial(_dead_end, experiment, name, end), length - 1)
+            count = largest(partial(_ignores_end, experiment, name, end), length - 1)
             if count and _right_without(survey, {name: end(count).mask}):
                 part = end(count).text.removeprefix("in ")
                 return Cause(f"backward drops part of dout, {part}: the gradient is right for the rest alone")
@@ -66,8 +66,8 @@ def overwritten(survey: Survey) -> Cause | None:
     if sources is None:
         return None
     for which in get_args(Survivor):
-        lost = _losers(sources, which)
-        if not (lost.any() and _dead(experiment, {out: lost}) and _right_without(survey, {out: lost})):
+        lost = _overwritten_outputs(sources, which)
+        if not (lost.any() and _ignores(experiment, {out: lost}) and _right_without(survey, {out: lost})):
             continue
         shown = f"of the outputs that read one element of {name}, only the {which} one's dout arrives"
         if _is_broadcast(sources, experiment.x.size) and not _indices(inputs):
@@ -93,8 +93,8 @@ def _ends(label: str, shape: tuple[int, ...]) -> Iterator[tuple[Callable[[int], 
         yield lambda count: run(label, shape, size - count, size), size
 
 
-def _dead_end(experiment: Experiment, name: str, end: Callable[[int], Region], count: int) -> bool:
-    return _dead(experiment, {name: end(count).mask})
+def _ignores_end(experiment: Experiment, name: str, end: Callable[[int], Region], count: int) -> bool:
+    return _ignores(experiment, {name: end(count).mask})
 
 
 def _packed(experiment: Experiment, lost: Arrays) -> Array:
@@ -105,7 +105,8 @@ def _packed(experiment: Experiment, lost: Arrays) -> Array:
     return mask
 
 
-def _dead(experiment: Experiment, lost: Arrays) -> bool:
+def _ignores(experiment: Experiment, lost: Arrays) -> bool:
+    """Whether backward gives zeros for a dout that has only the ``lost`` elements."""
     return not experiment.vjp(np.where(_packed(experiment, lost), experiment.cotangent, 0)).any()
 
 
@@ -131,7 +132,7 @@ def _right_without(survey: Survey, lost: Arrays) -> bool:
 def _sources(experiment: Experiment, inputs: Arrays) -> Array | None:
     """The one element that each output reads, or -1. None if forward is no such selection.
 
-    A step that grows with the position, over a step that does not, gives the position away.
+    Element i moves by step * (1 + i / n), and then by step alone. The ratio of an output's changes gives i.
     """
     (out,), x, runner = experiment.flat.y.names, inputs[experiment.name], experiment.flat.runner
     step = experiment.scale * (NOISY_STEP if experiment.noise.is_rounded else STEP)
@@ -149,7 +150,8 @@ def _sources(experiment: Experiment, inputs: Arrays) -> Array | None:
     return sources.astype(np.intp) if whole.all() and sources.ndim else None
 
 
-def _losers(sources: Array, which: Survivor) -> Array:
+def _overwritten_outputs(sources: Array, which: Survivor) -> Array:
+    """Of the outputs that read one element, all but the last, or all but the first."""
     line = sources.reshape(-1)
     order = np.arange(line.size)[:: -1 if which == "last" else 1]
     lost = line >= 0
@@ -180,7 +182,7 @@ def _indices(inputs: Arrays) -> list[str]:
 
 
 def _follows_indices(experiment: Experiment, which: Survivor) -> bool:
-    """Whether the same outputs lose when the indices come in another order."""
+    """Whether the overwritten outputs are still those predicted when the indices come in another order."""
     (out,), own = experiment.flat.y.names, experiment.arguments
     for shift in (1, -1):
         inputs = {**own.inputs, **{n: np.roll(own.inputs[n], shift) for n in _indices(own.inputs)}}
@@ -188,7 +190,9 @@ def _follows_indices(experiment: Experiment, which: Survivor) -> bool:
         if sources is None or not _indices(inputs):
             return False
         rolled = replace(own, inputs=inputs, outs=experiment.flat.runner.outputs(inputs))
-        if experiment.backward(rolled.with_douts({out: own.douts[out] * _losers(sources, which)})).any():
+        if experiment.backward(
+            rolled.with_douts({out: own.douts[out] * _overwritten_outputs(sources, which)})
+        ).any():
             return False
     return True
 

@@ -1,4 +1,4 @@
-"""Where the wrong elements are, in a tensor too large to measure: whole parts are cleared at once."""
+"""Where the wrong elements are, in a tensor too large to measure: by dot-product tests of whole parts."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def enclose(test: SubsetTest, errors: Errors, guess: Region | None) -> Region | 
 
 
 def largest(test: Callable[[int], bool], most: int) -> int:
-    """The largest count up to ``most`` that passes. Both ends are likely, so they are tried first."""
+    """By bisection, the largest count up to ``most`` that passes. Both ends are likely, so they go first."""
     if not most or not test(1):
         return 0
     if most == 1 or test(most):

@@ -13,12 +13,12 @@ from optest.core.dtypes import Array
 REDUCTION = 10.0
 # Fewer values than this fit some pattern by chance.
 ENOUGH = 4
-# An error within this many limits has others just below the limit: a count of them is a lower bound.
+# If an error is below this many times its limit, others may be just below theirs: a count is a lower bound.
 MARGINAL = 4.0
-# No smooth error leaps from nothing to this many limits between neighbouring values.
+# A smooth error passes through small values, so its smallest is below this many times its limit.
 JUMP = 2.0**10
 # Distinct values are counted among this many, which is plenty and spares a long sort.
-GLANCE = 4096
+MOST_SORTED = 4096
 # Differences in float64 give no more.
 MOST_DIGITS = 12
 
@@ -66,7 +66,7 @@ class Errors:
 
     @cached_property
     def abrupt(self) -> bool:
-        """Whether the error sets in with a jump, as a wrong branch does. A smooth one fades from sight."""
+        """Whether the error sets in with a jump, as with a wrong branch, and does not grow smoothly."""
         slight = REDUCTION * self.gaps < self.relative * np.abs(self.expected[self.wrong])
         return self.least >= JUMP or not slight.any()
 
@@ -116,7 +116,7 @@ class Errors:
 
 def varied(values: Array) -> bool:
     """Whether there are enough distinct values to show a pattern."""
-    return np.unique(values[:GLANCE]).size >= ENOUGH
+    return np.unique(values[:MOST_SORTED]).size >= ENOUGH
 
 
 def number(value: float, doubt: float) -> float:

@@ -16,7 +16,7 @@ from optest.diagnosis.errors import Errors, number
 LEAST_DOUBT = 2e-8
 # A factor is named only if it is known to this share of its distance from 1 and from 0.
 NAMING = 0.01
-# Errors that all elements share can move a ratio by this many doubts, so fewer digits are shown.
+# Errors that all elements share can move a ratio by this many error estimates, so fewer digits are shown.
 SAFETY = 4.0
 # A median of more values than this gets no better, for the same reason.
 MOST_AVERAGED = 64
@@ -29,8 +29,8 @@ NAMED_DIGITS = 1e-4
 @dataclass(frozen=True)
 class Factor:
     value: float
-    doubt: float
-    name: str | None = None  # empty for a plain number that is a usual suspect
+    doubt: float  # the error estimate of the value
+    name: str | None = None  # empty for a common factor that needs none, such as 2
 
     @property
     def uncertainty(self) -> float:
@@ -69,9 +69,9 @@ def fit_factor(errors: Errors, arrays: Mapping[str, Array], precision: float) ->
 
 
 def named_factor(value: float, doubt: float, errors: Errors, arrays: Mapping[str, Array]) -> Factor:
-    """The usual suspect within ``doubt`` of ``value``, or else the shortest number there."""
+    """The common factor within ``doubt`` of ``value``, or else the shortest number there."""
     factor = Factor(value, doubt)
-    for named, name in _suspects(errors, arrays) if factor.uncertainty < NAMING else ():
+    for named, name in _common_factors(errors, arrays) if factor.uncertainty < NAMING else ():
         if abs(named - value) <= factor.reach:
             return Factor(named, min(factor.doubt, NAMED_DIGITS * min(abs(named), abs(named - 1))), name)
     short = number(value, factor.doubt)
@@ -90,7 +90,8 @@ def _sizes(arrays: Mapping[str, Array]) -> dict[int, str]:
     return {n: f"for N = {n:,}, {what}" for n, what in sizes.items() if n > 2}
 
 
-def _suspects(errors: Errors, arrays: Mapping[str, Array]) -> Iterator[tuple[float, str]]:
+def _common_factors(errors: Errors, arrays: Mapping[str, Array]) -> Iterator[tuple[float, str]]:
+    """The factors that usual mistakes cause, each with its name."""
     yield from ((value, "") for value in (-1.0, 2.0, 0.5))
     yield from ((log(2), "ln 2"), (1 / log(2), "1/ln 2"))  # exp2 for exp
     # A mean that counts what is masked, or one that does not. Only an op that reduces can hold a mean.

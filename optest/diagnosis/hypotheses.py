@@ -22,7 +22,7 @@ from optest.numerics.linearization import LARGE
 from optest.numerics.sizes import finite, norm
 from optest.numerics.streams import Stream
 
-# One wrong element among a million takes the check about 170 calls, and may take 250 in all.
+# The budget for one wrong element of a large input. With the check's own 170 calls or so, it is below 250.
 ONE_ELEMENT_CALLS = 72
 # With more than this share of the elements on kinks, too few are left to show a pattern.
 MOSTLY_SMOOTH = 0.5
@@ -73,7 +73,7 @@ def explain_formula(failure: Failure, evidence: WrongFormula) -> Failure:
     # First, as the search for a cause may use up the calls.
     advice = attempt(solver_advice, evidence)
     found = attempt(_explain, failure, evidence) or failure
-    # A solver that stops early is the suspect only where no cause was shown.
+    # A solver that stops early is blamed only where no cause was shown.
     return replace(found, notes=(*found.notes, advice)) if advice and not found.cause else found
 
 

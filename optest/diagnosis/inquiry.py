@@ -20,7 +20,7 @@ from optest.diagnosis.judged import explain_judged, explain_special_value
 from optest.diagnosis.shapes import explain_shape
 from optest.diagnosis.values import explain_values
 
-# As many calls as this many array elements pay for: about a second's worth, within these bounds.
+# The budget is WORK over the number of elements in a call, which takes about a second, within these bounds.
 WORK, FEWEST_CALLS, MOST_CALLS = 2**24, 400, 3000
 
 

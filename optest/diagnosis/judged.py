@@ -12,7 +12,7 @@ from optest.checks.judgement import WrongValues
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays
 from optest.core.result import Failure
-from optest.diagnosis import repaired
+from optest.diagnosis import statistical
 from optest.diagnosis.cause import Cause, attempt, explained
 from optest.diagnosis.errors import REDUCTION, Errors
 from optest.diagnosis.low_precision import TwoPrecisions, explain_low_precision, free_inputs
@@ -30,20 +30,17 @@ def explain_judged(failure: Failure, evidence: WrongValues) -> Failure:
     is_local, stream = finding.kind == "element", Stream(subject.runner.sample.seed).of("diagnosis")
     failure, tensor = _described(failure, evidence.mismatch, subject)
     if not is_local:
-        failure = replace(
-            failure, extent="spread over " + ("that slice" if finding.axis is not None else "all elements")
-        )
+        part = "all elements" if finding.axis is None else "that slice"
+        failure = replace(failure, extent=f"spread over {part}")
     own = _right_when_wide(evidence)
     truth = own or judgement.wide_run()
     both = _two_precisions(subject, truth, name, tensor.errors, stream)
     if not own and (wide := attempt(getattr, subject, "widened")):
-        both = replace(
-            both,
-            fails_when_wide=not np.isfinite(np.atleast_1d(wide.doubled[name])[tensor.errors.wrong]).all(),
-        )
-    if own and (found := explain_low_precision(failure, both)).cause:
-        return found
+        is_finite = np.isfinite(np.atleast_1d(wide.doubled[name])[tensor.errors.wrong]).all()
+        both = replace(both, fails_when_wide=not is_finite)
     if own:
+        if (found := explain_low_precision(failure, both)).cause:
+            return found
         differs = f"Look at what backward does differently in {both.dtype} and in {both.wide_dtype}."
         agrees = (
             f"In {both.wide_dtype} forward gives the expected values: look at what differs in {both.dtype}."
@@ -51,7 +48,10 @@ def explain_judged(failure: Failure, evidence: WrongValues) -> Failure:
         failure = replace(failure, notes=(*failure.notes, differs if subject.is_gradient else agrees))
 
     def lasts(residual: Residual) -> bool:
-        """A sum that stalls looks like a factor, but only under the cotangent that stalled it."""
+        """Whether the pattern holds for a fresh cotangent too.
+
+        A narrow sum that stops growing looks like a constant factor, but for one cotangent only.
+        """
         if not subject.is_gradient or judgement.basis == "peer" or truth is subject:
             return True
         douts = {
@@ -63,17 +63,17 @@ def explain_judged(failure: Failure, evidence: WrongValues) -> Failure:
         left, error = (np.linalg.norm(v[wrong]) for v in (residual(actual, due), actual - due))
         return bool(error and left * (REDUCTION if is_local else 1) <= error)
 
-    cause = attempt(repaired.truncation, evidence, tensor) or (tensor.cause(lasts) if is_local else None)
-    cause = cause or attempt(_special_input, tensor.errors, subject, name)
     cause = (
-        cause
-        or attempt(repaired.factor, evidence, tensor, lasts)
-        or attempt(repaired.slices, evidence, tensor)
+        attempt(statistical.truncation, evidence, tensor)
+        or (tensor.cause(lasts) if is_local else None)
+        or attempt(_special_input, tensor.errors, subject, name)
+        or attempt(statistical.factor, evidence, tensor, lasts)
+        or attempt(statistical.slices, evidence, tensor)
+        or attempt(statistical.dropped_tail, evidence)
     )
-    cause = cause or attempt(repaired.dropped_tail, evidence)
     if not (cause or own) and truth is not subject and (found := explain_low_precision(failure, both)).cause:
         return found
-    return explained(failure, cause or attempt(repaired.coarser_arithmetic, evidence))
+    return explained(failure, cause or attempt(statistical.coarser_arithmetic, evidence))
 
 
 def explain_special_value(failure: Failure, evidence: WrongSpecialValue) -> Failure:

@@ -64,9 +64,8 @@ def _touched(experiment: Experiment, mask: Array) -> list[Array]:
 
 
 def _pointwise(experiment: Experiment) -> bool:
-    if experiment.x.size <= SMALL_POINTWISE or any(
-        shape != experiment.x.shape for shape in experiment.flat.y.shapes
-    ):
+    alike = all(shape == experiment.x.shape for shape in experiment.flat.y.shapes)
+    if experiment.x.size <= SMALL_POINTWISE or not alike:
         return False
     masks = (half.reshape(experiment.x.shape) for half in _halves(experiment, experiment.x.size))
     return all(not (touched & ~mask).any() for mask in masks for touched in _touched(experiment, mask))
@@ -81,6 +80,7 @@ def _halves(experiment: Experiment, count: int) -> Iterator[Array]:
 
 
 def _partners(experiment: Experiment, axis: int) -> list[int | None] | None:
+    """If ``axis`` is a batch axis, its counterpart in each output, or None for one that does not change."""
     length, shapes = experiment.x.shape[axis], experiment.flat.y.shapes
     options = [[a for a, n in enumerate(shape) if n == length] for shape in shapes]
     reached = [False] * len(shapes)

@@ -26,7 +26,7 @@ LAST_IN_FULL = 10
 ROUNDINGS = 16
 # Summing in pieces cuts the error of a running sum by their number's root at least; half of that is asked.
 PIECES, LEAST_GAIN = 64, 4.0
-# So few terms a result that no way of adding them can go wrong.
+# A sum of this few terms is accurate in any accumulator.
 FEW_TERMS = 4
 # A result within this many subnormal steps of zero has too few bits left to compare.
 VANISHED = 64

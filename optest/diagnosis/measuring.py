@@ -19,10 +19,14 @@ from optest.numerics.step_sweep import Slopes
 
 # A gap of this many error estimates is not chance, even among a million elements.
 SIGNIFICANT = 6.0
-# An error estimate this many times the noise is not rounding. Above this share of the slope it shows a kink.
-ROUGH, KINK = 8, 0.02
-# The ratio to the other steps tried. Noise leaves a narrower range, which ends at this share of the input.
-STEP_RATIO, NOISY_STEP_RATIO, LARGEST_STEP = 2**7, 8, 0.25
+# An error estimate of this many times the noise is not rounding.
+ROUGH = 8
+# Such an estimate shows a kink if it is above this share of the slope.
+KINK = 0.02
+# How many times larger and smaller the other steps are than the first. Noise leaves a narrower range.
+STEP_RATIO, NOISY_STEP_RATIO = 2**7, 8
+# As a share of the input's scale.
+LARGEST_STEP = 0.25
 # Another step is worth its calls only if it may be this many times better.
 BETTER = 8
 # An error estimate below this share of the error that a formula may have needs no other step.
@@ -40,6 +44,16 @@ class Step(NamedTuple):
             return np.broadcast_to(self.share * scale, x.shape)
         size = np.abs(finite(x))
         return self.share * np.where(size > 0, size, scale)
+
+
+class _Change(NamedTuple):
+    """Of ``<cotangent, forward>`` over one step, with one value for each lane."""
+
+    value: Array
+    error: Array
+    size: Array  # of the terms that make up the value
+    rough_square: Array  # the square of the part of the error that is not rounding
+    moved: Array  # whether any output changed
 
 
 class Measurement:
@@ -109,15 +123,15 @@ class Measurement:
 
     def _ties(self, wrong: Array) -> Array:
         """In a three-way tie of a median no element has a slope of its own, yet one may take the gradient."""
-        suspects: Array = wrong & self.flat & np.isfinite(self.experiment.analytic.reshape(-1))
-        if suspects.any():
+        tied: Array = wrong & self.flat & np.isfinite(self.experiment.analytic.reshape(-1))
+        if tied.any():
             _, which, counts = np.unique(self.experiment.x.ravel(), return_inverse=True, return_counts=True)
-            suspects &= counts[which] > 1
-        if suspects.any():
+            tied &= counts[which] > 1
+        if tied.any():
             slopes = self.overall[1]
             kinked = self.lanes.total(self.rough(slopes) > KINK * np.abs(slopes.value)) > 0
-            suspects[self.lanes.elements[~kinked]] = False
-        return suspects
+            tied[self.lanes.elements[~kinked]] = False
+        return tied
 
     def _is_unresolved(self, column: int) -> bool:
         elements = self.lanes.elements[:, column]
@@ -132,8 +146,8 @@ class Measurement:
         truth, error, size, rough, moved = self._along(elements, step)
         if experiment.x.dtype.kind == "c":
             other = self._along(elements, 1j * step)
-            truth, rough, moved = truth + 1j * other[0], rough + other[3], moved | other[4]
-            error, size = np.hypot(error, other[1]), np.hypot(size, other[2])
+            truth, rough, moved = truth + 1j * other.value, rough + other.rough_square, moved | other.moved
+            error, size = np.hypot(error, other.error), np.hypot(size, other.size)
         kink = np.sqrt(rough) > KINK * size
         for values in (truth, error, size):
             values /= step
@@ -146,8 +160,7 @@ class Measurement:
             self.size[kept], self.kink[kept] = size[block][better], kink[block][better]
             self.flat[kept] = ~moved[block][better]
 
-    def _along(self, elements: Array, step: Array) -> tuple[Array, Array, Array, Array, Array]:
-        """By lane: the change, its error, its terms' size, the square of what is rough, and if it moved."""
+    def _along(self, elements: Array, step: Array) -> _Change:
         experiment, total = self.experiment, self.lanes.total
         direction = np.zeros_like(self.truth)
         direction[elements] = step
@@ -158,7 +171,7 @@ class Measurement:
         weights = experiment.cotangent / np.sqrt(
             np.where(slopes.changed, 1, total(~slopes.changed)[self.lanes.owner])
         )
-        return *slopes.project(weights, total), rough, total(slopes.changed) > 0
+        return _Change(*slopes.project(weights, total), rough, total(slopes.changed) > 0)
 
 
 def _steps(experiment: Experiment) -> list[Step]:

@@ -75,7 +75,7 @@ def place_words(region: Region | None, count: int, exceptions: Array) -> str:
     return f"in some elements {region.text}" if (region.mask & exceptions).any() else region.text
 
 
-def suspects(errors: Errors, region: Region | None) -> Array:
+def possibly_wrong(errors: Errors, region: Region | None) -> Array:
     """The wrong elements, and those of their region that show nothing either way."""
     return errors.wrong | (region.mask & ~errors.right) if region else errors.wrong
 
@@ -85,7 +85,7 @@ def affected(label: str, errors: Errors, region: Region | None, partial: bool) -
     if not partial:
         return np.ones_like(errors.wrong), label
     where = place_words(region, errors.count, errors.right)
-    return suspects(errors, region), f"{where}, and only there, {label}"
+    return possibly_wrong(errors, region), f"{where}, and only there, {label}"
 
 
 def single(name: str, wrong: Array) -> Region:
@@ -193,7 +193,7 @@ def _slice(span: range, size: int) -> str:
 
 
 def _special(label: str, guide: Array, wrong: Array) -> Iterator[Region]:
-    """Values that need no statistics to be suspect: zero, infinity, and a negative label."""
+    """The region of a special value that all wrong elements have: zero, infinity, or a negative label."""
     values = guide[wrong]
     value = values[0]
     odd = (value == 0 or np.isinf(value)) if dtypes.is_floating(guide.dtype) else value < 0
@@ -239,6 +239,7 @@ def _between(low: float, high: float) -> float:
 
 
 def _beyond_chance(wrong: int, right: int) -> bool:
+    """Of the C(wrong + right, wrong) orders by value, right + 1 have the wrong elements side by side."""
     orders = lgamma(wrong + right + 1) - lgamma(wrong + 1) - lgamma(right + 1)
     return orders > log((right + 1) / CHANCE)
 

@@ -84,7 +84,8 @@ def check(experiment: Experiment, trial: Trial) -> Result:
     # The inputs are already as wide as the kernel takes them, and its contract has been checked.
     kernel = Kernel(runner.kernel.name, forward, backward, dtypes=(), contiguous=True, in_place=True)
     outputs = tuple(trial.observe(experiment.point.outs)) if trial.observe else experiment.flat.y.names
-    options = GradOptions((name,), outputs, tolerance.relative or None, tolerance.absolute or None)
-    options = replace(options, may_vanish=True)
+    options = GradOptions(
+        (name,), outputs, tolerance.relative or None, tolerance.absolute or None, may_vanish=True
+    )
     sample = replace(runner.sample, inputs=start, seed=experiment.stream.salt())
     return check_gradient(sample, kernel, options)

@@ -11,7 +11,7 @@ from optest.diagnosis.experiment import Experiment
 from optest.diagnosis.factors import SAFETY, Factor, fit_factor
 from optest.diagnosis.lanes import Lanes
 from optest.diagnosis.measuring import SIGNIFICANT, Measurement, Step
-from optest.diagnosis.regions import affected, place_words, suspects
+from optest.diagnosis.regions import affected, place_words, possibly_wrong
 from optest.diagnosis.repair import Repair, Trial, fits, passes, repairs
 from optest.diagnosis.survey import Survey
 from optest.numerics.allowed_error import allowed_error
@@ -56,7 +56,7 @@ def local_factor(survey: Survey) -> Cause | None:
 
 def local_zero(survey: Survey) -> Cause | None:
     experiment, errors = survey.experiment, survey.errors
-    mask = suspects(errors, survey.region) & (errors.actual == 0)
+    mask = possibly_wrong(errors, survey.region) & (errors.actual == 0)
     if not survey.partial or errors.actual[errors.wrong].any():
         return None
     if experiment.vjp(experiment.fresh())[mask].any():
@@ -70,7 +70,7 @@ def local_zero(survey: Survey) -> Cause | None:
 
 def local_excess(survey: Survey) -> Cause | None:
     experiment, errors = survey.experiment, survey.errors
-    mask = suspects(errors, survey.region) & (np.abs(errors.expected) <= errors.allowed)
+    mask = possibly_wrong(errors, survey.region) & (np.abs(errors.expected) <= errors.allowed)
     masked: Repair = lambda a: np.where(mask, 0, experiment.backward(a))
     if not (survey.partial and errors.finite and repairs(survey, masked)):
         return None

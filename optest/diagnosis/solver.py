@@ -24,11 +24,12 @@ from optest.numerics.sizes import norm, subsample
 
 # A larger relative error than this is not put down to a stopping rule.
 MOST_ERROR = 0.5
-# The tolerance that the advice names leaves this much room, and is at most the second figure.
+# The advice names a tolerance of at least ROOM times the error, unless that is above LOOSEST.
 ROOM, LOOSEST = 4, 0.1
-# An iterate converges if its last steps, up to so many, shrink to this share of itself and of the largest.
+# An iterate converges if its last SHRINKING steps shrink, to below SETTLED times both its own size and its
+# largest step.
 SHRINKING, SETTLED = 3, 0.05
-# It has stopped early only if the way that it has still to go is at least this share of the error.
+# It has stopped early only if its distance from the limit is at least this share of the gradient's error.
 OF_ERROR = 1e-3
 # Watching ends after this many lines, and keeps this many values of a variable.
 MOST_LINES, MOST_KEPT = 200_000, 64
@@ -49,7 +50,7 @@ def solver_advice(evidence: WrongFormula) -> str | None:
     if watch.has_compiled_loop and (jax := sys.modules.get("jax")):
         with jax.disable_jit():  # which makes it a Python loop, and a long scan slow
             watch.run(both_passes)
-    if not any(_way_left(values) >= OF_ERROR * evidence.error for values in watch.values.values()):
+    if not any(_distance_left(values) >= OF_ERROR * evidence.error for values in watch.values.values()):
         return None
     enough = 10.0 ** ceil(log10(ROOM * evidence.error))
     instead = f"; if it must stay, pass max_relative_error={enough:.0e}" * (enough <= LOOSEST)
@@ -76,11 +77,10 @@ class _Watch:
             sys.settrace(before)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
-        if (
-            _package(frame) in LIBRARIES and frame.f_code.co_name != "while_loop"
-        ) or self._lines > MOST_LINES:
+        is_compiled_loop = frame.f_code.co_name == "while_loop"
+        if (_package(frame) in LIBRARIES and not is_compiled_loop) or self._lines > MOST_LINES:
             return None
-        self.has_compiled_loop |= frame.f_code.co_name == "while_loop"
+        self.has_compiled_loop |= is_compiled_loop
         outermost, last, line, loop = frame, -1, 0, 0
         while outermost.f_back and outermost.f_back.f_code is frame.f_code:
             outermost = outermost.f_back
@@ -103,10 +103,8 @@ class _Watch:
     def _note(self, frame: FrameType, owner: FrameType, loop: int) -> None:
         with tolerated():
             for name, array in _floating(frame.f_locals.items()):
-                kept, new = (
-                    self.values[owner, loop, name],
-                    doubled(subsample(np.ravel(array))).view(np.float64),
-                )
+                kept = self.values[owner, loop, name]
+                new = doubled(subsample(np.ravel(array))).view(np.float64)
                 if not (kept and np.array_equal(kept[-1], new)):
                     kept.append(new.copy())
                     del kept[1:-MOST_KEPT]
@@ -125,9 +123,8 @@ def _floating(variables: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Array
         adapter = None if isinstance(value, float | int | np.ndarray) else adapter_of_tensor(value)
         with tolerated():  # a tracer has no values
             array = adapter.to_numpy(value) if adapter else value
-            if isinstance(array, float | np.generic | np.ndarray) and dtypes.is_floating(
-                np.result_type(array)
-            ):
+            has_dtype = isinstance(array, float | np.generic | np.ndarray)
+            if has_dtype and dtypes.is_floating(np.result_type(array)):
                 yield name, np.asarray(array)
 
 
@@ -147,8 +144,8 @@ def _walks_over_data(filename: str, line: int) -> bool:
     return not stops and any(isinstance(node, ast.Name) and node.id in items for node in body)
 
 
-def _way_left(values: list[Array]) -> float:
-    """The last step and those that would follow it, relative to the iterate if that converges, or else 0."""
+def _distance_left(values: list[Array]) -> float:
+    """The geometric series that starts at the last step, relative to the iterate; 0 unless that converges."""
     if len(values) < SHRINKING or len({value.size for value in values}) > 1:
         return 0.0
     steps = [norm(after - before) for before, after in pairwise(values)]

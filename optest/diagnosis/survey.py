@@ -21,7 +21,7 @@ from optest.numerics.linearization import LARGE
 SAMPLE, FIRST_SAMPLE = 32, 12
 # A large tensor is measured whole at once only if that takes no more calls than this.
 FEW_CALLS = 16
-# Measuring gets one of this many parts of the budget, or half with its retries. The rest is for the causes.
+# Measuring gets 1/PARTS of the calls, or half with its retries at other steps. The hypotheses get the rest.
 PARTS = 3
 # With fewer of the sample inside the region, more are drawn from it.
 FEW_INSIDE = 8

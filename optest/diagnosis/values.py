@@ -22,12 +22,12 @@ from optest.diagnosis.factors import fit_factor
 from optest.diagnosis.rearranging import Move, moves
 from optest.diagnosis.regions import Region, affected, find_region, guides_for
 
-GRADIENT = "the gradient"
-# With too few values to show a pattern, a usual suspect counts only if it matches this closely.
+GRADIENT, TRUTH = "the gradient", "what it should be"
+# With too few values to show a pattern, a common factor such as 2 counts only if it matches this closely.
 LONE_MATCH = 1e-3
 # Flags and small integers fall into place by chance, unless this many are wrong.
 MANY = 4 * ENOUGH
-# The strided call lies between the two that are compared, unless the op refuses it.
+# The repeated call is the second, or the third if one on strided arrays came in between.
 LATER_CALLS = (2, 3)
 
 # What a pattern leaves of the error, for any actual and expected values.
@@ -73,8 +73,7 @@ class Tensor:
         named = floating and factor and factor.name is not None and factor.uncertainty < LONE_MATCH
         if factor and (errors.varied or named):
             ratio = np.where(mask, 1 / factor.value, 1)
-            size = factor.times("what it should be")
-            yield f"a constant factor: {what} is {size}", lambda a, e: a * ratio - e
+            yield f"a constant factor: {what} is {factor.times(TRUTH)}", lambda a, e: a * ratio - e
         if errors.varied:
             gaps = (errors.actual - errors.expected)[errors.wrong].real
             middle = float(np.median(gaps))

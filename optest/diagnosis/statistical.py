@@ -15,11 +15,10 @@ from optest.core.precision import BF16, FP16, FP32, TF32
 from optest.diagnosis.cause import Cause
 from optest.diagnosis.errors import ENOUGH, varied
 from optest.diagnosis.factors import LEAST_DOUBT, Factor, named_factor
-from optest.diagnosis.values import Residual, Tensor
+from optest.diagnosis.values import TRUTH, Residual, Tensor
 from optest.numerics.judge import RMS_LIMIT, Judge
 from optest.numerics.sizes import finite
 
-TRUTH = "what it should be"
 # A fitted factor is given to this many standard errors.
 DOUBT = 3
 # Truncation is named if the error follows the dtype's step by this many standard errors,
@@ -31,6 +30,8 @@ LARGEST_BLOCK = 2**10
 LONGEST_TAIL = 1 / 3
 # A repair must leave at most this share of the error, or it may only have moved it below the limit.
 LEFT = 0.7
+# Errors are capped at this many standard deviations, so that their squares do not overflow.
+LARGEST_Z = 2**20
 # In eps: half the rms error of one rounding. To call less than that bfloat16's would only hide it.
 LEAST_NOISE = 0.1
 
@@ -64,7 +65,7 @@ def factor(evidence: WrongValues, tensor: Tensor, lasts: Callable[[Residual], bo
 def slices(evidence: WrongValues, tensor: Tensor) -> Cause | None:
     """One slice, or the last few of an axis, while the rest is right."""
     judge, name = _judge(evidence), evidence.name
-    z = np.minimum(np.abs(judge.error / judge.spread), 2**20)
+    z = np.minimum(np.abs(judge.error / judge.spread), LARGEST_Z)
     for axis, start, stop in _stretches(z, evidence):
         index = (slice(None),) * axis + (slice(start, stop),)
         mask = np.zeros(z.shape, bool)
@@ -141,6 +142,7 @@ def _fitted(judge: Judge, tensor: Tensor) -> Factor | None:
 
 
 def _stretches(z: Array, evidence: WrongValues) -> Iterator[tuple[int, int, int]]:
+    """The axis, start and stop of each slice or tail that may hold the whole error, narrowest first."""
     finding = evidence.settled.findings[evidence.name]
     if finding.axis is not None:
         yield finding.axis, finding.position, finding.position + 1
@@ -159,13 +161,13 @@ def _stretches(z: Array, evidence: WrongValues) -> Iterator[tuple[int, int, int]
 
 
 def _without_tails(point: Point) -> Iterator[tuple[str, int, int, Point]]:
+    """``point`` with zeros at the end of one axis of one array, after the name, the axis and their count."""
     for group in ("douts", "inputs"):
         arrays = getattr(point, group)
         for name, array in arrays.items():
             # Wider integers are indices, not terms.
-            for axis, size in enumerate(
-                array.shape if dtypes.is_floating(array.dtype) or array.itemsize == 1 else ()
-            ):
+            has_terms = dtypes.is_floating(array.dtype) or array.itemsize == 1
+            for axis, size in enumerate(array.shape if has_terms else ()):
                 lengths = {1} | {size % 2**k for k in range(LARGEST_BLOCK.bit_length())}
                 for length in sorted(n for n in lengths if 0 < n <= LONGEST_TAIL * size):
                     cut = array.copy()
