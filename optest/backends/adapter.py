@@ -23,7 +23,7 @@ Named: TypeAlias = Callable[[Tensors], Tensors]
 
 
 class Loan(NamedTuple):
-    """One input of a call."""
+    """One input of a call, for which ``Adapter.lent`` makes a tensor that lasts as long as the call."""
 
     array: Array
     device: str
@@ -36,7 +36,7 @@ class Loan(NamedTuple):
 class Notes:
     """What an adapter learns of one function over a check's calls."""
 
-    mode: Any = None  # how it is to be called, once that is known
+    mode: Any = None  # once known: PyTorch's "compiled" or "eager", or JAX's context for 64-bit calls
     weaknesses: list[str] = field(default_factory=list)
 
 
@@ -199,7 +199,7 @@ def adapter_for(framework: Framework) -> Adapter:
 
 @contextmanager
 def tidied() -> Iterator[None]:
-    """Round a check."""
+    """Round a check: at its end, each framework in use clears what the check has put in its caches."""
     try:
         yield
     finally:

@@ -50,7 +50,7 @@ def in_classes(kernel: Kernel, likes: Mapping[str, Any]) -> Kernel:
         return kernel
     backward, reseeded, made = kernel.backward, kernel.reseeded, Arrays()  # the first outputs of a subclass
 
-    def dressed(forward: Forward) -> Forward:
+    def with_classes(forward: Forward) -> Forward:
         def run(inputs: Arrays) -> Arrays:
             outs = forward(_like(likes, inputs))
             for name, out in outs.items():
@@ -67,9 +67,9 @@ def in_classes(kernel: Kernel, likes: Mapping[str, Any]) -> Kernel:
 
     return replace(
         kernel,
-        forward=dressed(kernel.forward),
+        forward=with_classes(kernel.forward),
         backward=backward and run_backward,
-        reseeded=reseeded and (lambda draw: dressed(reseeded(draw))),
+        reseeded=reseeded and (lambda draw: with_classes(reseeded(draw))),
     )
 
 

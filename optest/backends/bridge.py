@@ -74,14 +74,20 @@ class Bridge:
         adapter = adapter_for(framework)
         likes = {name: value for name, value in call.given.items() if adapter.is_tensor(value)}
 
-        def dressed(tensors: Tensors) -> Tensors:
+        def with_attributes(tensors: Tensors) -> Tensors:
             adapter.carry_attributes(tensors, likes)
             return function(tensors)
 
         kept = call.memory_layouts if adapter.keeps_strides and not dense else {}
         layouts = {name: layout.ascending() for name, layout in kept.items()}
         return cls(
-            adapter, dressed, device, call.sample.seed, own=call.sample.inputs, likes=likes, layouts=layouts
+            adapter,
+            with_attributes,
+            device,
+            call.sample.seed,
+            own=call.sample.inputs,
+            likes=likes,
+            layouts=layouts,
         )
 
     def as_reference(self) -> Kernel:
@@ -187,7 +193,7 @@ class Bridge:
         return self.adapter.attempt(run, inputs, self.notes, bare_forward, self.own)
 
     def _attempt(self, step: Callable[[Arrays, Arrays], Arrays], inputs: Arrays, douts: Arrays) -> Arrays:
-        """A layout that is only being tried gives way to the user's, if the function needs that."""
+        """If the function refuses a trial layout, or draws random numbers, it gets the user's layout."""
         adapter = self.adapter
         if adapter.keeps_memory and any(map(_is_trial, (*inputs.values(), *douts.values()))):
             usual_inputs = cache(partial(all_guarded, inputs, self.layouts, "large"))

@@ -1,4 +1,4 @@
-"""What can be told from a function: its framework and its parameters."""
+"""What can be told by inspection: the framework of a function or a tensor, its parameters or its layout."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def layouts_of(values: Mapping[str, Any]) -> Layouts:
 
 
 def other_framework(theirs: str | None, ours: str) -> str:
-    """Of a reference."""
+    """The error text for a reference that is written in another framework than the kernel."""
     return (
         f"it works on {theirs or 'other'} arrays, but the kernel on {ours} ones; write both in one framework"
     )

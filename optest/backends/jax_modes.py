@@ -20,9 +20,10 @@ from optest.numerics.sizes import finite
 __unittest = True
 
 _EXPLICIT, _CONVERT = "jax_explicit_x64_dtypes", "canonicalize_value"
-# In eps of the dtype, and at least this share: outputs that are further apart may have other random numbers.
+# A wide run may have drawn other random numbers if its relative distance from the user's run is above both
+# _ROUNDINGS eps of the dtype and _APART.
 _ROUNDINGS, _APART = 4, 100 * FP32.eps
-# With the user's random numbers, they come this many times nearer.
+# It has, if it comes this many times nearer in the mode that keeps the user's numbers.
 _NEARER = 4
 
 _enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64

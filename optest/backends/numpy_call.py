@@ -31,7 +31,7 @@ def bind_numpy(
     dense: bool = False,
     is_compared: bool = False,
 ) -> Bound:
-    """``backward`` follows the registry: positional arguments are inputs, and keywords are attrs.
+    """``backward`` is called as an op's is: positional arguments are inputs, and keywords are attrs.
 
     A number is an input only if it is ``wanted``. With ``dense``, the arrays' layouts are not kept.
     """

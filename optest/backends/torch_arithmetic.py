@@ -18,7 +18,7 @@ from optest.core.fatal import is_fatal
 _CASTS = {"double": torch.float64, "float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _WIDE = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64)
 _WIDE[torch.complex64] = torch.complex128
-# Their numbers depend on the dtype that they are drawn in.
+# Random ops, whose numbers depend on the dtype that they are drawn in: factories, and those of a tensor.
 _RANDOM = {"rand", "randn", "rand_like", "randn_like"}
 _RANDOM_OF = {"normal", "normal_", "uniform_", "bernoulli", "bernoulli_", "exponential_", "multinomial"}
 _ATOMS = {int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device, torch.Size}
@@ -33,10 +33,9 @@ class AutocastWatch(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if type(result) is torch.Tensor and torch.amp.is_autocast_available(device := result.device.type):
-            is_narrowed = torch.is_autocast_enabled(device) and result.dtype == torch.get_autocast_dtype(
-                device
-            )
-            self.dtype = result.dtype if is_narrowed else self.dtype
+            is_on = torch.is_autocast_enabled(device)
+            if is_on and result.dtype == torch.get_autocast_dtype(device):
+                self.dtype = result.dtype
         return result
 
 

@@ -27,20 +27,20 @@ def with_updates(kernel: Kernel, names: Collection[str]) -> Kernel:
     backward, recast, reseeded = kernel.backward, kernel.recast, kernel.reseeded
 
     @contextmanager
-    def shielded(inputs: Arrays) -> Iterator[Arrays]:
+    def on_copies(inputs: Arrays) -> Iterator[Arrays]:
         with ExitStack() as stack:
             yield inputs | {name: stack.enter_context(stand_in(inputs[name])) for name in names}
 
     def returning(forward: Forward) -> Forward:
         def run(inputs: Arrays) -> Arrays:
-            with shielded(inputs) as handed:
+            with on_copies(inputs) as handed:
                 return forward(handed) | {label: handed[name] for name, label in labels.items()}
 
         return run
 
     def run_backward(douts: Arrays, outs: Arrays, inputs: Arrays) -> dict[str, Array | None]:
         assert backward
-        with shielded(inputs) as handed:
+        with on_copies(inputs) as handed:
             return backward({n: d for n, d in douts.items() if n not in labels.values()}, outs, handed)
 
     return replace(

@@ -200,9 +200,8 @@ class Binder:
             elif parameter := self._find(["splitsizeorsections", "indicesorsections"]):
                 sections, num = attrs.pop("sections"), attrs.pop("num")
                 length = self.shape[attrs.get("axis", self.values.get("axis", 0))]
-                sizes = [length - sum(sections) - 1 if n == -1 else n for n in sections] or [
-                    length // num
-                ] * num
+                rest = length - sum(sections) - 1  # what a section of -1 stands for
+                sizes = [rest if n == -1 else n for n in sections] or [length // num] * num
                 by_size = "size" in parameter.name
                 self._set(parameter.name, sizes if by_size else np.cumsum(sizes[:-1]).tolist())
         if "begin_norm_axis" in attrs and (parameter := self._find(["normalizedshape"], "begin_norm_axis")):

@@ -138,16 +138,15 @@ class Declaration:
             selection = replace(selection, devices=None)
         if check == "double gradient" and selection.rule == "off":
             selection = replace(selection, rule="if any")
-        reference = self.reference() if self.reference and check != "comparison" else None
+        function = self.reference() if self.reference and check != "comparison" else None
+        reference = None if function is None else declared_reference(call, function, arrays.home(self.inputs))
         plan = Plan(
             check,
             call.sample,
             (),
             options,
             self.origin,
-            reference=None
-            if reference is None
-            else declared_reference(call, reference, arrays.home(self.inputs)),
+            reference=reference,
             forward_rule=partial(rule_kernel, call, "comp") if self.op.forward_rule else None,
             weaknesses=(*self.weaknesses, *misspelt(self.attributes, call, reads_outputs=check == "output")),
             max_calls=max_calls,

@@ -26,7 +26,7 @@ __unittest = True
 # The plan that differentiates by the inputs named, or by the default ones.
 Planner: TypeAlias = Callable[[Sequence[str] | None], tuple[Plan, Bound]]
 
-# It takes a whole number to a fraction.
+# A relative step, which takes a whole number to a fraction.
 NUDGE = 2**-7
 
 
@@ -40,29 +40,29 @@ def with_left_out(
     if needs_gradient and not bound.checked:
         budget = Budget.of(plan.max_calls)
         try:
-            moving = _Probe(planner, budget).sort(bound.left_out()).moving
+            nonzero = _Gradients(planner, budget).sort(bound.left_out()).nonzero
         except OutOfCalls:  # the check is then cut at once, and says so
-            moving = list(bound.left_out())
-        plan, bound = planner(moving) if moving else (plan, bound)
+            nonzero = list(bound.left_out())
+        plan, bound = planner(nonzero) if nonzero else (plan, bound)
         plan = replace(plan, spent=budget.spent)
     return replace(plan, follow_up=_FollowUp(planner, bound, plan.kernels[0].autograd)), bound
 
 
 @dataclass
-class _Probe:
-    """Sorts inputs by their gradient. Those in no list are constants."""
+class _Gradients:
+    """Sorts inputs by the gradient that backward gives for them. Those in no list are constants."""
 
     planner: Planner
     budget: Budget
     arrays: list[str] = field(default_factory=list)
     numbers: list[str] = field(default_factory=list)
-    still: list[str] = field(default_factory=list)  # their gradient is zero, as a frozen weight's is
+    frozen: list[str] = field(default_factory=list)  # their gradient is zero, as a frozen weight's is
 
     @property
-    def moving(self) -> list[str]:
+    def nonzero(self) -> list[str]:
         return self.arrays + self.numbers
 
-    def sort(self, names: Collection[str]) -> _Probe:
+    def sort(self, names: Collection[str]) -> _Gradients:
         runner = None
         with tolerated():
             if names:
@@ -87,8 +87,8 @@ class _Probe:
         }
         for name, gradient in runner.backward(douts, copies(outs), copies(inputs), names).items():
             if gradient.ndim or not (name in runner.omitted or _is_isolated(runner, name, gradient, outs)):
-                moving = self.arrays if gradient.ndim else self.numbers
-                (moving if gradient.any() else self.still).append(name)
+                nonzero = self.arrays if gradient.ndim else self.numbers
+                (nonzero if gradient.any() else self.frozen).append(name)
 
 
 def _is_isolated(runner: Runner, name: str, gradient: Array, outs: Arrays) -> bool:
@@ -105,7 +105,7 @@ def _is_isolated(runner: Runner, name: str, gradient: Array, outs: Arrays) -> bo
 class _FollowUp:
     planner: Planner
     bound: Bound
-    is_framework: bool  # then it takes a call to learn whose rules it has
+    is_framework: bool  # then ``has_own_rules`` calls it, which counts against the budget
 
     def left(self) -> list[str]:
         return [f"any gradient of {', '.join(names)}"] if (names := self._names()) else []
@@ -113,17 +113,17 @@ class _FollowUp:
     def __call__(self, result: Result, budget: Budget, check: Callable[[Plan], Result]) -> Result:
         for stage in self.left():
             with after(result, stage):
-                return self._checked(result, _Probe(self.planner, budget).sort(self._names()), check)
+                return self._checked(result, _Gradients(self.planner, budget).sort(self._names()), check)
         return result
 
     def _names(self) -> list[str]:
         return [name for name in self.bound.left_out() if name not in self.bound.checked]
 
-    def _checked(self, result: Result, probe: _Probe, check: Callable[[Plan], Result]) -> Result:
+    def _checked(self, result: Result, found: _Gradients, check: Callable[[Plan], Result]) -> Result:
         has_own_rules = self.bound.has_own_rules
-        has_own_rules = probe.budget.charging(has_own_rules) if self.is_framework else has_own_rules
-        for group in filter(None, (probe.arrays, probe.numbers, probe.still)):
-            is_setting = group is probe.numbers and not has_own_rules()
+        has_own_rules = found.budget.charging(has_own_rules) if self.is_framework else has_own_rules
+        for group in filter(None, (found.arrays, found.numbers, found.frozen)):
+            is_setting = group is found.numbers and not has_own_rules()
             try:
                 other = check(self.planner(group)[0])
             except Exception as error:
@@ -132,7 +132,7 @@ class _FollowUp:
                 text = f"the gradient of {', '.join(group)} could not be checked ({describe(error)})"
                 result = result if is_setting else _weakened(result, text)
                 continue
-            join = _with_zeros if group is probe.still else _with_settings if is_setting else _joined
+            join = _with_zeros if group is found.frozen else _with_settings if is_setting else _joined
             if (result := join(result, other)).failure:
                 break
         return result

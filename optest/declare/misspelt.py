@@ -13,6 +13,8 @@ from optest.core.errors import NEAR_SPELLING
 
 # For a dict whose keys suit the declaration too, "attributes" is near enough to "attrs".
 LOOSE_SPELLING = 0.6
+# The packages whose classes a test inherits from, and whose attributes are not the user's.
+_NOT_THEIRS = ("builtins", "unittest", "optest")
 
 
 def attributes_of(test: unittest.TestCase) -> dict[str, Any]:
@@ -20,9 +22,6 @@ def attributes_of(test: unittest.TestCase) -> dict[str, Any]:
     theirs = (cls for cls in type(test).__mro__ if cls.__module__.partition(".")[0] not in _NOT_THEIRS)
     found = {name: value for owner in reversed([test, *theirs]) for name, value in vars(owner).items()}
     return {name: value for name, value in found.items() if not name.startswith("__")}
-
-
-_NOT_THEIRS = ("builtins", "unittest", "optest")
 
 
 def misspelt(attributes: Mapping[str, Any], call: Call, *, reads_outputs: bool) -> Iterator[str]:

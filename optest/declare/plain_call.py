@@ -123,7 +123,7 @@ class PlainCall:
             yield
 
     def plan(self) -> Plan:
-        """It may call the kernel."""
+        """Making it may call the kernel."""
         modes, wanted = read_modes(self.modes), _names(self.inputs_to_check, "inputs_to_check")
         adapter, has_gradient = self._framework[0], bool({"reverse", "forward"} & set(modes))
         self.require_modes(modes)
@@ -169,7 +169,7 @@ class PlainCall:
 
     @cached_property
     def _framework(self) -> tuple[Adapter | None, DType]:
-        """And the dtype of a call that has no array."""
+        """The adapter, or None for NumPy, and the dtype that a call with no array is taken to have."""
         adapter = adapter_of(self.written, has_backward=self.backward is not None)
         if adapter and self.backward:
             raise TypeError(f"backward= is for NumPy arrays; these take their gradient from {adapter.name}")
