@@ -13,7 +13,7 @@ from optest.backends import trees
 from optest.backends.adapter import adapter_for
 from optest.backends.constants import Constants
 from optest.backends.detect import home_of, signature_of
-from optest.backends.generators import is_generator
+from optest.backends.random_state import is_generator
 from optest.core.dtypes import FLOAT8S, KNOWN, is_floating, native
 from optest.core.kernel import Arrays, Kernel
 from optest.core.op import Function

@@ -17,10 +17,10 @@ from optest.backends.arguments import Arguments, Bound, differentiable, is_float
 from optest.backends.bridge import Bridge
 from optest.backends.detect import home_of, layouts_of, other_framework
 from optest.backends.devices import device_of
-from optest.backends.generators import redrawn, rewound
 from optest.backends.module_state import tensors_restored
 from optest.backends.modules import NamedTensors, owner_of
 from optest.backends.pytree_callables import parameters_of, rebuilder
+from optest.backends.random_state import redrawn, rewound
 from optest.backends.rehearsal import Rehearsal, rehearse
 from optest.core.dtypes import doubled, is_floating
 from optest.core.errors import ContractError

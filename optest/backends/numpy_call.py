@@ -13,7 +13,7 @@ from optest.backends import trees
 from optest.backends.arguments import Arguments, Bound, differentiable, is_floating_host_value
 from optest.backends.attributes import in_classes
 from optest.backends.detect import home_of, layouts_of, other_framework
-from optest.backends.generators import redrawn, rewound
+from optest.backends.random_state import redrawn, rewound
 from optest.core.dtypes import Array, as_dtype, is_floating
 from optest.core.errors import ContractError
 from optest.core.fatal import tolerated
