@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from optest.backends import state, trees
+from optest.backends import trees
 from optest.backends.adapter import adapter_for
 from optest.backends.constants import Constants
 from optest.backends.detect import home_of, signature_of
-from optest.core.dtypes import KNOWN, is_floating, native
+from optest.backends.random_state import is_generator
+from optest.core.dtypes import FLOAT8S, KNOWN, is_floating, native
 from optest.core.kernel import Arrays, Kernel
 from optest.core.op import Function
 
@@ -46,13 +47,19 @@ class Arguments:
         self.keywords = dict(kwargs)
         roots = [*self.positional, *kwargs.items()]
         self.leaves = dict(leaf for path, root in roots for leaf in trees.leaves(root, path))
-        self.generators = [value for value in self.leaves.values() if state.is_generator(value)]
+        self.generators = [value for value in self.leaves.values() if is_generator(value)]
         self.out = "result" if any(path == "out" for path, _ in roots) else "out"
 
     def with_constants(self, *, positional: bool) -> Arguments:
         """With copies of the NumPy arrays among the keywords, and among the ``positional`` ones too."""
         roots = [*(self.positional if positional else ()), *self.keywords.items()]
-        constants = Constants(dict(leaf for path, root in roots for leaf in trees.leaves(root, path)))
+        return self._with(Constants(dict(leaf for path, root in roots for leaf in trees.leaves(root, path))))
+
+    def given_to(self, function: Function) -> Arguments:
+        """A reference gets constants of its own: what it writes there must not pass for the kernel's work."""
+        return self if function is self.fn else self._with(Constants(self.constants.leaves))
+
+    def _with(self, constants: Constants) -> Arguments:
         args, kwargs = self.filler({path: path for path in constants.copies})(constants.copies)
         made = Arguments(self.fn, args, kwargs)
         made.constants = constants
@@ -68,6 +75,12 @@ class Arguments:
             [build(named) for build in args],
             {k: build(named) for k, build in kwargs.items()},
         )
+
+
+def differentiable(inputs: Arrays) -> list[str]:
+    """The floating inputs. One in float8 beside wider ones is a quantised operand, which has no gradient."""
+    floating = [name for name, array in inputs.items() if is_floating(array.dtype)]
+    return [name for name in floating if inputs[name].dtype not in FLOAT8S] or floating
 
 
 def is_floating_host_value(value: Any) -> bool:

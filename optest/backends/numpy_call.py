@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from optest.backends import state, trees
-from optest.backends.arguments import Arguments, Bound, is_floating_host_value
+from optest.backends import trees
+from optest.backends.arguments import Arguments, Bound, differentiable, is_floating_host_value
 from optest.backends.attributes import in_classes
 from optest.backends.detect import home_of, layouts_of, other_framework
-from optest.core.dtypes import FLOAT8S, Array, as_dtype, is_floating
+from optest.backends.random_state import redrawn, rewound
+from optest.core.dtypes import Array, as_dtype, is_floating
 from optest.core.errors import ContractError
 from optest.core.fatal import tolerated
 from optest.core.kernel import Arrays, Kernel
@@ -23,20 +24,24 @@ __unittest = True
 
 
 def bind_numpy(
-    arguments: Arguments, backward: Function | None, wanted: Sequence[str] | None, *, dense: bool = False
+    arguments: Arguments,
+    backward: Function | None,
+    wanted: Sequence[str] | None,
+    *,
+    dense: bool = False,
+    is_compared: bool = False,
 ) -> Bound:
-    """``backward`` follows the registry: positional arguments are inputs, and keywords are attrs.
+    """``backward`` is called as an op's is: positional arguments are inputs, and keywords are attrs.
 
     A number is an input only if it is ``wanted``. With ``dense``, the arrays' layouts are not kept.
     """
     given = _given(arguments, wanted or ())
     inputs = {path: np.array(v, as_dtype(np.asarray(v).dtype), order="C") for path, v in given.items()}
     floating = [name for name, array in inputs.items() if is_floating(array.dtype)]
-    # A float8 argument beside others is a quantised operand.
-    asking = [name for name in floating if inputs[name].dtype not in FLOAT8S] or floating
-    checked, optional = (asking, asking) if wanted is None else (list(wanted), [])
+    checked = tuple(differentiable(inputs) if wanted is None else wanted)
+    optional = frozenset(checked if wanted is None else ())
     returned: dict[str, Any] = {}  # the first gradient of each argument that is not checked
-    kernel = numpy_kernel(OWN_KERNEL, arguments, arguments.fn, backward, inputs)
+    kernel = numpy_kernel(OWN_KERNEL, arguments, arguments.fn, backward, inputs, is_compared=is_compared)
     run_backward, not_kept = kernel.backward, kernel.weaknesses
 
     def watched(douts: Arrays, outs: Arrays, named: Arrays) -> dict[str, Array | None]:
@@ -58,20 +63,30 @@ def bind_numpy(
 
     layouts = {} if dense else layouts_of(given)
     kernel = replace(kernel, backward=run_backward and watched, weaknesses=weaknesses, layouts=layouts)
-    return Bound(kernel, inputs, tuple(checked), optional=frozenset(optional), left_out=numbers)
+    return Bound(kernel, inputs, checked, optional=optional, left_out=numbers)
 
 
 def numpy_kernel(
-    name: str, arguments: Arguments, fn: Function, backward: Function | None, inputs: Collection[str]
+    name: str,
+    arguments: Arguments,
+    fn: Function,
+    backward: Function | None,
+    inputs: Collection[str],
+    *,
+    is_compared: bool,
 ) -> Kernel:
-    """``fn`` on the ``inputs`` among ``arguments``, which may be another function's."""
+    """``fn`` on the ``inputs`` among ``arguments``, which may be another function's.
+
+    If it ``is_compared``, Python's integers and booleans are outputs too.
+    """
+    arguments = arguments.given_to(fn)
     count, slots, given = len(arguments.positional), _slots(arguments), _given(arguments, inputs)
     fill = arguments.filler({path: path for path in given})
     nest: list[trees.Build] = []  # how forward nests its outputs
 
     def run_forward(named: Arrays, draw: int = 0) -> Arrays:
-        with state.preserved((), arguments.generators):
-            args, kwargs = trees.mapped(fill(named), partial(state.reseeded, draw)) if draw else fill(named)
+        with rewound(arguments.generators):
+            args, kwargs = redrawn(fill(named), draw)
             returned = fn(*args, **kwargs)
         arguments.constants.check_guards("forward")
         leaves, kinds = dict(trees.leaves(returned, arguments.out)), np.ndarray | np.generic | float | complex
@@ -81,6 +96,8 @@ def numpy_kernel(
                 raise ContractError(other_framework(home_of(type(leaves[path])), "numpy"))
         if not nest:
             nest.append(trees.template(returned, arguments.out, {name: name for name in outputs}))
+        if is_compared:
+            outputs = {path: value for path, value in leaves.items() if isinstance(value, kinds | int)}
         return {name: np.asanyarray(value) for name, value in outputs.items()}
 
     kernel = Kernel(name, run_forward, None, may_omit=True, reseeded=lambda n: partial(run_forward, draw=n))
@@ -90,7 +107,7 @@ def numpy_kernel(
     attrs = Parameters.of(backward, count + 2).pick(defaults | arguments.keywords)
 
     def run_backward(douts: Arrays, outs: Arrays, named: Arrays) -> dict[str, Array | None]:
-        with state.preserved((), arguments.generators):
+        with rewound(arguments.generators):
             returned = backward(nest[0](douts), nest[0](outs), *fill(named)[0], **attrs)
         arguments.constants.check_guards("backward")
         gradients = _gradients(returned, arguments, slots)

@@ -13,9 +13,9 @@ import numpy as np
 from optest.backends.adapter import Adapter
 from optest.backends.arguments import Arguments, Bound
 from optest.backends.framework_call import FrameworkCall, adapter_of
+from optest.backends.module_state import contents_restored
 from optest.backends.modules import owner_of
 from optest.backends.numpy_call import bind_numpy
-from optest.backends.state import contents_restored
 from optest.checks.modes import missing
 from optest.core.dtypes import FLOAT8S, FLOAT64, DType, is_floating
 from optest.core.errors import Names, name_list, unknown
@@ -123,7 +123,7 @@ class PlainCall:
             yield
 
     def plan(self) -> Plan:
-        """It may call the kernel."""
+        """Making it may call the kernel."""
         modes, wanted = read_modes(self.modes), _names(self.inputs_to_check, "inputs_to_check")
         adapter, has_gradient = self._framework[0], bool({"reverse", "forward"} & set(modes))
         self.require_modes(modes)
@@ -169,7 +169,7 @@ class PlainCall:
 
     @cached_property
     def _framework(self) -> tuple[Adapter | None, DType]:
-        """And the dtype of a call that has no array."""
+        """The adapter, or None for NumPy, and the dtype that a call with no array is taken to have."""
         adapter = adapter_of(self.written, has_backward=self.backward is not None)
         if adapter and self.backward:
             raise TypeError(f"backward= is for NumPy arrays; these take their gradient from {adapter.name}")
