@@ -14,7 +14,6 @@ import numpy as np
 from optest.checks.cuts import weighing
 from optest.checks.evidence import Mismatch
 from optest.checks.flat import jittered_inputs
-from optest.checks.given_values import mixed_limit
 from optest.core import dtypes
 from optest.core.allowances import Allowances
 from optest.core.budget import OutOfCalls
@@ -27,10 +26,11 @@ from optest.core.precision import FP32, TF32, Precision, arithmetic_of, float8_o
 from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import Runner
 from optest.numerics.guards import Poison, all_guarded, breach, guarded
-from optest.numerics.judge import Judge, Term, apply, settle
+from optest.numerics.judge import Judge
 from optest.numerics.layouts import other_layout, same_bits, within
 from optest.numerics.sizes import rms, typical
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term, apply, mixed_limit, settle
 
 # Forward and backward, and each of them again for the contract.
 ALL_CALLS = 4

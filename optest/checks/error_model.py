@@ -17,8 +17,9 @@ from optest.checks.narrow_runs import NarrowRuns
 from optest.checks.wide_runs import PAIRS, WideRuns, summands
 from optest.core.dtypes import Array
 from optest.core.precision import FP32, TF32, Precision
-from optest.numerics.judge import STATISTIC, Judge, Term
+from optest.numerics.judge import STATISTIC, Judge
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term
 
 # Beside the runs of a fused op, rounded arguments add at most this share of what those show.
 BEYOND_RUNS = 1.0

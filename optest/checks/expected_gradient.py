@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from optest.checks.flat import Flat
-from optest.checks.given_values import mixed_limit
 from optest.checks.judgement import WrongValues
 from optest.checks.precision import PrecisionCheck
 from optest.core import dtypes
@@ -16,9 +15,9 @@ from optest.core.kernel import Arrays
 from optest.core.options import GradOptions
 from optest.core.precision import narrowest, precision_of
 from optest.core.result import Failed, Failure, Result
-from optest.numerics.judge import Term
 from optest.numerics.packing import Packing
 from optest.numerics.sizes import all_finite
+from optest.numerics.terms import Term, mixed_limit
 
 
 def user_cotangent(flat: Flat, options: GradOptions) -> Array | None:

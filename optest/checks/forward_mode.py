@@ -11,7 +11,6 @@ import numpy as np
 from optest.checks.cuts import weighing
 from optest.checks.evaluation import Evaluation, Point
 from optest.checks.flat import Flat
-from optest.checks.given_values import mixed_limit
 from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import by_position, widest_run
 from optest.checks.running import loosened_if_needed, run_check
@@ -25,11 +24,11 @@ from optest.core.result import Failed, Result, extended
 from optest.core.runner import Runner
 from optest.core.transforms import Jvp, tangent_name
 from optest.numerics.directional import Line, Slopes
-from optest.numerics.judge import Term
 from optest.numerics.linearization import input_scale
 from optest.numerics.sizes import finite, norm, tensor_rms
 from optest.numerics.streams import COTANGENT, Stream
 from optest.numerics.structure import hermitian, is_symmetric
+from optest.numerics.terms import Term, mixed_limit
 
 # A 16-bit kernel may approximate its function. Its tangents may then be this many eps off forward's slopes.
 APPROXIMATION = 1 / 16

@@ -14,23 +14,13 @@ from optest.core.dtypes import Array, DType
 from optest.core.kernel import Arrays, Sample
 from optest.core.precision import precision_of
 from optest.core.result import Failed, Result, extended
-from optest.numerics.judge import Term
-from optest.numerics.sizes import fills, finite, norm, rms, typical
+from optest.numerics.sizes import finite, norm, rms
+from optest.numerics.terms import Term
 
 # A test's own 16-bit arithmetic is allowed up to this share, and without a warning up to this many eps.
 MOST_EXPECTED_ERROR, QUIET_ROUNDINGS = 0.1, 8.0
 # In eps: the most that rounded constants scale a result of such arithmetic (empirical).
 BIAS = 2.5
-
-
-def mixed_limit(truth: Array, relative: float, scaled: float, absolute: float = 0) -> Array:
-    """``relative`` of each element, ``scaled`` of the tensor's scale, and ``absolute``."""
-    size = np.abs(finite(truth))
-    # A few huge elements must not excuse the rest, but errors on the scale of 1 are everywhere.
-    others = size[~fills(size)]
-    scale = min(rms(others), max(2 * typical(others), 1.0))
-    limit: Array = relative * size + (scaled * scale + absolute)
-    return limit
 
 
 def rounded_inputs(sample: Sample, expected: Array) -> Arrays:

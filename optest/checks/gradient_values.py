@@ -16,7 +16,6 @@ from optest.checks.evaluation import Evaluation, Point
 from optest.checks.expected_gradient import check_expected, user_cotangent, zero_cotangents
 from optest.checks.flat import Flat, FlatPoint
 from optest.checks.formula import check_formula
-from optest.checks.given_values import mixed_limit
 from optest.checks.judgement import Basis
 from optest.checks.output import Outputs
 from optest.checks.precision import PrecisionCheck
@@ -33,10 +32,10 @@ from optest.core.options import GradOptions, OutputOptions
 from optest.core.precision import FP64
 from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import Runner
-from optest.numerics.judge import Term
 from optest.numerics.linearization import Linearization, Tolerance, linearize
 from optest.numerics.sizes import all_finite
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term, mixed_limit
 
 _ADVICE = "if it is not meant for that dtype, name its own with dtypes="
 NOT_WIDENED = f"forward gives other values in a wider dtype, so the formula was checked without it; {_ADVICE}"

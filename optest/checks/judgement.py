@@ -24,9 +24,10 @@ from optest.core.fatal import tolerated
 from optest.core.kernel import Arrays, copies
 from optest.core.precision import FP32, TF32, Precision, float8_only, narrowest, precision_of
 from optest.core.result import WEAK_RESOLUTION, Evidence, Failed, Result, Tally, TensorError, extended
-from optest.numerics.judge import Finding, Judge, Term, apply, settle
+from optest.numerics.judge import Finding, Judge
 from optest.numerics.sizes import tensor_rms
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term, apply, settle
 
 # Where the truth is from: the kernel's own wider run, a reference's, another kernel in the same dtype,
 # values that the test gives, or differences of a reference's forward.

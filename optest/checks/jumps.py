@@ -13,12 +13,13 @@ from optest.core.dtypes import Array
 from optest.core.kernel import Arrays
 from optest.core.precision import FP64, Precision
 from optest.numerics.jitter import FINE, JITTER_ROUNDINGS, smooth_change
-from optest.numerics.judge import ROUNDING, Judge, Term
+from optest.numerics.judge import ROUNDING, Judge
 from optest.numerics.linearization import input_scale
 from optest.numerics.packing import Packing
 from optest.numerics.sizes import finite, typical
 from optest.numerics.streams import Stream
 from optest.numerics.subgradients import Interval
+from optest.numerics.terms import Term
 
 # Pairs of nearby points. A jump that the kernel crossed shows in most of them.
 PAIRS = 8

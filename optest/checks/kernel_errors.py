@@ -14,9 +14,10 @@ from optest.checks.evaluation import Evaluation
 from optest.core.dtypes import doubled
 from optest.core.kernel import Arrays
 from optest.core.precision import TF32, Precision
-from optest.numerics.judge import Judge, Term
+from optest.numerics.judge import Judge
 from optest.numerics.sizes import finite, rms, tensor_rms
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term
 
 # Nearby points are this many eps away, or at most this share: even a flat function is rounded afresh.
 NEARBY, FURTHEST = 8, 0.012

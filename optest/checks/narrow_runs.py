@@ -13,9 +13,10 @@ from optest.core import dtypes
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arithmetic, Arrays
 from optest.core.precision import BF16, FP16, FP32, Precision, arithmetic_of
-from optest.numerics.judge import Judge, Term
+from optest.numerics.judge import Judge
 from optest.numerics.sizes import finite
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term
 
 # Runs of the reference in the dtype: those that a verdict near a limit rests on, and the most.
 FIRST_RUNS, RUNS = 2, 8

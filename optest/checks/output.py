@@ -11,7 +11,7 @@ import numpy as np
 from optest.checks.contract import forward_contract
 from optest.checks.evaluation import Evaluation, Point
 from optest.checks.evidence import Mismatch, WrongSpecialValue
-from optest.checks.given_values import despite_their_rounding, input_cast, mixed_limit, rounded_inputs
+from optest.checks.given_values import despite_their_rounding, input_cast, rounded_inputs
 from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import widest_run
 from optest.checks.running import loosened_if_needed, run_check
@@ -25,8 +25,8 @@ from optest.core.options import OutputOptions
 from optest.core.precision import Precision, narrowest, precision_of
 from optest.core.result import Failed, Result, Tally, extended
 from optest.core.runner import Runner
-from optest.numerics.judge import Term
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term, mixed_limit
 
 
 def check_output(

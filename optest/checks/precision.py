@@ -10,15 +10,14 @@ import numpy as np
 
 from optest.checks.evaluation import Evaluation
 from optest.checks.flat import Flat
-from optest.checks.given_values import mixed_limit
 from optest.checks.judgement import Basis, Judgement
 from optest.core.dtypes import Array
 from optest.core.precision import precision_of
 from optest.core.result import Result
-from optest.numerics.judge import Term
 from optest.numerics.linearization import Tolerance
 from optest.numerics.sizes import all_finite, finite, norm
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term, mixed_limit
 
 # A one-signed cotangent lies between 0.5 and 0.6, so that a 16-bit sum stalls after a few hundred terms.
 ONE_SIGNED, ONE_SIGNED_SPREAD = 0.4, 0.2

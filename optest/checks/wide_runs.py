@@ -13,10 +13,11 @@ from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays
 from optest.core.precision import BF16, FP16, FP32, FP64, Precision, arithmetic_of, precision_of
 from optest.numerics.jitter import FINE, JITTER_ROUNDINGS, UNEVEN, jittered, rounding_error, smooth_change
-from optest.numerics.judge import Judge, Term
+from optest.numerics.judge import Judge
 from optest.numerics.linearization import UNSATURATED, input_scale
 from optest.numerics.sizes import finite, norm, rms, typical
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term
 
 # Pairs of runs for each term: one may happen to leave an element where it was.
 PAIRS = 4

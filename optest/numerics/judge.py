@@ -9,7 +9,6 @@ fault does not, so it shows an error of scale far below one rounding.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
 from functools import cached_property, reduce
 from math import hypot
 from typing import Any, Literal, NamedTuple
@@ -20,8 +19,9 @@ from optest.core import dtypes
 from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array, DType
 from optest.core.precision import FP32, Precision, precision_of
-from optest.numerics.projection import Projection, slice_sums
+from optest.numerics.projection import Projection
 from optest.numerics.sizes import FILL_OVER_REST, fills, finite, typical
+from optest.numerics.slices import slice_means
 
 # The limits, in standard deviations (empirical).
 ELEMENT_LIMIT, RMS_LIMIT, SLICE_RMS_LIMIT, SCALE_LIMIT, SLICE_SCALE_LIMIT = 16.0, 2.0, 4.0, 6.0, 8.0
@@ -32,8 +32,8 @@ FEW_ELEMENTS = 3.0
 # One rounding's standard deviation, in eps: that of a uniform error of half a step either way.
 ROUNDING = 12**-0.5
 # Another algorithm rounds other intermediates, so each element gets this share of the rms ``s``: of
-# the tensor, or of a slice of at least so many elements.
-POOLED, FEWEST_POOLED = 0.4, 16
+# the tensor, or of one of its slices if that is larger.
+POOLED = 0.4
 # A share that is granted as a standard deviation is granted this many times as an error of scale.
 SHARED = 2.4
 # In eps. A 16-bit format has so few values that their roundings do not average out below this.
@@ -57,14 +57,22 @@ FILL_ERROR = 2
 TINY = 1e-100
 # A share that widens the standard deviations by less than this is not worth computing them again for.
 NEGLIGIBLE = 1e-3
-# A term is named in the result if it takes this share off the worst statistic.
-HELPED = 0.1
 
 # What a judge has worked out from its samples, and from its slack.
 _OF_SAMPLES = "spread", "_fit"
 _OF_SLACK = "error", "_fit"
 
 Kind = Literal["element", "truncation", "scale", "slice", "noise", "noisy slice"]
+TermKind = Literal[
+    "sample",  # a signed error that rounding could make; samples of one name are averaged
+    "run",  # a sample from the reference itself
+    "jump",  # a sample that concerns only the elements where it is not 0
+    "slack",  # an error that is not counted at all
+    "share",  # a relative standard deviation
+    "scale",  # an error of scale that passes
+    "tail",  # an error that single elements may have, and that still counts in the other statistics
+    "precision",  # replaces that in which the tensor is taken to be computed
+]
 
 
 class Finding(NamedTuple):
@@ -75,21 +83,6 @@ class Finding(NamedTuple):
     scale: float = 0.0  # by what share the tensor, or the slice, is too large
     axis: int | None = None  # a slice's, and its position along that
     position: int = 0
-
-
-class Term(NamedTuple):
-    """More that rounding may explain, by tensor. ``name`` is None for what is always part of the method.
-
-    A "sample" is a signed error that rounding could make; samples of one name are averaged. A "run" is such
-    a sample from the reference itself, and a "jump" one that only concerns the elements where it is not 0.
-    "slack" is not counted as error at all. A "share" is a relative standard deviation, and a "scale" an error
-    of scale that passes. A "tail" is an error that single elements may have, and that still counts in the
-    other statistics. A "precision" replaces that in which the tensor is taken to be computed.
-    """
-
-    name: Allowance | None
-    kind: Literal["run", "sample", "jump", "slack", "share", "scale", "tail", "precision"]
-    amounts: Mapping[str, Any]
 
 
 class _Samples(NamedTuple):
@@ -144,23 +137,23 @@ class Judge:
         if is_coarse and not self.codes:  # any value must become the nearest that the dtype has
             self._slack[None] = self.step / 2
 
-    def add(self, term: Term, amount: Any) -> None:
-        if term.kind == "slack":
-            self._slack[term.name] = np.fmax(self._slack.get(term.name, 0), amount)
+    def add(self, kind: TermKind, amount: Any, name: Allowance | None = None) -> None:
+        if kind == "slack":
+            self._slack[name] = np.fmax(self._slack.get(name, 0), amount)
             self._forget(*_OF_SLACK)
-        elif term.kind == "share":
+        elif kind == "share":
             before, self.share = self._rounding, self.share + amount
             if self._rounding > (1 + NEGLIGIBLE) * before:
                 self._forget(*_OF_SAMPLES)
-        elif term.kind == "scale":
+        elif kind == "scale":
             self.scale = max(self.scale, amount)
-        elif term.kind == "tail":
+        elif kind == "tail":
             self.tail = max(self.tail, amount)
-        elif term.kind == "precision":
+        elif kind == "precision":
             self.precision, self.scale = amount, max(self.scale, FINEST_SCALE * amount.eps)
             self._forget(*_OF_SAMPLES, *_OF_SLACK)
         elif not self.codes:
-            self._add_sample((term.kind, None if term.kind == "run" else term.name), amount)
+            self._add_sample((kind, None if kind == "run" else name), amount)
 
     def against(self, actual: Array, truth: Array | None = None) -> Judge:
         """The same judge of other values, as when a repair is tried."""
@@ -256,7 +249,7 @@ class Judge:
         squares = np.square(left)
         if (excess := float(np.sqrt(squares.sum() / self.count)) / _rms_limit(RMS_LIMIT, self.count)) > level:
             return Finding("noise", excess, fit.scale)
-        for axis, means in _slice_means(squares):
+        for axis, means in slice_means(squares):
             excess = float(np.sqrt(means.max())) / _rms_limit(SLICE_RMS_LIMIT, left.size / means.size)
             if excess > level:
                 return Finding("noisy slice", excess, fit.scale, axis, int(means.argmax()))
@@ -282,9 +275,8 @@ class Judge:
         missed = np.isfinite(self.truth) & (self.actual != self.nearest)
         if missed.sum() < TRUNCATED * self.count or np.unique(self.size[missed]).size < FEWEST_TRUNCATED:
             return 0.0
-        if (
-            np.median((np.abs(self.actual - self.truth) / self.step)[missed]) > MOST_STEPS
-        ):  # a sum that stalls
+        # A sum that stalls also falls short, but by many steps.
+        if np.median((np.abs(self.actual - self.truth) / self.step)[missed]) > MOST_STEPS:
             return 0.0
         loss, error = fit.beside(-np.sign(finite(self.truth)) * self.step / self.spread)
         return loss / error if loss > TRUNCATED else 0.0
@@ -420,49 +412,14 @@ class Judge:
         )
 
 
-def settle(judges: Mapping[str, Judge], terms: Iterator[Term], allowances: Allowances) -> dict[str, Finding]:
-    """Take ``terms``, which cost kernel calls, only while a tensor fails. Gives the findings that stay."""
-    findings = {name: found for name, judge in judges.items() if (found := judge.finding())}
-    while findings and (term := next(terms, None)):
-        if not apply(judges, term, allowances):
-            continue
-        for name in findings.keys() & term.amounts.keys():
-            before, now = findings[name], judges[name].finding()
-            helped = now is None or now.kind != before.kind or now.excess < (1 - HELPED) * before.excess
-            if helped and term.name:
-                allowances.use(term.name)
-            if now:
-                findings[name] = now
-            else:
-                del findings[name]
-    return findings
-
-
-def apply(judges: Mapping[str, Judge], term: Term, allowances: Allowances) -> bool:
-    """Add ``term`` to the judges, unless it is withheld."""
-    if term.name and not allowances.offers(term.name):
-        return False
-    for name in judges.keys() & term.amounts.keys():
-        judges[name].add(term, term.amounts[name])
-    return True
-
-
 def _rms_limit(limit: float, count: float) -> float:
     return float(limit * (1 + FEW_ELEMENTS / count**0.5))
-
-
-def _slice_means(values: Array) -> Iterator[tuple[int, Array]]:
-    """For each axis whose slices are large enough, their means."""
-    for axis, length in enumerate(np.shape(values)):
-        if 1 < length <= values.size / FEWEST_POOLED:
-            means = slice_sums(values, axis) * (length / values.size)
-            yield axis, means.reshape(length, *[1] * (values.ndim - axis - 1))
 
 
 def _pooled(variance: Array, factor: float, least: float) -> Any:
     """``least`` plus ``factor`` times the mean over the tensor, or over an element's slice if larger."""
     whole = variance.sum() / max(variance.size, 1)
-    means = (whole, *(means for _, means in _slice_means(variance)))
+    means = (whole, *(means for _, means in slice_means(variance)))
     return reduce(np.maximum, (factor * mean + least for mean in means))
 
 

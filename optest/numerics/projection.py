@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from math import prod
 
 import numpy as np
 
 from optest.core.dtypes import Array
+from optest.numerics.slices import slice_sums
 
 # Values whose leading bits agree this far count as equal, up to a power of two.
 MANTISSA_BITS = 16
@@ -134,14 +134,6 @@ class Projection:
         bits &= 2**MANTISSA_BITS - 1
         sums = np.bincount(bits, sizes)
         return float((_dot(sums, sums) / _dot(sizes, sizes)) ** 0.5)
-
-
-def slice_sums(values: Array, axis: int) -> Array:
-    """The sum of each slice along ``axis``. A product with ones is several times quicker than ``sum``."""
-    length, after = values.shape[axis], prod(values.shape[axis + 1 :])
-    rows = (values.reshape(-1, after) @ np.ones(after) if after > 1 else values).reshape(-1, length)
-    sums: Array = np.ones(len(rows)) @ rows if len(rows) > 1 else rows[0]
-    return sums
 
 
 def _dot(a: Array, b: Array) -> float:

@@ -4,7 +4,8 @@ from parameterized import parameterized
 from optest.core.allowances import Allowances
 from optest.core.precision import BF16, E4M3, FP16, FP32, precision_of
 from optest.numerics.jitter import FINE, jittered, response, smooth_change
-from optest.numerics.judge import Judge, Term, apply, settle
+from optest.numerics.judge import Judge
+from optest.numerics.terms import Term, apply, settle
 from tests.numerics.helpers import Quiet, data
 
 TRUTH = np.random.default_rng(0).normal(size=(64, 200))
@@ -47,7 +48,7 @@ class TestStatistics(Quiet):
     def test_truncation_is_told_from_a_rounded_constant(self):
         for actual, kind in ((np.trunc(TRUTH / STEP) * STEP, "truncation"), (TRUTH * 0.9972, None)):
             judge = judge_of(actual)
-            judge.add(Term(None, "scale", {}), BF16.eps / 2)
+            judge.add("scale", BF16.eps / 2)
             self.assertEqual(kind_of(judge), kind)
 
     @parameterized.expand([(1,), (7,), (128,)])
@@ -60,7 +61,7 @@ class TestStatistics(Quiet):
 
     def test_an_error_that_the_samples_share_is_no_fault(self):
         judge = judge_of(TRUTH * 1.002)
-        judge.add(Term(None, "run", {}), TRUTH * 0.001)
+        judge.add("run", TRUTH * 0.001)
         self.assertIsNone(judge.finding())
 
     @parameterized.expand([(1e-30,), (1.0,), (1e30,)])
@@ -107,9 +108,9 @@ class TestTerms(Quiet):
         asked = judge_of(TRUTH)
         for count, (kind, amount) in enumerate(terms, 1):
             unasked = judge_of(TRUTH)
-            asked.add(Term(None, kind, {}), amount)
+            asked.add(kind, amount)
             for earlier, size in terms[:count]:
-                unasked.add(Term(None, earlier, {}), size)
+                unasked.add(earlier, size)
             ours, theirs = ((j.finding(), j.resolution(), j.element_resolution()) for j in (asked, unasked))
             self.assertEqual(ours, theirs)
         self.assertEqual(kind_of(asked.against(2 * TRUTH)), "element")
@@ -119,7 +120,7 @@ class TestTerms(Quiet):
         def resolution(*row_errors):
             judge = judge_of(TRUTH)
             for errors in row_errors:
-                judge.add(Term(None, "run", {}), BF16.eps * errors[:, None] * TRUTH)
+                judge.add("run", BF16.eps * errors[:, None] * TRUTH)
             return judge.resolution()
 
         cancelling, usual = np.resize([1.0, -1.0], 64), np.resize([1.0, -1.0], 64) + 64**-0.5
@@ -134,7 +135,7 @@ class TestTerms(Quiet):
 
     def test_a_jump_concerns_only_its_own_element(self):
         judge = judge_of([2, 1.5], [1, 1])
-        judge.add(Term("crossed kink", "jump", {}), np.array([1.0, 0]))
+        judge.add("jump", np.array([1.0, 0]), "crossed kink")
         self.assertEqual((np.abs(judge.error) > judge.limit).tolist(), [False, True])
 
     @parameterized.expand(
@@ -149,12 +150,12 @@ class TestTerms(Quiet):
     def test_a_heavy_tail_excuses_only_single_elements_and_only_so_far(self, kind, tail, actual):
         judge = judge_of(actual)
         self.assertIsNotNone(judge.finding())
-        judge.add(Term("heavy tail", "tail", {}), tail)
+        judge.add("tail", tail, "heavy tail")
         self.assertEqual(kind_of(judge), kind)
 
     def test_the_rounding_of_large_elements_is_no_tail(self):
         judge = judge_of([1, 2, 10], [1, 2, 10])
-        judge.add(Term(None, "run", {}), np.array([0.01, -0.02, 0.5]))
+        judge.add("run", np.array([0.01, -0.02, 0.5]))
         self.assertAlmostEqual(judge.largest_run_error(), 0.02)
 
 
