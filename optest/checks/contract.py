@@ -257,7 +257,7 @@ class Contract:
             judges[name] = judge = Judge(doubled(second[name]), truth, dtype, precision, 0, allowances)
             if not judge.codes:
                 reordering = REORDERING * min(precision, FP32).eps * self._natural(truth.size)
-                limit = mixed_limit(truth, precision.repeat_error, precision.repeat_error, reordering)
+                limit = mixed_limit(truth, precision.repeat_error, reordering)
                 apply(judges, Term(None, "slack", {name: limit}), allowances)
         with weighing(f"{self._result(differing[0])} {text}" if differing else None):
             findings = settle(judges, self._conditioning(judges, precision, stream), allowances)

@@ -17,7 +17,7 @@ from optest.core.precision import narrowest, precision_of
 from optest.core.result import Failed, Failure, Result
 from optest.numerics.packing import Packing
 from optest.numerics.sizes import all_finite
-from optest.numerics.terms import Term, mixed_limit
+from optest.numerics.terms import mixed_slack
 
 
 def user_cotangent(flat: Flat, options: GradOptions) -> Array | None:
@@ -64,11 +64,11 @@ def check_expected(check: PrecisionCheck, options: GradOptions, result: Result) 
     floating = [precision_of(a.dtype) for a in given.values() if dtypes.is_floating(a.dtype)]
     lost = max((precision.underflow for precision in floating), default=0)
     share, truth = narrowest(given).gradient_error, expected * scale
-    limits = {name: mixed_limit(t, share, share, lost * scale) for name, t in narrow.x.views(truth).items()}
+    slack = mixed_slack("given values", narrow.x.views(truth), share, lost * scale)
     tolerance = replace(check.tolerance, absolute=check.tolerance.absolute * scale)
     theirs = replace(check, tolerance=tolerance, basis="given", source="user_defined_grads")
     try:
-        judged = theirs.compare(cotangent, actual, truth, result, [Term("given values", "slack", limits)])
+        judged = theirs.compare(cotangent, actual, truth, result, [slack])
         return replace(judged, errors={**judged.errors, **result.errors})
     except Failed as failed:
         raise Failed(_in_users_terms(failed.failure, scale, options)) from None

@@ -15,7 +15,7 @@ from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import by_position, widest_run
 from optest.checks.running import loosened_if_needed, run_check
 from optest.core.allowances import Allowances
-from optest.core.dtypes import Array, doubled
+from optest.core.dtypes import Array
 from optest.core.fatal import tolerated
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import Loosening
@@ -157,13 +157,13 @@ class _Tangents:
     def _against_differences(self, subject: Evaluation, result: Result) -> Result:
         precision, analytic = self.run.precision, self._packed(subject.doubled)
         share = APPROXIMATION * precision.eps if precision.width == "half" else precision.gradient_error
-        limits = self._packed(
-            {n: mixed_limit(t, share, share) for n, t in subject.doubled.items()}, both=True
+        limits = self._flat.y.pack_sizes(
+            {n: mixed_limit(subject.doubled[tangent_name(n)], share) for n in self.outputs}
         )
         slopes = self._slopes(self._direction, analytic, limits)
         truth = self._unpacked(slopes.value)
         slack = {
-            name: np.abs(error) + mixed_limit(truth[name], share, share)
+            name: np.abs(error) + mixed_limit(truth[name], share)
             for name, error in self._unpacked(slopes.error).items()
         }
         source = (
@@ -225,11 +225,8 @@ class _Tangents:
         # An output that is not finite has no tangent.
         defined = self._unpacked(np.where(np.isfinite(self._flat.origin.y), 1.0, np.nan))
         truth = {name: np.where(np.isfinite(defined[name]), values, np.nan) for name, values in truth.items()}
-        terms, allowances = (
-            [*self._slack(truth, slack), *self._cancelled(truth, subject.precision)],
-            Allowances(),
-        )
-        judgement = Judgement(subject, truth, lambda: wide, basis, source, self.stream, allowances, terms)
+        terms = [*self._slack(truth, slack), *self._cancelled(truth, subject.precision)]
+        judgement = Judgement(subject, truth, lambda: wide, basis, source, self.stream, Allowances(), terms)
         found = judgement.check(replace(result, tallies=()))
         tallies = [tally._replace(is_shipped=subject is self.run) for tally in found.tallies]
         return extended(replace(found, tallies=(*result.tallies, *tallies)), compared=[source])
@@ -244,11 +241,8 @@ class _Tangents:
         yield from [Term("cancellation", "slack", amounts)] * bool(amounts)
 
     def _slack(self, truth: Arrays, own: Arrays | None) -> Iterator[Term]:
-        relative, absolute = self.loosening.amounts
         if own or self.loosening:
-            loose = {
-                name: mixed_limit(values, relative, relative, absolute) for name, values in truth.items()
-            }
+            loose = {name: mixed_limit(values, *self.loosening.amounts) for name, values in truth.items()}
             yield Term(None, "slack", {name: loose[name] + (own[name] if own else 0) for name in truth})
 
     @cached_property
@@ -270,13 +264,8 @@ class _Tangents:
     def _direction(self) -> Array:
         return self._flat.x.pack({name: self.run.point.inputs[tangent_name(name)] for name in self.moving})
 
-    def _packed(self, tangents: Arrays, *, both: bool = False) -> Array:
-        """With ``both``, real values stand for both parts of a complex element."""
-        y = self._flat.y
-        factors = {
-            n: 1 + 1j if both and dtype.kind == "c" else 1 for n, dtype in zip(y.names, y.dtypes, strict=True)
-        }
-        return y.pack({name: doubled(tangents[tangent_name(name)]) * factors[name] for name in y.names})
+    def _packed(self, tangents: Arrays) -> Array:
+        return self._flat.y.pack({name: tangents[tangent_name(name)] for name in self.outputs})
 
     def _unpacked(self, vector: Array) -> Arrays:
         return {tangent_name(name): view for name, view in self._flat.y.views(vector).items()}

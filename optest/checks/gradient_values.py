@@ -35,7 +35,7 @@ from optest.core.runner import Runner
 from optest.numerics.linearization import Linearization, Tolerance, linearize
 from optest.numerics.sizes import all_finite
 from optest.numerics.streams import Stream
-from optest.numerics.terms import Term, mixed_limit
+from optest.numerics.terms import mixed_slack
 
 _ADVICE = "if it is not meant for that dtype, name its own with dtypes="
 NOT_WIDENED = f"forward gives other values in a wider dtype, so the formula was checked without it; {_ADVICE}"
@@ -239,9 +239,7 @@ class Values:
         source = f"differences of the {other.flat.runner.kernel.name.removeprefix('the ')}"
         # These slopes are too coarse for a verdict in float64, so there they only give the figures.
         is_double, slopes = narrow.flat.precision is FP64, narrow.flat.x.views(truth)
-        slack = [
-            Term(None, "slack", {n: mixed_limit(t, SLOPE_ERROR, SLOPE_ERROR) for n, t in slopes.items()})
-        ] * is_double
+        slack = [mixed_slack(None, slopes, SLOPE_ERROR)] if is_double else []
         check = PrecisionCheck(narrow.flat, narrow.flat, self.tolerance, stream, "differences", source)
         result = check.compare(cotangent, narrow.gradient_for(cotangent), truth, result, slack)
         asks_more = is_double or options.exhaustive or options.cotangents is not None

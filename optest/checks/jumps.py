@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -139,18 +139,12 @@ class Jumps:
         packing = Packing(reference.point.inputs, judges)
         x = packing.pack(reference.point.inputs)
 
-        def sizes(of: Callable[[str, Judge], Array | float]) -> Array:
-            both_parts = {name: 1 + 1j if judge.dtype.kind == "c" else 1 for name, judge in judges.items()}
-            return packing.pack(
-                {name: np.asarray(of(name, judges[name]) * both_parts[name]) for name in judges}
-            )
-
         def gradient_at(moved: Array) -> Array:
             inputs = reference.point.inputs | packing.unpack(moved)
             found = reference.at(replace(reference.point, inputs=inputs))
             return packing.pack(found) if found else np.full(x.size, np.nan)
 
-        size, spread = np.abs(finite(x)), sizes(lambda _, judge: self._noise(judge))
+        size, spread = np.abs(finite(x)), packing.pack_sizes({n: self._noise(j) for n, j in judges.items()})
         for part in packing.parts:
             size[part] = np.maximum(size[part], least * input_scale(x[part]) if x[part].size else 0)
         # The truth may come from elsewhere than the run that is sampled, so only the error carries over.
@@ -163,6 +157,6 @@ class Jumps:
         # Only a jump counts: what changes smoothly has been allowed for.
         width, larger = interval.width, np.maximum(np.abs(interval.low), np.abs(interval.high))
         jump = (width > OVER_NOISE * spread) | (width > MOST_OF_IT * larger)
-        jump &= width > OVER_SLOPE * sizes(lambda name, _: self._smooth.get(name, 0))
+        jump &= width > OVER_SLOPE * packing.pack_sizes({name: self._smooth.get(name, 0) for name in judges})
         slack = packing.views(np.where(jump, WIDTHS * width, 0))
         return Term("crossed kink", "slack", {name: np.abs(amount) for name, amount in slack.items()})

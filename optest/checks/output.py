@@ -22,11 +22,11 @@ from optest.core.dtypes import Array, DType, as_double, doubled
 from optest.core.errors import ContractError
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import OutputOptions
-from optest.core.precision import Precision, narrowest, precision_of
+from optest.core.precision import FP64, Precision, narrowest, precision_of
 from optest.core.result import Failed, Result, Tally, extended
 from optest.core.runner import Runner
 from optest.numerics.streams import Stream
-from optest.numerics.terms import Term, mixed_limit
+from optest.numerics.terms import Term, mixed_limit, mixed_slack
 
 
 def check_output(
@@ -176,25 +176,24 @@ class Outputs:
     def _slack(self, subject: Evaluation, expected: Arrays, basis: Basis) -> Iterator[Term]:
         options, sample = self.options, subject.runner.sample
         has_tolerance = options.atol is not None or options.rtol is not None
-        for name, values in (
-            expected.items() if has_tolerance or basis == "given" or any(self.loosened) else ()
-        ):
+        if not (has_tolerance or basis == "given" or any(self.loosened)):
+            return
+        for name, values in expected.items():
             is_floating, truth = dtypes.is_floating(subject.values[name].dtype), as_double(values)
             # The test's values are only as good as the dtypes that it computed them from and in.
-            theirs = (
-                narrowest({name: values}, rounded_inputs(sample, values)) if basis == "given" else narrowest()
-            )
+            theirs = narrowest({name: values}, rounded_inputs(sample, values)) if basis == "given" else FP64
             precision = max(theirs, subject.precision) if has_tolerance else theirs
             share = precision.output_error * is_floating
             relative = precision.eps * dtypes.is_floating(values.dtype)
             relative += share if options.rtol is None else options.rtol
             if has_tolerance:
-                limit = mixed_limit(truth, relative, share if options.atol is None else 0, options.atol or 0)
+                of_scale = share if options.atol is None else 0
+                limit = mixed_limit(truth, relative, options.atol or 0, of_scale=of_scale)
                 yield Term(None, "slack", {name: limit})
             elif basis == "given":
-                yield Term("given values", "slack", {name: mixed_limit(truth, relative, share)})
+                yield Term("given values", "slack", {name: mixed_limit(truth, relative, of_scale=share)})
             if any(self.loosened):
-                yield Term(None, "slack", {name: mixed_limit(truth, self.loosened[0], *self.loosened)})
+                yield mixed_slack(None, {name: truth}, *self.loosened)
 
     def _require_exact(
         self, name: str, expected: Array, basis: Basis, source: str, allowances: Allowances
@@ -237,10 +236,9 @@ class Outputs:
         others = [array.dtype for array in inputs if dtypes.is_floating(array.dtype)]
         if not (others and dtypes.is_floating(out) and dtypes.is_floating(expected.dtype)):
             return None
-        declared = run.runner.kernel.precision or narrowest()
-        if out in dtypes.FLOAT8S or not precision_of(out) > max(
-            declared, *map(precision_of, (expected.dtype, *others))
-        ):
+        declared = run.runner.kernel.precision or FP64
+        due = max(declared, *map(precision_of, (expected.dtype, *others)))
+        if out in dtypes.FLOAT8S or not precision_of(out) > due:
             return None
         if reference and (kernel := reference.runner.kernel).autograd:  # it may narrow this output too
             written = reference.on(kernel.recast(None, out)) if kernel.recast else reference

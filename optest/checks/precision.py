@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -17,7 +17,7 @@ from optest.core.result import Result
 from optest.numerics.linearization import Tolerance
 from optest.numerics.sizes import all_finite, finite, norm
 from optest.numerics.streams import Stream
-from optest.numerics.terms import Term, mixed_limit
+from optest.numerics.terms import Term, mixed_slack
 
 # A one-signed cotangent lies between 0.5 and 0.6, so that a 16-bit sum stalls after a few hundred terms.
 ONE_SIGNED, ONE_SIGNED_SPREAD = 0.4, 0.2
@@ -92,8 +92,8 @@ class PrecisionCheck:
             is_truth = self.basis in ("own", "reference")
             return Evaluation.of_gradient(wide, cotangent, truth if is_truth else wide.origin.vjp(cotangent))
 
-        expected = narrow.x.views(truth)
-        terms = (*slack, *self._loosened(expected))
+        expected, loosened = narrow.x.views(truth), (self.tolerance.relative, self.tolerance.absolute)
+        terms = [*slack, mixed_slack(None, expected, *loosened)] if any(loosened) else slack
         return Judgement(
             subject,
             expected,
@@ -121,10 +121,3 @@ class PrecisionCheck:
         ratios = max(shares, default=1) / np.array(shares or [1.0])
         factors: Array = 2.0 ** np.floor(np.log2(np.minimum(ratios, MOST_BALANCE)))
         return factors
-
-    def _loosened(self, truth: dict[str, Array]) -> Iterator[Term]:
-        relative, absolute = self.tolerance.relative, self.tolerance.absolute
-        if relative or absolute:
-            yield Term(
-                None, "slack", {n: mixed_limit(t, relative, relative, absolute) for n, t in truth.items()}
-            )

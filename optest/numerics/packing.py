@@ -35,6 +35,11 @@ class Packing:
             view[...] = arrays[name]
         return vector
 
+    def pack_sizes(self, sizes: Mapping[str, Array | float]) -> Array:
+        """One real size for each element, which stands for both parts of a complex one."""
+        factors = (1 + 1j if dtype.kind == "c" else 1 for dtype in self.dtypes)
+        return self.pack({n: np.asarray(sizes[n] * f) for n, f in zip(self.names, factors, strict=True)})
+
     def views(self, vector: Array) -> dict[str, Array]:
         """The arrays in float64 or complex128, sharing the vector's memory."""
         entries = zip(self.names, self.parts, self._wide, self.shapes, strict=True)

@@ -51,11 +51,18 @@ def apply(judges: Mapping[str, Judge], term: Term, allowances: Allowances) -> bo
     return True
 
 
-def mixed_limit(truth: Array, relative: float, scaled: float, absolute: float = 0) -> Array:
-    """``relative`` of each element, ``scaled`` of the tensor's scale, and ``absolute``."""
+def mixed_limit(truth: Array, share: float, absolute: float = 0, *, of_scale: float | None = None) -> Array:
+    """``share`` of each element, the same or ``of_scale`` of the tensor's scale, and ``absolute``."""
     size = np.abs(finite(truth))
     # A few huge elements must not excuse the rest, but errors on the scale of 1 are everywhere.
     others = size[~fills(size)]
     scale = min(rms(others), max(2 * typical(others), 1.0))
-    limit: Array = relative * size + (scaled * scale + absolute)
+    limit: Array = share * size + ((share if of_scale is None else of_scale) * scale + absolute)
     return limit
+
+
+def mixed_slack(
+    name: Allowance | None, truth: Mapping[str, Array], share: float, absolute: float = 0
+) -> Term:
+    """Each tensor may be off by its ``mixed_limit``."""
+    return Term(name, "slack", {n: mixed_limit(values, share, absolute) for n, values in truth.items()})
