@@ -64,7 +64,7 @@ def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: R
     truth = replace(truth, values=_chosen(options, truth.values))
     require_alike(outs, truth.values)
     result = extended(result, weaknesses=list(undefined(outs, truth.values, inputs)))
-    run = Evaluation(runner, Point(inputs), contract.returned | outs, outs)
+    run = Evaluation.of_outputs(runner, inputs, contract.returned | outs, outs)
     if repeats:
         with runner.kernel.dirty_memory():  # an element that is never written may be right by chance
             result = _second_call(contract, outs, truth, stream, result)

@@ -79,7 +79,7 @@ def check_batched(
         inputs = runner.sample.inputs
         outs, truth = runner.outputs(inputs), widest_run(loop, runner)
         truth = by_position(truth, list(outputs)) if loop.by_position else truth
-        run = Evaluation(runner, Point(inputs), outs, {name: outs[name] for name in outputs if name in outs})
+        run = Evaluation.of_outputs(runner, inputs, outs, (name for name in outputs if name in outs))
         options = OutputOptions(equal_nan=True, loosening=loosening)
         return Outputs(run, options, Stream(sample.seed).of("vmap")).against(truth, result)
 

@@ -15,6 +15,7 @@ from optest.core.kernel import Arrays, Kernel, copies, grad_name
 from optest.core.precision import Precision, arithmetic_of, narrowest
 from optest.core.runner import Runner
 from optest.numerics.jitter import jittered
+from optest.numerics.sizes import finite
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Evaluation:
     point: Point
     outs: Arrays
     values: Arrays
+
+    @classmethod
+    def of_outputs(cls, runner: Runner, inputs: Arrays, outs: Arrays, names: Iterable[str]) -> Evaluation:
+        return cls(runner, Point(inputs), outs, {name: outs[name] for name in names})
 
     @classmethod
     def of_gradient(cls, flat: Flat, cotangent: Array, gradient: Array) -> Evaluation:
@@ -101,6 +106,11 @@ class Evaluation:
         for i, (name, array) in enumerate(self.point.inputs.items()):
             inputs |= jittered_inputs({name: array}, exact, moved, level, salt + i * apart, scale)
         return Point(inputs, {name: jittered(dout, level, salt) for name, dout in self.point.douts.items()})
+
+    def change(self, names: Iterable[str], level: float, salt: int, apart: bool) -> Arrays:
+        """How some of the values move at the ``jittered`` point. It is 0 where they are not defined."""
+        moved = self.at(self.jittered(level, salt, apart=apart)) or self.doubled
+        return {name: finite(np.asarray(moved[name] - self.doubled[name])) for name in names}
 
     def _call(self, point: Point, outs: Arrays | None) -> Arrays:
         runner, douts = self.runner, copies(point.douts)

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from optest.checks.cuts import weighing
-from optest.checks.evaluation import Evaluation, Point
+from optest.checks.evaluation import Evaluation
 from optest.checks.flat import Flat
 from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import by_position, widest_run
@@ -78,7 +78,7 @@ class ForwardMode:
         def body(runner: Runner, result: Result) -> Result:
             found = runner.outputs(inputs)
             outputs = tuple(name for name in self.outputs if tangent_name(name) in found)
-            run = Evaluation(runner, Point(inputs), found, {n: found[n] for n in map(tangent_name, outputs)})
+            run = Evaluation.of_outputs(runner, inputs, found, map(tangent_name, outputs))
             tangents = _Tangents(run, self.kernel, self.reference, self.moving, outputs, Loosening(), stream)
             result = replace(result, outputs=tuple(run.values))
             return loosened_if_needed(

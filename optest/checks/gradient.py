@@ -12,7 +12,7 @@ import numpy as np
 
 from optest.checks.contract import backward_contract, forward_contract
 from optest.checks.cuts import weighing
-from optest.checks.evaluation import Evaluation, Point
+from optest.checks.evaluation import Evaluation
 from optest.checks.evidence import WrongFormula, WrongShape
 from optest.checks.flat import Flat, floating_outputs
 from optest.checks.gradient_values import Reference, Run, Values
@@ -46,7 +46,7 @@ def _without_backward(options: GradOptions, runner: Runner, result: Result) -> R
     outs = contract.first_call()
     names = floating_outputs(outs, options.outputs, runner)
     result = contract.second_call(outs, stream, replace(result, outputs=names))
-    run = Evaluation(runner, Point(runner.sample.inputs), outs, {name: outs[name] for name in names})
+    run = Evaluation.of_outputs(runner, runner.sample.inputs, outs, names)
     runner.ahead(result, "the outputs")
     if options.with_outputs and run.widened:
         settings = OutputOptions(equal_nan=True, loosening=options.loosening)

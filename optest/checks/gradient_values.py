@@ -12,7 +12,7 @@ import numpy as np
 from optest.checks import wide_run_faults as faults
 from optest.checks.accounting import accounted
 from optest.checks.differenced import SLOPE_ERROR, differenced_gradient
-from optest.checks.evaluation import Evaluation, Point
+from optest.checks.evaluation import Evaluation
 from optest.checks.expected_gradient import check_expected, user_cotangent, zero_cotangents
 from optest.checks.flat import Flat, FlatPoint
 from optest.checks.formula import check_formula
@@ -326,8 +326,7 @@ def _undefined_outputs(flat: Flat) -> Iterator[str]:
 
 
 def _forward_of(flat: Flat) -> Evaluation:
-    outs = flat.origin.outs
-    return Evaluation(flat.runner, Point(flat.inputs), outs, {name: outs[name] for name in flat.y.names})
+    return Evaluation.of_outputs(flat.runner, flat.inputs, flat.origin.outs, flat.y.names)
 
 
 def _with_forward_of(flat: Flat, other: Flat, x: Array) -> FlatPoint | None:

@@ -12,7 +12,7 @@ from optest.checks.tied_gradients import TiedGradients
 from optest.core.dtypes import Array
 from optest.core.kernel import Arrays
 from optest.core.precision import FP64, Precision
-from optest.numerics.jitter import FINE, JITTER_ROUNDINGS, smooth_change
+from optest.numerics.jitter import JITTER_ROUNDINGS, finest_level, smooth_change
 from optest.numerics.judge import ROUNDING, Judge
 from optest.numerics.linearization import input_scale
 from optest.numerics.packing import Packing
@@ -88,8 +88,7 @@ class Jumps:
 
     def _wrong_rule(self) -> Arrays:
         """The elements right on a jump that show another rule for ties, and not rounding."""
-        wide = self.reference.accuracy
-        up, down = self._changes(FINE if wide is FP64 else JITTER_ROUNDINGS * wide.eps, self.stream.salt())
+        up, down = self._changes(finest_level(self.reference.accuracy), self.stream.salt())
         barred = {}
         for name, judge in self.judges.items():
             off = np.abs(judge.error) > judge.limit
@@ -125,9 +124,7 @@ class Jumps:
         )
 
     def _changes(self, level: float, salt: int) -> tuple[Arrays, Arrays]:
-        reference, base = self.reference, self.reference.doubled
-        runs = (reference.at(reference.jittered(size, salt, apart=True)) or base for size in (level, -level))
-        up, down = ({n: finite(np.asarray(run[n] - base[n])) for n in self.judges} for run in runs)
+        up, down = (self.reference.change(self.judges, size, salt, apart=True) for size in (level, -level))
         return up, down
 
     def subgradients(self, least: float) -> Term:

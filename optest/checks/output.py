@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from optest.checks.contract import forward_contract
-from optest.checks.evaluation import Evaluation, Point
+from optest.checks.evaluation import Evaluation
 from optest.checks.evidence import Mismatch, WrongSpecialValue
 from optest.checks.given_values import despite_their_rounding, input_cast, rounded_inputs
 from optest.checks.judgement import Basis, Judgement
@@ -45,15 +45,14 @@ def _check(
     outs = contract.first_call()
     result = contract.second_call(outs, stream, result)
     runner.ahead(result, "the outputs")
-    forward = Outputs(
-        Evaluation(runner, Point(runner.sample.inputs), outs, outs), options, stream.of("output")
-    )
+    run = Evaluation.of_outputs(runner, runner.sample.inputs, outs, outs)
+    forward = Outputs(run, options, stream.of("output"))
     if outs and options.expected:
         result = forward.against_given(options.expected, result)
     for reference in references if outs else ():
         result = forward.against(widest_run(reference, runner), result)
     if outs and not (options.expected or references):
-        if wide := forward.run.widened:
+        if wide := run.widened:
             result = forward.against(wide, result)
         unchecked = "the formula was not checked: give the test `outputs` or a `reference`"
         result = extended(result, weaknesses=[unchecked] * (options.needs_formula and not has_peers))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from optest.checks.evaluation import Evaluation, Point
+from optest.checks.evaluation import Evaluation
 from optest.core import dtypes
 from optest.core.dtypes import Array, DType
 from optest.core.errors import ContractError, NoTruth, OtherOutputs, OtherShape
@@ -41,7 +41,7 @@ def widest_run(reference: Kernel, beside: Runner, checked: tuple[str, ...] = ())
             for precision, reason in refused.items():
                 if precision < arithmetic_of(beside.sample.without_exact(inputs)):
                     runner.refused(precision, reason)
-            return Evaluation(runner, Point(inputs), outs, outs)
+            return Evaluation.of_outputs(runner, inputs, outs, outs)
     raise errors[-1 if reference.recast else 0]
 
 

@@ -12,7 +12,15 @@ from optest.core import dtypes
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays
 from optest.core.precision import BF16, FP16, FP32, FP64, Precision, arithmetic_of, precision_of
-from optest.numerics.jitter import FINE, JITTER_ROUNDINGS, UNEVEN, jittered, rounding_error, smooth_change
+from optest.numerics.jitter import (
+    FINE,
+    JITTER_ROUNDINGS,
+    UNEVEN,
+    finest_level,
+    jittered,
+    rounding_error,
+    smooth_change,
+)
 from optest.numerics.judge import Judge
 from optest.numerics.linearization import UNSATURATED, input_scale
 from optest.numerics.sizes import finite, norm, rms, typical
@@ -58,7 +66,7 @@ class WideRuns:
         wanted = self._rounding
         level, salt = max(wanted, LEAST_JITTER * self.accuracy.eps), self.stream.salt()
         # Equal inputs are moved alike in some samples and apart in others, as x - y may need.
-        up, down = (self._change(sign * level, salt, apart=salt % 2 == 1) for sign in (1, -1))
+        up, down = (self.reference.change(self.judges, s * level, salt, apart=salt % 2 == 1) for s in (1, -1))
         return Term(
             "conditioning", "sample", {n: smooth_change(up[n], down[n]) * (wanted / level) for n in up}
         )
@@ -193,13 +201,9 @@ class WideRuns:
         return ONE_ROUNDING * self.precision.argument_roundings * self.precision.eps
 
     def _fine_pair(self, wide: Precision, salt: int, apart: bool = False) -> tuple[Arrays, Arrays]:
-        level = FINE if wide is FP64 else JITTER_ROUNDINGS * wide.eps
-        return self._change(level, salt, apart), self._change(-UNEVEN * level, salt, apart)
-
-    def _change(self, level: float, salt: int, apart: bool = False) -> Arrays:
-        base = self.reference.doubled
-        moved = self.reference.at(self.reference.jittered(level, salt, apart=apart)) or base
-        return {name: finite(np.asarray(moved[name] - base[name])) for name in self.judges}
+        level = finest_level(wide)
+        up, down = (self.reference.change(self.judges, s * level, salt, apart) for s in (1, -UNEVEN))
+        return up, down
 
     def _natural(self, name: str) -> float:
         """How large the terms of a tensor may be, even where they cancel."""

@@ -11,7 +11,7 @@ from optest.checks.flat import Flat
 from optest.core.dtypes import Array
 from optest.core.kernel import grad_name
 from optest.core.result import Result
-from optest.numerics.jitter import FINE, JITTER_ROUNDINGS
+from optest.numerics.jitter import finest_level
 from optest.numerics.sizes import finite
 from optest.numerics.streams import Stream
 
@@ -49,7 +49,7 @@ def _gap(
 ) -> str | None:
     """Slopes elsewhere are backward's for ``cotangent``, if there is one, and otherwise forward's."""
     origin, matters = flat.origin, False
-    eps = max(JITTER_ROUNDINGS * flat.precision.eps, FINE)
+    eps = finest_level(flat.precision)
     for values in _elsewhere(finite(origin.x[part]), stream):
         x = origin.x.copy()
         x[part] = values

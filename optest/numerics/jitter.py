@@ -9,6 +9,7 @@ import numpy as np
 
 from optest.core import dtypes
 from optest.core.dtypes import Array
+from optest.core.precision import Precision
 from optest.numerics.sizes import blocks
 from optest.numerics.streams import by_value
 
@@ -21,6 +22,11 @@ UNEVEN = 0.77
 
 # A result again, with its arguments moved by about ``level`` of themselves, as drawn by ``salt``.
 Jittered: TypeAlias = Callable[[float, int], Array]
+
+
+def finest_level(precision: Precision) -> float:
+    """The smallest jitter that has every result in ``precision`` rounded afresh."""
+    return max(JITTER_ROUNDINGS * precision.eps, FINE)
 
 
 def jittered(array: Array, level: float, salt: int, scale: float = 1.0) -> Array:

@@ -125,8 +125,7 @@ class _WrongTensor:
             return largest
         # Backward may form the outputs again, or a softmax inside them, and multiply by the other inputs.
         wide, shares = self.wide, [0.0]
-        outs = {name: wide.outs[name] for name in wide.point.douts}
-        forward = Evaluation(wide.runner, Point(wide.point.inputs), wide.outs, outs)
+        forward = Evaluation.of_outputs(wide.runner, wide.point.inputs, wide.outs, wide.point.douts)
         for name, out in forward.doubled.items():
             of_output = replace(self, name=name, subject=forward, wide=forward, truth=out)
             shares.append(float(of_output._response(stream)[0].max(initial=0)) / (tensor_rms(out) or 1))
