@@ -10,7 +10,7 @@ from optest.checks.absorption import MASK
 from optest.checks.adjustment import Adjustment
 from optest.core import dtypes
 from optest.core.dtypes import Array, doubled
-from optest.core.kernel import Arrays, Backward, Forward, Kernel
+from optest.core.kernel import Arrays
 from optest.core.result import Failure
 from optest.core.runner import Runner
 
@@ -24,22 +24,12 @@ def unmasked_rows(runner: Runner, checked: Sequence[str], failure: Failure) -> A
         return None
 
     def cleared(arrays: Arrays) -> Arrays:
-        return {n: np.where(rows[n], a.dtype.type(0), a) if n in rows else a for n, a in arrays.items()}
-
-    def forward(run: Forward) -> Forward:
-        return lambda given: run(cleared(given))
-
-    def backward(kernel: Kernel) -> Backward:
-        def run(douts: Arrays, outs: Arrays, given: Arrays) -> dict[str, Array | None]:
-            assert kernel.backward
-            found = kernel.backward(douts, outs, cleared(given))
-            return found | cleared({n: np.asarray(g) for n in rows if (g := found.get(n)) is not None})
-
-        return run
+        found = {name: np.asarray(arrays[name]) for name in rows if name in arrays}
+        return arrays | {name: np.where(rows[name], a.dtype.type(0), a) for name, a in found.items()}
 
     counts = " and ".join(f"{found.sum():,} of {found.size:,} rows of {name}" for name, found in rows.items())
     weakness = f"{counts} are wholly masked, which loses their inputs to rounding; they were checked as zeros"
-    return Adjustment("unmasked rows", forward, backward, weakness, is_on_inputs=True)
+    return Adjustment.on_inputs("unmasked rows", cleared, cleared, weakness)
 
 
 def _wholly_masked(values: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from optest.checks.adjustment import Adjustment
 from optest.checks.flat import Flat, floating_outputs
 from optest.core.dtypes import Array, doubled
-from optest.core.kernel import Arrays, Backward, Forward, Kernel
+from optest.core.kernel import Arrays
 from optest.core.precision import precision_of
 from optest.core.result import Failure
 from optest.core.runner import Runner
@@ -38,24 +38,15 @@ def symmetric_inputs(runner: Runner, checked: Sequence[str], failure: Failure) -
         moved = {n: doubled(inputs[n]) + hermitian(finite(step)) for n, step in steps.items() if step.any()}
         return given | {name: array.astype(given[name].dtype) for name, array in moved.items()}
 
-    def forward(run: Forward) -> Forward:
-        return lambda given: run(confined(given))
-
-    def backward(kernel: Kernel) -> Backward:
-        def run(douts: Arrays, outs: Arrays, given: Arrays) -> dict[str, Array | None]:
-            assert kernel.backward
-            found = kernel.backward(douts, outs, confined(given))
-            gradients = {n: g for n in names if (g := found.get(n)) is not None}
-            return found | {n: hermitian(doubled(g)).astype(g.dtype) for n, g in gradients.items()}
-
-        return run
+    def projected(gradients: Arrays) -> Arrays:
+        return {n: hermitian(doubled(g)).astype(g.dtype) for n, g in gradients.items() if n in names}
 
     kind = "Hermitian" if inputs[names[0]].dtype.kind == "c" else "symmetric"
     weakness = (
         f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} {kind}, and the gradient was judged "
         f"only along {kind} directions; if that is meant, let the function take the {kind} part first"
     )
-    return Adjustment("symmetric directions", forward, backward, weakness, is_on_inputs=True)
+    return Adjustment.on_inputs("symmetric directions", confined, projected, weakness)
 
 
 def _meant(runner: Runner, names: Sequence[str]) -> Iterator[str]:
