@@ -25,7 +25,7 @@ from optest.core.allowances import Allowances
 from optest.core.budget import Budget
 from optest.core.dtypes import FLOAT64, is_floating, with_precision
 from optest.core.fatal import tolerated
-from optest.core.kernel import Kernel, Sample, refusal
+from optest.core.kernel import Kernel, Sample, refusal, slot_of
 from optest.core.op import OWN_KERNEL, PYTHON_API, RULE
 from optest.core.options import CompareOptions, GradOptions, OutputOptions
 from optest.core.plan import Plan
@@ -98,7 +98,7 @@ def _uncompared(plan: Plan, results: Sequence[Result]) -> Iterator[str]:
     if plan.own or plan.check in ("sweep", "edges") or any(result.failure for result in results):
         return
     options, given = plan.options, {name for result in results for name in result.outputs}
-    covered = given | {name.partition("[")[0] for name in given}
+    covered = given | set(map(slot_of, given))
     if isinstance(options, OutputOptions):
         if left := [name for name in options.expected or () if name not in covered | options.skipped]:
             yield f"no implementation gives {', '.join(left)}; if that is meant, list it in no_check_set"

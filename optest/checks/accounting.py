@@ -10,6 +10,11 @@ from optest.core.kernel import grad_name
 from optest.core.result import Result, Tally, extended
 
 NO_FINITE_OUTPUT = "no output is finite, so nothing was compared"
+EMPTY_ARRAYS = "the arrays are empty, so only the contract was checked"
+# Each is part of a weakness that is the kernel's whatever its data, and by which a sweep knows that one.
+ONLY_AS_ACCURATE = "only as accurate as"
+ONLY_THANKS_TO = "passes only thanks to"
+NARROWER_OUTPUT = "narrower than the inputs"
 
 
 def accounted(result: Result) -> Result:

@@ -20,7 +20,7 @@ from optest.core.budget import OutOfCalls
 from optest.core.dtypes import Array, doubled
 from optest.core.errors import ContractError, unknown
 from optest.core.fatal import describe, is_fatal
-from optest.core.kernel import Arrays, Direction, InPlace, copies, refused_layouts
+from optest.core.kernel import Arrays, Direction, InPlace, copies, refused_layouts, tensor_words
 from optest.core.memory import Layouts, MemoryLayout
 from optest.core.precision import FP32, TF32, Precision, arithmetic_of, float8_only, precision_of
 from optest.core.result import Failed, Failure, Result, extended
@@ -216,7 +216,7 @@ class Contract:
         return Failure("contract", summary, name, extent=extent, notes=(note,))
 
     def _result(self, name: str | None) -> str:
-        return f"{name}" if self.direction == "forward" else f"the gradient of {name}"
+        return tensor_words(str(name), self.direction == "backward")
 
     def may_overwrite(self, name: str) -> bool:
         declared = self.in_place, self.runner.kernel.in_place

@@ -11,7 +11,7 @@ import numpy as np
 from optest.checks.flat import Flat, jittered_inputs
 from optest.core import dtypes
 from optest.core.dtypes import Array, as_double, doubled
-from optest.core.kernel import Arrays, Kernel, copies, grad_name
+from optest.core.kernel import Arrays, Kernel, copies, grad_name, tensor_words
 from optest.core.precision import Precision, arithmetic_of, narrowest
 from optest.core.runner import Runner
 from optest.numerics.jitter import jittered
@@ -77,7 +77,7 @@ class Evaluation:
         return grad_name(name) if self.is_gradient else name
 
     def words(self, name: str) -> str:
-        return f"the gradient of {name}" if self.is_gradient else name
+        return tensor_words(name, self.is_gradient)
 
     def only(self, names: Iterable[str]) -> Evaluation:
         values = {name: self.values[name] for name in names}

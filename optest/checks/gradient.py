@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from optest.checks.accounting import EMPTY_ARRAYS, ONLY_THANKS_TO
 from optest.checks.contract import backward_contract, forward_contract
 from optest.checks.cuts import weighing
 from optest.checks.evaluation import Evaluation
@@ -20,7 +21,7 @@ from optest.checks.output import Outputs
 from optest.checks.running import run_check
 from optest.core.dtypes import is_floating
 from optest.core.errors import ContractError, listed
-from optest.core.kernel import Arrays, Kernel, Sample
+from optest.core.kernel import Arrays, Kernel, Sample, tensor_words
 from optest.core.options import GradOptions, OutputOptions
 from optest.core.precision import FP64, precision_of
 from optest.core.result import Failed, Failure, Result, extended
@@ -136,13 +137,13 @@ def _empty(narrow: Run, result: Result) -> Result:
         name, index, _ = narrow.flat.x.locate(int(entry))
         summary = f"the gradient of {name} is not zero, though the outputs are empty"
         raise Failed(Failure("formula", summary, name, index, float(narrow.gradient[entry]), 0.0, 0.0))
-    return extended(result, weaknesses=["the arrays are empty, so only the contract was checked"])
+    return extended(result, weaknesses=[EMPTY_ARRAYS])
 
 
 def _loosened(failure: Failure, options: GradOptions) -> str:
     error = failure.evidence.error if isinstance(failure.evidence, WrongFormula) else 0.0
     if not error and failure.actual is not None and failure.expected:
         error = abs(failure.actual - failure.expected) / abs(failure.expected)
-    what = f"{'the gradient of ' * (failure.kind != 'output')}{failure.tensor}{list(failure.index or ())}"
+    what = tensor_words(f"{failure.tensor}{list(failure.index or ())}", failure.kind != "output")
     found = f"{what} has a relative error of {error:.2g}"
-    return f"it passes only thanks to {options.loosening}: {found}"
+    return f"it {ONLY_THANKS_TO} {options.loosening}: {found}"

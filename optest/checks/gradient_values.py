@@ -236,7 +236,7 @@ class Values:
         cotangent = other.flat.origin.defined_part(narrow.cotangent)
         if (truth := differenced_gradient(other.flat, cotangent, stream)) is None:
             return result, True
-        source = f"differences of the {other.flat.runner.kernel.name.removeprefix('the ')}"
+        source = _differences_of(other)
         # These slopes are too coarse for a verdict in float64, so there they only give the figures.
         is_double, slopes = narrow.flat.precision is FP64, narrow.flat.x.views(truth)
         slack = [mixed_slack(None, slopes, SLOPE_ERROR)] if is_double else []
@@ -297,7 +297,7 @@ class Values:
             at = partial(_with_forward_of, flat, other.flat)
             function = replace(function, value=other.flat.value, at=at, precision=other.flat.precision)
             point = replace(point, y=other.flat.origin.y)
-            source = f"differences of the {other.flat.runner.kernel.name.removeprefix('the ')}"
+            source = _differences_of(other)
 
         def linearized(cotangent: Array) -> Linearization:
             gradient = run.gradient_for(cotangent)
@@ -323,6 +323,10 @@ def _undefined_outputs(flat: Flat) -> Iterator[str]:
             yield f"no element of {name} is finite, so its part of the gradient was not compared"
         elif not inherited and (lost := np.count_nonzero(np.isnan(out))):
             yield f"{lost:,} of {out.size:,} elements of {name} are NaN, so their gradient was not compared"
+
+
+def _differences_of(other: Run) -> str:
+    return f"differences of the {other.flat.runner.kernel.name.removeprefix('the ')}"
 
 
 def _forward_of(flat: Flat) -> Evaluation:

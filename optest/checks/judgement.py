@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from optest.checks.accounting import NO_FINITE_OUTPUT
+from optest.checks.accounting import NO_FINITE_OUTPUT, ONLY_AS_ACCURATE
 from optest.checks.cuts import weighing
 from optest.checks.error_model import ErrorModel
 from optest.checks.evaluation import Evaluation
@@ -334,7 +334,7 @@ def _problem(name: str, judge: Judge, finding: Finding) -> str | None:
 
 def only_as_accurate(precision: Precision) -> str:
     advice = f'if that is meant, pass precision="{precision.name}"'
-    return f"it is only as accurate as {coarser_name(precision)}; {advice}"
+    return f"it is {ONLY_AS_ACCURATE} {coarser_name(precision)}; {advice}"
 
 
 def coarser_name(precision: Precision) -> str:

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from optest.checks.accounting import EMPTY_ARRAYS, NARROWER_OUTPUT
 from optest.checks.contract import forward_contract
 from optest.checks.evaluation import Evaluation
 from optest.checks.evidence import Mismatch, WrongSpecialValue
@@ -20,7 +21,7 @@ from optest.core import dtypes
 from optest.core.allowances import Allowances
 from optest.core.dtypes import Array, DType, as_double, doubled
 from optest.core.errors import ContractError
-from optest.core.kernel import Arrays, Kernel, Sample
+from optest.core.kernel import Arrays, Kernel, Sample, slot_of
 from optest.core.options import OutputOptions
 from optest.core.precision import FP64, Precision, narrowest, precision_of
 from optest.core.result import Failed, Result, Tally, extended
@@ -62,7 +63,7 @@ def _check(
     elif not result.outputs:
         return extended(result, weaknesses=["no output was compared"])
     if result.outputs and not any(outs[name].size for name in result.outputs):
-        return extended(result, weaknesses=["the arrays are empty, so only the contract was checked"])
+        return extended(result, weaknesses=[EMPTY_ARRAYS])
     return result
 
 
@@ -76,13 +77,9 @@ def _require_room(name: str, dtype: DType, expected: Array, source: str) -> None
             raise ContractError(f"{name} has dtype {dtype}, which cannot hold {theirs}", name)
 
 
-def _slot(name: str) -> str:
-    return name.partition("[")[0]
-
-
 def _kept(options: OutputOptions, outs: Arrays) -> Arrays:
     """A workspace that is not checked may hold anything."""
-    return {name: out for name, out in outs.items() if options.skipped.isdisjoint((name, _slot(name)))}
+    return {name: out for name, out in outs.items() if options.skipped.isdisjoint((name, slot_of(name)))}
 
 
 @dataclass(frozen=True)
@@ -129,9 +126,9 @@ class Outputs:
         outs, names = self.run.values, []
         for name, values in _kept(self.options, expected).items():
             if name not in outs:
-                if _slot(name) in outs or name in map(_slot, outs):
-                    ours, theirs = ("a list", "one array")[:: -1 if _slot(name) in outs else 1]
-                    raise TypeError(f"{_slot(name)} is {ours} in forward, but {theirs} in {source}")
+                if slot_of(name) in outs or name in map(slot_of, outs):
+                    ours, theirs = ("a list", "one array")[:: -1 if slot_of(name) in outs else 1]
+                    raise TypeError(f"{slot_of(name)} is {ours} in forward, but {theirs} in {source}")
                 if required:
                     raise ContractError(f"forward returned no {name}, which the test expects", name)
             elif outs[name].shape != values.shape:
@@ -244,5 +241,5 @@ class Outputs:
             if (outs := written.runner.attempt(run.point.inputs)) and outs[name].dtype == out:
                 return None
         advice = f"make the reference return {out}" if reference else f"give the expected values in {out}"
-        compared = "narrower than the inputs, and was compared only to that precision"
+        compared = f"{NARROWER_OUTPUT}, and was compared only to that precision"
         return f"{name} is {out}, {compared}; if that is meant, {advice} too"

@@ -13,7 +13,7 @@ from optest.core import dtypes
 from optest.core.dtypes import Array, DType
 from optest.core.errors import ContractError, NoTruth, OtherOutputs, OtherShape
 from optest.core.fatal import describe, is_fatal, tolerated
-from optest.core.kernel import Arrays, Kernel, Sample, copies
+from optest.core.kernel import Arrays, Kernel, Sample, copies, tensor_words
 from optest.core.precision import FP32, FP64, Precision, arithmetic_of
 from optest.core.runner import Runner
 from optest.numerics.layouts import strided
@@ -141,7 +141,7 @@ def undefined(actual: Arrays, truth: Arrays, inputs: Arrays, *, of_gradients: bo
     inherited = not all(np.isfinite(a).all() for a in inputs.values() if dtypes.is_floating(a.dtype))
     is_void = odd.keys() == truth.keys() and all(np.isnan(values).all() for values in odd.values())
     for name, values in odd.items():
-        ours, lost, what = actual[name], np.isnan(values), "the gradient of " * of_gradients + name
+        ours, lost, what = actual[name], np.isnan(values), tensor_words(name, of_gradients)
         bad = ~np.isfinite(values) & (ours != values) & ~(lost & np.isnan(ours))
         bad = lost if is_void and not (of_gradients or inherited) else bad
         if bad.any():

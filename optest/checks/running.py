@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from optest.checks.accounting import accounted
+from optest.checks.accounting import ONLY_THANKS_TO, accounted
 from optest.checks.cuts import mismatch_of, weighing
 from optest.core.budget import OutOfCalls
 from optest.core.errors import ContractError
@@ -67,5 +67,5 @@ def loosened_if_needed(
             raise
         mismatch = failed.failure.summary
     with weighing(mismatch):
-        weakness = f"it passes only thanks to {loosening}: {mismatch}"
+        weakness = f"it {ONLY_THANKS_TO} {loosening}: {mismatch}"
         return extended(loosely(), weaknesses=[weakness], allowances=["user tolerance"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from optest.core.dtypes import Array, is_floating
 from optest.core.fatal import tolerated
-from optest.core.kernel import Arrays, Kernel, Sample, copies, grad_name
+from optest.core.kernel import Arrays, Kernel, Sample, copies, grad_name, tensor_words
 from optest.core.result import Failure
 from optest.core.runner import Runner
 from optest.numerics.guards import all_guarded
@@ -65,7 +65,7 @@ def _bits(values: Array) -> Array:
 
 def _failure(name: str, lost: Array, checked: tuple[str, ...]) -> Failure:
     tensor = next((n for n in checked if grad_name(n) == name), name)
-    what = name if tensor == name else f"the gradient of {tensor}"
+    what = tensor_words(tensor, is_gradient=tensor != name)
     return Failure(
         "contract",
         f"{what} comes from memory that was never written",

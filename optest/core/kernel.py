@@ -41,6 +41,20 @@ def grad_name(name: str) -> str:
     return f"{name}@GRAD"
 
 
+def slot_of(name: str) -> str:
+    """The list that an array such as ``Out[0]`` belongs to, or else its own name."""
+    return name.partition("[")[0]
+
+
+def tensor_words(name: str, is_gradient: bool) -> str:
+    return f"the gradient of {name}" if is_gradient else name
+
+
+def speaks_of_backward(summary: str) -> bool:
+    """Of a broken contract. Its summary names the ``Direction``, or has a gradient's ``tensor_words``."""
+    return "backward" in summary or "gradient" in summary
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One implementation of an op with its attrs bound.

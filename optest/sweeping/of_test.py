@@ -11,7 +11,7 @@ from optest.backends.adapter import tidied
 from optest.checks.modes import has_mode, missing
 from optest.core.dtypes import is_floating
 from optest.core.errors import Names
-from optest.core.kernel import Kernel, Sample
+from optest.core.kernel import Kernel, Sample, slot_of
 from optest.core.op import OWN_KERNEL
 from optest.core.options import GradOptions, Loosening, OutputOptions, require_order
 from optest.core.plan import Plan
@@ -118,7 +118,7 @@ class DeclaredSweep:
             every = (
                 name for slot in call.op.outputs for name in call.output_names.get(slot.name, (slot.name,))
             )
-            skipped = [name for name in every if not any(name in (w, w.partition("[")[0]) for w in wanted)]
+            skipped = [name for name in every if not any(name in (w, slot_of(w)) for w in wanted)]
         options = OutputOptions(skipped=frozenset(skipped), equal_nan=True)
         if not has_gradient:  # then the test's own outputs may be all that there is to compare with
             options = declared.output_options(None, None, skipped, True)

@@ -23,6 +23,7 @@ MODULI = tuple(2**k for k in range(1, 12))
 # A pattern names no more variations than this.
 MOST_NAMED = 4
 
+_VARIED = "the data has"
 _WAYS = {
     "forward mode": "in forward mode",
     "vmap": "under vmap",
@@ -51,7 +52,7 @@ class Pattern:
         is_sporadic = self.is_sporadic and right > 0
         # The list of variations comes last, where it is easiest to read.
         where = " and ".join(
-            sorted((c.text for c in self.conditions), key=lambda text: text.startswith("the data"))
+            sorted((c.text for c in self.conditions), key=lambda text: text.startswith(_VARIED))
         )
         parts = [
             "wrong",
@@ -115,7 +116,7 @@ def _conditions(space: Space, smallest: Case, failing: Sequence[Case]) -> Iterat
             kinds[MOST_NAMED:] = [f"{len(kinds) - MOST_NAMED} more variations"]
         *listed, last = kinds
         text = f"{', '.join(listed)} or {last}" if listed else last
-        yield Condition(f"the data has {text}", lambda case: case.variation in names)
+        yield Condition(f"{_VARIED} {text}", lambda case: case.variation in names)
     for name, place in smallest.attrs:
         yield from _of_attr(space, name, place)
     for name, size in smallest.sizes:

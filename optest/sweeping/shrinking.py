@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from optest.core.kernel import speaks_of_backward
 from optest.core.result import Failure
 from optest.sweeping.case import Case
 from optest.sweeping.outcome import Outcome
@@ -94,9 +94,9 @@ class Search:
     def _is_output(self, case: Case) -> bool:
         """Whether forward is what is wrong."""
         failure = self._failure(case)
-        return failure.kind == "output" or (
-            failure.kind == "contract" and not re.search("backward|gradient", failure.summary)
-        )
+        if failure.kind == "contract":
+            return not speaks_of_backward(failure.summary)
+        return failure.kind == "output"
 
     def _is_sporadic(self, case: Case) -> bool:
         """Whether ordinary data of these sizes fails only at times."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from optest.checks.accounting import NARROWER_OUTPUT, ONLY_AS_ACCURATE, ONLY_THANKS_TO
 from optest.core.budget import UNSETTLED
 from optest.core.result import Result, extended
 from optest.sweeping.case import Case
@@ -30,7 +31,7 @@ _WARNED: dict[Status, str] = {
     "not made": "if it takes only some sizes, list those in sizes",
 }
 # The weaknesses that are the kernel's, and not those of one case's data.
-_TELLING = ("only as accurate as", "passes only thanks to", "narrower than the inputs")
+_OF_THE_KERNEL = ONLY_AS_ACCURATE, ONLY_THANKS_TO, NARROWER_OUTPUT
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,9 @@ class Summary:
         # The ordinary data may leave a gradient zero that another case has shown.
         gaps = {tally.gap: tally.verified or not result.verified.get(tally.tensor) for tally in first.tallies}
         kept = [text for text in first.weaknesses if gaps.get(text, True)]
-        if (
-            self.settings.is_edges and first.inputs
-        ):  # how well that data suits the op is for check_grad to say
-            kept = [text for text in kept if text in gaps or any(phrase in text for phrase in _TELLING)]
+        # How well that data suits the op is for check_grad to say.
+        if self.settings.is_edges and first.inputs:
+            kept = [text for text in kept if text in gaps or any(phrase in text for phrase in _OF_THE_KERNEL)]
         result = replace(result, weaknesses=tuple(kept))
         return extended(result, weaknesses=self._weaknesses(first, judged), refusals=self._refusals())
 
@@ -120,9 +120,11 @@ class Summary:
         for status, advice in _WARNED.items():
             if cases := [case for case in self._with(status) if status != "not made" or not case.is_empty]:
                 yield f"it left out {self._listed(cases, _REASONS[status])}; {advice}"
-        for phrase in (text for text in _TELLING if not any(text in own for own in first.weaknesses)):
+        for phrase in (text for text in _OF_THE_KERNEL if not any(text in own for own in first.weaknesses)):
             # At hard values, an error like TF32's may be that of another formula.
-            passed = (case for case in self._with("passed") if not (case.values and phrase == _TELLING[0]))
+            passed = (
+                case for case in self._with("passed") if not (case.values and phrase == ONLY_AS_ACCURATE)
+            )
             said = ((case, text) for case in passed for text in judged[case].weaknesses if phrase in text)
             yield from (f"with {self.subject.space.words(case)}, {text}" for case, text in islice(said, 1))
 
