@@ -21,7 +21,7 @@ from optest.core.result import Failure
 from optest.core.runner import Runner
 from optest.numerics.linearization import input_scale
 from optest.numerics.packing import Packing
-from optest.numerics.sizes import SAME_FILL, finite, typical
+from optest.numerics.sizes import LEAST_FILL, SAME_FILL, finite, typical
 from optest.numerics.streams import Stream
 
 # In units of the input's scale: a step that moves any ordinary output, and one that leaves any dead zone.
@@ -30,8 +30,8 @@ ORDINARY, BEYOND_DEAD_ZONES = 1 / 4, 16
 POWERS, NEAR_LARGEST = (6, 9, 12, 16, 24, 32, 48, 64), (2.0**-16, 2.0**-8, 2.0**-4)
 # A change of this many roundings cannot be lost in the output's own.
 CLEAR = 16
-# A value this far below zero is a mask's. One that absorbs only the last digits shows at this many eps.
-MASK, FINE_STEP, FINE_TRIES = -(2.0**10), 2**7, 3
+# A mask that absorbs only the last digits shows at a step of this many eps, or at one of its halvings.
+FINE_STEP, FINE_TRIES = 2**7, 3
 # Besides the one whose gradient failed, so many inputs are tried.
 MOST_INPUTS = 4
 
@@ -78,7 +78,7 @@ def absorbed_outputs(runner: Runner, checked: Sequence[str], failure: Failure) -
 
 def _has_fill(values: Array) -> bool:
     """Whether the very low values are mostly one, give or take what was added to it."""
-    low = values[np.isfinite(values) & (values <= MASK)]
+    low = values[np.isfinite(values) & (values <= -LEAST_FILL)]
     return bool(low.size and np.mean(np.abs(low / typical(low) + 1) <= SAME_FILL) >= 0.5)
 
 
@@ -160,7 +160,7 @@ class _Moves:
     @cached_property
     def _scale(self) -> float:
         values = doubled(self._x).reshape(-1)
-        return input_scale(np.where(values > MASK, values, 0))
+        return input_scale(np.where(values > -LEAST_FILL, values, 0))
 
     @cached_property
     def _direction(self) -> Array:

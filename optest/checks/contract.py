@@ -28,7 +28,7 @@ from optest.core.runner import Runner
 from optest.numerics.guards import Poison, all_guarded, breach, guarded
 from optest.numerics.judge import Judge
 from optest.numerics.layouts import other_layout, same_bits, within
-from optest.numerics.sizes import rms, typical
+from optest.numerics.sizes import peak_index, rms, typical
 from optest.numerics.streams import Stream
 from optest.numerics.terms import Term, apply, mixed_limit, settle
 
@@ -174,7 +174,7 @@ class Contract:
         for name, array in first.items():
             has_nan = dtypes.is_floating(array.dtype) and np.isnan(array).any()
             if has_nan and (lost := np.isnan(array) & ~np.isnan(second[name])).any():
-                index = tuple(np.argwhere(lost)[0].tolist())
+                index = peak_index(lost)
                 values = second[name][index].item(), array[index].item()
                 summary = f"{self._result(name)} {_CHANGED}"
                 return Failure("contract", summary, name, index, *values, source="first call")
@@ -237,7 +237,7 @@ class Contract:
         if before.shape != after.shape:
             return failure
         changed = ~((before == after) | ((before != before) & (after != after)))
-        index = tuple(int(i) for i in np.unravel_index(np.argmax(changed), changed.shape))
+        index = peak_index(changed)
         extent = f"{int(changed.sum()):,} of {changed.size:,} elements"
         return replace(
             failure, index=index, actual=after[index].item(), expected=before[index].item(), extent=extent

@@ -8,12 +8,13 @@ from optest.checks.flat import Flat
 from optest.core.dtypes import Array
 from optest.numerics.linearization import input_scale
 from optest.numerics.sizes import finite, typical
+from optest.numerics.step_sweep import STEP
 from optest.numerics.streams import Stream
 
 # As many elements are differenced as this many array elements pay for: a second's worth, within these bounds.
 WORK, FEWEST, MOST = 2**26, 32, 2**13
-# The step is this share of an element, which counts as at least the second share of its input's scale.
-STEP, LEAST_SIZE = 2.0**-17, 2.0**-6
+# The step is a share of the element, which counts as at least this share of its input's scale.
+LEAST_SIZE = 2.0**-6
 # Where the two one-sided slopes differ by more than this share, there is a kink, a pole or noise.
 SMOOTH = 2.0**-11
 SLOPE_ERROR = SMOOTH**2  # the most that is then left of a relative error
@@ -39,10 +40,8 @@ def differenced_gradient(reference: Flat, cotangent: Array, stream: Stream) -> A
                 if (value := reference.value(moved)) is not None:
                     changes.append(float(np.where(cotangent != 0, value - y, 0) @ cotangent))
             if len(changes) == 2:
-                gradient[element], bend[element] = (
-                    (changes[0] - changes[1]) / (2 * step),
-                    abs(sum(changes)) / step,
-                )
+                gradient[element] = (changes[0] - changes[1]) / (2 * step)
+                bend[element] = abs(sum(changes)) / step
         usual = typical(finite(gradient[chosen]))
         gradient[chosen[~(bend[chosen] <= SMOOTH * (np.abs(gradient[chosen]) + usual))]] = np.nan
         if least < TINY and usual * least * STEP < ABSORBED * typical(y * cotangent):

@@ -13,6 +13,7 @@ from optest.core.result import Evidence, Failure, FailureKind
 from optest.numerics import witness
 from optest.numerics.judge import Finding, Judge
 from optest.numerics.linearization import Linearization
+from optest.numerics.sizes import peak_index
 
 # In standard deviations.
 STANDS_OUT = 4
@@ -36,7 +37,7 @@ class Mismatch(Evidence):
         z = np.asarray(np.abs(judge.error) / judge.spread / most_z)
         if finding.axis is not None:
             np.moveaxis(z, finding.axis, 0)[np.arange(z.shape[finding.axis]) != finding.position] = 0
-        index = tuple(int(i) for i in np.unravel_index(np.argmax(z), z.shape))
+        index = peak_index(z)
         limit = judge.limit if finding.kind == "element" else judge.slack + STANDS_OUT * judge.spread
         limit = np.asarray(0 * judge.size + judge.slack if judge.codes else limit)
         wrong = np.asarray((z > 0) & ~(np.abs(judge.actual - judge.truth) <= limit))

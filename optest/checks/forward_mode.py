@@ -15,7 +15,7 @@ from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import by_position, widest_run
 from optest.checks.running import loosened_if_needed, run_check
 from optest.core.allowances import Allowances
-from optest.core.dtypes import Array
+from optest.core.dtypes import Array, doubled
 from optest.core.fatal import tolerated
 from optest.core.kernel import Arrays, Kernel, Sample
 from optest.core.options import Loosening
@@ -265,7 +265,8 @@ class _Tangents:
         return self._flat.x.pack({name: self.run.point.inputs[tangent_name(name)] for name in self.moving})
 
     def _packed(self, tangents: Arrays) -> Array:
-        return self._flat.y.pack({name: tangents[tangent_name(name)] for name in self.outputs})
+        # The product spreads a NaN to both parts of a complex element.
+        return self._flat.y.pack({name: 1 * doubled(tangents[tangent_name(name)]) for name in self.outputs})
 
     def _unpacked(self, vector: Array) -> Arrays:
         return {tangent_name(name): view for name, view in self._flat.y.views(vector).items()}

@@ -14,7 +14,7 @@ from optest.core.dtypes import Array, DType
 from optest.core.kernel import Arrays, Sample
 from optest.core.precision import precision_of
 from optest.core.result import Failed, Result, extended
-from optest.numerics.sizes import finite, norm, rms
+from optest.numerics.sizes import dot, finite, norm, rms
 from optest.numerics.terms import Term
 
 # A test's own 16-bit arithmetic is allowed up to this share, and without a warning up to this many eps.
@@ -61,7 +61,7 @@ def despite_their_rounding(judgement: Judgement, failed: Failed, dtype: DType, r
     summands = max(max(array.size for array in inputs) / max(size.size, 1), 1)
     amount = min(eps * (2 + summands**0.5 / 2), MOST_EXPECTED_ERROR) * (judge.size + rms(size))
     length = norm(size) or 1
-    bias = float(np.vdot(finite(judge.truth).reshape(-1), error).real) / length**2
+    bias = dot(finite(judge.truth).reshape(-1), error) / length**2
     chance = norm(amount.reshape(-1) * size) / length**2 / 2
     # Rounding errors have both signs, until a long sum stops growing.
     if abs(bias) <= BIAS * eps + chance or (bias > 0 and summands * eps > 2):

@@ -15,7 +15,7 @@ from optest.core.dtypes import doubled
 from optest.core.kernel import Arrays
 from optest.core.precision import TF32, Precision
 from optest.numerics.judge import Judge
-from optest.numerics.sizes import finite, rms, tensor_rms
+from optest.numerics.sizes import finite, tensor_rms
 from optest.numerics.streams import Stream
 from optest.numerics.terms import Term
 
@@ -72,7 +72,7 @@ class KernelErrors:
             if (size := tensor_rms(doubled(wide[name])))
         ]
         share = min(2 * max(shares, default=0.0), OWN_CONSTANTS)
-        amounts = {name: share * (j.size + rms(j.size.reshape(-1))) for name, j in judges.items()}
+        amounts = {name: share * (j.size + tensor_rms(j.size)) for name, j in judges.items()}
         return Term("own constants", "slack", amounts)
 
     def are_the_references(self, judges: Mapping[str, Judge]) -> bool:
@@ -105,7 +105,7 @@ class KernelErrors:
         for name, judge in judges.items() if ours and theirs else ():
             assert ours and theirs
             error, clear = np.abs(judge.error), CLEAR * judge.smooth_spread
-            bend = is_alone * CURVATURE * level**2 * (judge.size + rms(judge.size.reshape(-1)))
+            bend = is_alone * CURVATURE * level**2 * (judge.size + tensor_rms(judge.size))
             redrawn = np.asarray(
                 np.abs(ours[name] - theirs[name]) > np.maximum(clear, OF_ERROR * error) + bend
             )

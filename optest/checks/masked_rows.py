@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optest.checks.absorption import MASK
 from optest.checks.adjustment import Adjustment
 from optest.core import dtypes
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays
 from optest.core.result import Failure
 from optest.core.runner import Runner
+from optest.numerics.sizes import LEAST_FILL
 
 
 def unmasked_rows(runner: Runner, checked: Sequence[str], failure: Failure) -> Adjustment | None:
@@ -35,6 +35,6 @@ def unmasked_rows(runner: Runner, checked: Sequence[str], failure: Failure) -> A
 def _wholly_masked(values: Array) -> Array:
     """The rows, along the last axis, if this is a mask: zeros and one finite fill."""
     fill = values.min(initial=0)
-    is_mask = -np.inf < fill <= MASK and ((values == 0) | (values == fill)).all()
+    is_mask = -np.inf < fill <= -LEAST_FILL and ((values == 0) | (values == fill)).all()
     rows: Array = is_mask & (values == fill).all(-1, keepdims=True)
     return rows

@@ -26,6 +26,7 @@ from optest.core.options import OutputOptions
 from optest.core.precision import FP64, Precision, narrowest, precision_of
 from optest.core.result import Failed, Result, Tally, extended
 from optest.core.runner import Runner
+from optest.numerics.sizes import peak_index
 from optest.numerics.streams import Stream
 from optest.numerics.terms import Term, mixed_limit, mixed_slack
 
@@ -213,7 +214,7 @@ class Outputs:
             ]
         if not odd.any():
             return
-        index = tuple(int(i) for i in np.argwhere(odd)[0])
+        index = peak_index(odd)
         if np.isnan(actual[index]) and np.isnan(truth[index]):
             notes.append("NaN never equals NaN unless you pass equal_nan=True.")
         elif not np.isfinite(truth[index]) and basis == "reference":

@@ -18,7 +18,7 @@ from optest.core.precision import FP32, FP64, Precision, arithmetic_of
 from optest.core.runner import Runner
 from optest.numerics.layouts import strided
 from optest.numerics.packing import Packing
-from optest.numerics.sizes import finite, norm
+from optest.numerics.sizes import finite, norm, peak_index
 
 # No order of a sum moves a result by this share.
 OTHER_RESULT = 0.1
@@ -145,7 +145,7 @@ def undefined(actual: Arrays, truth: Arrays, inputs: Arrays, *, of_gradients: bo
         bad = ~np.isfinite(values) & (ours != values) & ~(lost & np.isnan(ours))
         bad = lost if is_void and not (of_gradients or inherited) else bad
         if bad.any():
-            index = tuple(int(i) for i in np.argwhere(bad)[0])
+            index = peak_index(bad)
             raise NoTruth(
                 f"the reference is not finite in {bad.sum():,} of {bad.size:,} elements of {what}: at "
                 f"{list(index)} it gives {values[index]}, and the kernel {ours[index]}. "

@@ -13,6 +13,7 @@ from optest.core.kernel import Arrays, Kernel, Sample, copies, grad_name, tensor
 from optest.core.result import Failure
 from optest.core.runner import Runner
 from optest.numerics.guards import all_guarded
+from optest.numerics.sizes import peak_index
 
 # Calls on ordinary memory, which may hold the same NaN by chance.
 CLEAN_CALLS = 3
@@ -70,7 +71,7 @@ def _failure(name: str, lost: Array, checked: tuple[str, ...]) -> Failure:
         "contract",
         f"{what} comes from memory that was never written",
         tensor,
-        tuple(int(i) for i in np.argwhere(lost)[0]) if lost.ndim else (),
+        peak_index(lost),
         extent=f"{lost.sum():,} of {lost.size:,} elements",
         cause=f"{what} holds what was in a new, empty array",
         notes=("Write every element, or start from zeros.",),

@@ -23,7 +23,7 @@ from optest.numerics.jitter import (
 )
 from optest.numerics.judge import Judge
 from optest.numerics.linearization import UNSATURATED, input_scale
-from optest.numerics.sizes import finite, norm, rms, typical
+from optest.numerics.sizes import finite, norm, rms, tensor_rms, typical
 from optest.numerics.streams import Stream
 from optest.numerics.terms import Term
 
@@ -112,7 +112,7 @@ class WideRuns:
         samples = {}
         for name in names:
             size = self.judges[name].size
-            change, most = smooth_change(up[name], down[name] / UNEVEN), size + rms(size.reshape(-1))
+            change, most = smooth_change(up[name], down[name] / UNEVEN), size + tensor_rms(size)
             # A jump does not grow with the jitter.
             samples[name] = np.sign(change) * np.minimum(np.abs(change) * (self._rounding / FINE), most)
         return Term("conditioning", "sample", samples)
@@ -124,7 +124,7 @@ class WideRuns:
             roundings, *others = (each[name] for each in found)
             if others:
                 roundings = max(roundings, *others, key=lambda r: np.median(np.abs(finite(r))))
-            size, whole, terms = np.abs(roundings), rms(judge.size.reshape(-1)), self._natural(name)
+            size, whole, terms = np.abs(roundings), tensor_rms(judge.size), self._natural(name)
             most = UNSTABLE * (judge.size + whole) + UNSTABLE_TERMS * terms
             allowed = np.minimum(size * min(eps, FP32.eps), most)
             if self.precision.width == "half":

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import copy
 from functools import cached_property, reduce
-from math import hypot
+from math import hypot, sqrt
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from optest.core.allowances import Allowance, Allowances
 from optest.core.dtypes import Array, DType
 from optest.core.precision import FP32, Precision, precision_of
 from optest.numerics.projection import Projection
-from optest.numerics.sizes import FILL_OVER_REST, fills, finite, typical
+from optest.numerics.sizes import FILL_OVER_REST, dot, fills, finite, typical
 from optest.numerics.slices import slice_means
 
 # The limits, in standard deviations (empirical).
@@ -424,7 +424,7 @@ def _pooled(variance: Array, factor: float, least: float) -> Any:
 
 
 def _length(values: Array) -> float:
-    return float(np.sqrt(np.vdot(values, values).real))
+    return sqrt(dot(values, values))
 
 
 def _is_moderate(values: Array) -> bool:

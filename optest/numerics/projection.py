@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from optest.core.dtypes import Array
+from optest.numerics.sizes import dot
 from optest.numerics.slices import slice_sums
 
 # Values whose leading bits agree this far count as equal, up to a power of two.
@@ -38,11 +39,11 @@ class Projection:
     ) -> None:
         self.z, self.weights, self.truth, self.samples = z, weights, truth, samples
         self.spread, self.unit = spread, unit
-        self.power = _dot(weights, weights)
+        self.power = dot(weights, weights)
         self.scale = self.of(z)
 
     def of(self, z: Array) -> float:
-        return _dot(self.weights, z) / self.power if self.power else 0.0
+        return dot(self.weights, z) / self.power if self.power else 0.0
 
     @property
     def least_error(self) -> float:
@@ -62,14 +63,14 @@ class Projection:
             return 0.0
         products = self._products(z - self.of(z) * self.weights)
         sums = (slice_sums(products, axis) for axis in axes)
-        return float(max(_dot(s, s) * s.size / (s.size - 1) for s in sums) ** 0.5 / self.power)
+        return float(max(dot(s, s) * s.size / (s.size - 1) for s in sums) ** 0.5 / self.power)
 
     def beside(self, pattern: Array) -> tuple[float, float]:
         """The error's coefficient on ``pattern``, whatever its scale, and that one's standard error."""
         pattern = pattern - self.of(pattern) * self.weights
-        if not (power := _dot(pattern, pattern)):
+        if not (power := dot(pattern, pattern)):
             return 0.0, np.inf
-        return _dot(pattern, self.z) / power, max(self._scatter * self._repeats(pattern) / power**0.5, 1e-9)
+        return dot(pattern, self.z) / power, max(self._scatter * self._repeats(pattern) / power**0.5, 1e-9)
 
     def slices_beyond(self, free: float, limit: float) -> Iterator[tuple[int, int, float, float]]:
         """The worst slice of each axis whose scale is more than ``limit`` standard errors beyond ``free``.
@@ -113,10 +114,8 @@ class Projection:
     @cached_property
     def _unclustered_error(self) -> float:
         weights = self.weights / (self.spread / self.unit) if self.samples else self.weights
-        groups = (
-            np.array([_dot(weights, sample) for sample in group]) / self.power for group in self.samples
-        )
-        sampled = sum(_dot(scales, scales) / scales.size for scales in groups)
+        groups = (np.array([dot(weights, sample) for sample in group]) / self.power for group in self.samples)
+        sampled = sum(dot(scales, scales) / scales.size for scales in groups)
         return float(
             max(max(self._scatter, 1) * self._repeats(self.weights) * self.least_error, sampled**0.5)
         )
@@ -125,7 +124,7 @@ class Projection:
     def _scatter(self) -> float:
         """The rms of what the scale leaves of ``z``."""
         left = self.z - self.scale * self.weights
-        return float((_dot(left, left) / max(int(np.count_nonzero(left != 0)), 1)) ** 0.5)
+        return float((dot(left, left) / max(int(np.count_nonzero(left != 0)), 1)) ** 0.5)
 
     def _repeats(self, weights: Array) -> float:
         """How much wider the standard error is because equal values are rounded alike."""
@@ -133,8 +132,4 @@ class Projection:
         bits >>= np.finfo(float).nmant - MANTISSA_BITS
         bits &= 2**MANTISSA_BITS - 1
         sums = np.bincount(bits, sizes)
-        return float((_dot(sums, sums) / _dot(sizes, sizes)) ** 0.5)
-
-
-def _dot(a: Array, b: Array) -> float:
-    return float(np.vdot(a, b).real)
+        return float((dot(sums, sums) / dot(sizes, sizes)) ** 0.5)

@@ -69,10 +69,20 @@ def finite(values: Array) -> Array:
     return values if all_finite(values) else np.where(np.isfinite(values), values, 0)
 
 
+def peak_index(values: Array) -> tuple[int, ...]:
+    """Of the largest value, which in a mask is the first that is set."""
+    return tuple(int(i) for i in np.unravel_index(np.argmax(values), np.shape(values)))
+
+
 def all_finite(values: Array) -> bool:
     # A dot product reads the vector once and writes nothing.
     quick = values.ndim == 1 and values.dtype == np.float64 and isfinite(np.dot(values, values))
     return quick or bool(np.isfinite(values).all())
+
+
+def dot(a: Array, b: Array) -> float:
+    """The real inner product of two arrays of any shape. Unlike ``norm``, it may overflow."""
+    return float(np.vdot(a, b).real)
 
 
 def product_norm(a: Array, b: Array) -> float:
