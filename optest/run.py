@@ -27,7 +27,7 @@ from optest.core.dtypes import FLOAT64, is_floating, with_precision
 from optest.core.fatal import tolerated
 from optest.core.kernel import Kernel, Sample, refusal, slot_of
 from optest.core.op import OWN_KERNEL, PYTHON_API, RULE
-from optest.core.options import CompareOptions, GradOptions, OutputOptions
+from optest.core.options import CompareOptions, GradOptions, OutputOptions, gradient_of
 from optest.core.plan import Plan
 from optest.core.result import Result, extended
 from optest.core.runner import raised_by
@@ -214,18 +214,14 @@ def _adjusted(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
         wrapped = replace(plan, reference=reference and wrap(reference))
         return _check(wrapped, wrap(kernel), standard and wrap(standard))
 
-    gradient = options.gradient if isinstance(options, CompareOptions) else options
-    has_backward = isinstance(gradient, GradOptions) and "reverse" in getattr(options, "modes", ())
-    names = gradient.checked if has_backward and isinstance(gradient, GradOptions) else ()
+    has_backward = not isinstance(options, OutputOptions) and "reverse" in options.modes
+    names = gradient.checked if has_backward and (gradient := gradient_of(options)) else ()
     # Outputs can be left out only where the other side has them by the same names, and can be called.
-    may_mask = not (getattr(options, "expected", None) or (reference and reference.by_position))
-    is_second = plan.check == "double gradient" or (
-        isinstance(options, CompareOptions) and options.order == 2
-    )
+    has_values = not isinstance(options, CompareOptions) and options.expected
+    may_mask = plan.may_be_masked and not (has_values or (reference and reference.by_position))
+    is_second = options.order == 2 if isinstance(options, CompareOptions) else plan.check == "double gradient"
     with before(lambda: [SECOND_ORDER] * is_second):
-        return adjusted(
-            check, plan.sample, kernel, reference, names, may_mask=may_mask and plan.may_be_masked
-        )
+        return adjusted(check, plan.sample, kernel, reference, names, may_mask=may_mask)
 
 
 def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:

@@ -12,7 +12,7 @@ from optest.checks.forward_mode import ForwardMode
 from optest.core.errors import ModeMissing
 from optest.core.fatal import describe, is_fatal
 from optest.core.kernel import Kernel, Sample
-from optest.core.options import CompareOptions, GradOptions, Loosening, Mode
+from optest.core.options import CompareOptions, GradOptions, Loosening, Mode, gradient_of
 from optest.core.result import Result, extended, joined, prefixed
 from optest.core.runner import raised_by
 from optest.core.transforms import Jvp, Transform, Vmap
@@ -49,7 +49,7 @@ def check_modes(
     plain: Result,
 ) -> Result:
     """``plain`` is the passed check of the plain call, with its backward if that was asked for."""
-    gradient = options.gradient if isinstance(options, CompareOptions) else options
+    gradient = gradient_of(options)
     checked, outputs = plain.inputs or (gradient.checked if gradient else ()), plain.outputs
     if isinstance(options, CompareOptions):
         differentiable = tuple(name for name in outputs if gradient and name in (gradient.outputs or outputs))
@@ -71,7 +71,7 @@ class _Modes:
     outputs: tuple[str, ...]
     differentiable: tuple[str, ...]
     loosening: Loosening
-    optional: frozenset[str] = frozenset()  # checked inputs that the kernel may take as constants
+    optional: frozenset[str]  # checked inputs that the kernel may take as constants
 
     def check(self, modes: tuple[Mode, ...], result: Result) -> Result:
         for i, mode in enumerate(others := tuple(mode for mode in modes if mode != "reverse")):

@@ -53,11 +53,15 @@ class Budget:
     def left(self) -> int:
         return self.limit - self.spent
 
+    def charge(self) -> None:
+        """Before a call."""
+        if self.spent >= self.limit:
+            raise OutOfCalls
+        self.spent += 1
+
     def charging(self, function: Callable[P, T]) -> Callable[P, T]:
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            if self.spent >= self.limit:
-                raise OutOfCalls
-            self.spent += 1
+            self.charge()
             progress.count_call()
             return function(*args, **kwargs)
 

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from optest.core.errors import text_of
+
 # How the frameworks and drivers say that memory has run out, or that a device can no longer be trusted.
 _FATAL = re.compile(
     r"out ?of ?memory|(can'?t|cannot|failed to|unable to) allocate|bad_alloc|RESOURCE_?EXHAUSTED"
@@ -27,10 +29,7 @@ class Aborted(BaseException):
 
 def describe(error: BaseException) -> str:
     """Its type and the first line of its text, even if it cannot be printed."""
-    try:
-        text = next(iter(str(error).strip().splitlines()), "")
-    except Exception:
-        text = "(it cannot be printed)"
+    text = next(iter(text_of(error).strip().splitlines()), "")
     return type(error).__name__ + (text and f": {text}")
 
 

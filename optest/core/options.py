@@ -160,3 +160,10 @@ class CompareOptions:
     order: int = 1
     loosening: Loosening = Loosening()
     modes: tuple[Mode, ...] = ("reverse",)
+
+
+def gradient_of(options: OutputOptions | GradOptions | CompareOptions) -> GradOptions | None:
+    """The part that is about gradients or tangents, if any is."""
+    if isinstance(options, CompareOptions):
+        return options.gradient
+    return options if isinstance(options, GradOptions) else None

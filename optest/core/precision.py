@@ -5,7 +5,7 @@ The limits are empirical: each sits between the right and the wrong kernels of `
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -159,19 +159,23 @@ def arithmetic_of(*groups: Mapping[str, Array]) -> Precision:
 
     Hardware stores float8 but computes in something wider, so that counts as bfloat16 at most.
     """
-    rows = {_BY_DTYPE[a.dtype] for arrays in groups for a in arrays.values() if a.dtype in _BY_DTYPE}
+    rows = _rows(groups)
     return max(rows - {E4M3, E5M2}, default=BF16 if rows else FP64)
 
 
 def float8_only(*groups: Mapping[str, Array]) -> Precision | None:
     """The narrowest float8, if the arrays have no other floating dtype."""
-    rows = {_BY_DTYPE[a.dtype] for arrays in groups for a in arrays.values() if a.dtype in _BY_DTYPE}
+    rows = _rows(groups)
     return max(rows) if rows and rows <= {E4M3, E5M2} else None
 
 
 def narrowest(*groups: Mapping[str, Array]) -> Precision:
     """The narrowest precision among floating arrays, or float64 if there are none."""
-    return max((_BY_DTYPE.get(a.dtype, FP64) for arrays in groups for a in arrays.values()), default=FP64)
+    return max(_rows(groups), default=FP64)
+
+
+def _rows(groups: Iterable[Mapping[str, Array]]) -> set[Precision]:
+    return {_BY_DTYPE[a.dtype] for arrays in groups for a in arrays.values() if a.dtype in _BY_DTYPE}
 
 
 def like_half(eps: float) -> Precision:

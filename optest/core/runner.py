@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from optest.core import dtypes, progress
-from optest.core.budget import Budget, OutOfCalls
+from optest.core.budget import Budget
 from optest.core.dtypes import Array
 from optest.core.errors import ContractError
 from optest.core.fatal import Aborted, describe, is_fatal
@@ -56,7 +56,8 @@ class Runner:
         self._subject = f"the {kernel.name.removeprefix('the ')}" if beside else "the kernel"
         self.last_error: str | None = None  # the latest exception, in words
         self.refusals: dict[Refusal, None] = beside.refusals if beside else {}
-        # For kernel and reference together, and limited only once ``resumed``. The user's is the kernel's.
+        # It counts the reference's calls too, and has a limit only once ``resumed``. ``max_calls`` is the
+        # limit of ``kernel.budget``.
         self.budget: Budget = beside.budget if beside else Budget()
         self._generators: GeneratorStates = beside._generators if beside else GeneratorStates()
 
@@ -174,11 +175,9 @@ class Runner:
         """One call of the kernel's ``function``, whose result is not vetted."""
         if self.kernel.breaches:
             raise ContractError(self.kernel.breaches[0])
-        if self.budget.spent >= self.budget.limit:
-            raise OutOfCalls
-        if self.budget.spent:
+        self.budget.charge()
+        if self.budget.spent > 1:
             self._generators.restore()
-        self.budget.spent += 1
         progress.tick(self.sample.op)
         try:
             return function(*arguments[:-1], arranged(arguments[-1], self.kernel.layouts))

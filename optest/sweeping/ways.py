@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from optest.checks.modes import has_mode
 from optest.core.kernel import Kernel
-from optest.core.options import CompareOptions, GradOptions, Mode
+from optest.core.options import CompareOptions, GradOptions, Mode, gradient_of
 from optest.core.plan import Plan
 from optest.core.transforms import Interleaved, SecondBackward, Transform
 from optest.sweeping.case import Way
@@ -18,9 +18,8 @@ _ORDERS: dict[Way, Transform] = {"two backwards": SecondBackward(), "interleaved
 
 def checked_inputs(plans: Sequence[Plan]) -> tuple[str, ...]:
     """Those whose gradient or tangent the plans ask for."""
-    options = plans[-1].options
-    gradient = options.gradient if isinstance(options, CompareOptions) else options
-    return gradient.checked if isinstance(gradient, GradOptions) else ()
+    gradient = gradient_of(plans[-1].options)
+    return gradient.checked if gradient else ()
 
 
 def in_way(way: Way, plans: Sequence[Plan]) -> Sequence[Plan]:
@@ -46,6 +45,5 @@ def in_way(way: Way, plans: Sequence[Plan]) -> Sequence[Plan]:
 
 def _may_consume(kernel: Kernel) -> bool:
     """Whether it is declared to overwrite what a second backward would read."""
-    return kernel.in_place is True or bool(
-        isinstance(kernel.in_place, frozenset) and kernel.in_place - {"dout"}
-    )
+    in_place = kernel.in_place
+    return bool(in_place - {"dout"}) if isinstance(in_place, frozenset) else in_place is True
