@@ -221,26 +221,19 @@ def _second_order(
         with Runner(kernel, replace(sample, inputs=inputs)) as beside:
             reference = by_position(widest_run(reference, beside), list(outs)).runner.kernel
     gradients = tuple(map(grad_name, first.inputs))
-    second = run_check(
-        "reference",
-        sample,
-        kernel.differentiated(first.inputs, outputs),
-        partial(
-            _check,
-            (reference.second_order or partial(backward_of, reference))(first.inputs, outputs),
-            replace(
-                options,
-                outputs=gradients,
-                gradient=replace(
-                    options.gradient, checked=(*first.inputs, *cotangents), outputs=gradients, may_vanish=True
-                ),
-                optional=frozenset(),
-                parameters=frozenset(),
-                is_named=False,
-                modes=("reverse",),
-            ),
-        ),
+    checked = (*first.inputs, *cotangents)
+    of_backward = replace(
+        options,
+        outputs=gradients,
+        gradient=replace(options.gradient, checked=checked, outputs=gradients, may_vanish=True),
+        optional=frozenset(),
+        parameters=frozenset(),
+        is_named=False,
+        modes=("reverse",),
     )
+    ours = kernel.differentiated(first.inputs, outputs)
+    theirs = (reference.second_order or partial(backward_of, reference))(first.inputs, outputs)
+    second = run_check("reference", sample, ours, partial(_check, theirs, of_backward))
     if second.failure:
         return replace(second, check="double gradient")
     # Here "x@GRAD" is the second-order gradient of x.

@@ -329,10 +329,8 @@ def forward_contract(
             returned.update({name: out if name in kept else out.copy() for name, out in outs.items()})
         return kept
 
-    contract, layouts = (
-        Contract(runner, "forward", call, [inputs], [""], in_place, returned),
-        runner.kernel.layouts,
-    )
+    contract = Contract(runner, "forward", call, [inputs], [""], in_place, returned)
+    layouts = runner.kernel.layouts
     # Work in place has no meaning on elements that share memory.
     layouts |= {
         n: each.compact for n, each in layouts.items() if each.may_overlap and contract.may_overwrite(n)

@@ -49,11 +49,12 @@ def check_expected(check: PrecisionCheck, options: GradOptions, result: Result) 
     cotangent, scale = user_cotangent(narrow, options), 1.0
     if cotangent is None:
         cotangent = mean_cotangent(narrow)
-        if (
-            narrow.working_precision.width == "half"
-        ):  # scaled up by a power of two, so that 16 bits can hold it
+        if narrow.working_precision.width == "half":
+            # Scaled up by a power of two, so that 16 bits can hold it.
             scale = 2.0 ** np.floor(-np.log2(cotangent.max()) - 1)
-        elif cotangent.max() == 1:  # otherwise it stays, as a backward that clips is not linear
+        elif cotangent.max() == 1:
+            # A backward that ignores a cotangent of 1 would pass.
+            # Any other is not scaled, since a backward that clips is not linear.
             scale = 0.5
         cotangent *= scale
     actual = narrow.origin.vjp(cotangent)

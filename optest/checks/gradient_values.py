@@ -39,7 +39,7 @@ from optest.numerics.terms import mixed_slack
 
 _ADVICE = "if it is not meant for that dtype, name its own with dtypes="
 NOT_WIDENED = f"forward gives other values in a wider dtype, so the formula was checked without it; {_ADVICE}"
-OTHER_NUMBERS = "forward draws other random numbers in a wider dtype, so the formula was checked without it"
+OTHER_DRAWS = "forward draws other random numbers in a wider dtype, so the formula was checked without it"
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Values:
 
         if failure.kind != "formula" and offers("other numbers") and draws_others(widest):
             alike = next(run for run in runs if not draws_others(run))
-            return granted("other numbers", OTHER_NUMBERS, self._afresh()._against(alike, result))
+            return granted("other numbers", OTHER_DRAWS, self._afresh()._against(alike, result))
         if faults.is_stored_coarsely(narrow.origin.y, wide.origin.y, narrow) and offers("other function"):
             return granted("other function", NOT_WIDENED, self._afresh()._among(runs, result))
         is_noise = faults.differs_by_noise(narrow, wide)
@@ -179,47 +179,22 @@ class Values:
 
     def _against(self, wide: Run, result: Result) -> Result:
         options, other, narrow = self.options, self._reference_run(wide), self.narrow
-        truth, differenced = wide, options.numeric
-        if other and other.gradient is not None:
-            is_trusted = self.reference is not None and self.reference.trusted
-            can_difference = wide.flat.precision is FP64 and options.numeric
-            # A reference's float64 backward, once verified, resolves more than any narrow difference.
-            if is_trusted or not can_difference:
-                try:
-                    if options.numeric:  # which verifies the reference, and nothing of the kernel
-                        result = replace(self._formula(other, None, result), tallies=result.tallies)
-                    truth, differenced = (
-                        other,
-                        can_difference or (options.numeric and options.ties == "strict"),
-                    )
-                except Failed:  # as for a straight-through estimator
-                    truth, differenced = (other, False) if is_trusted else (wide, True)
-        if differenced and other and other.gradient is None and wide is narrow:
-            result, differenced = self._by_differences(other, result)
-            result = self._formula(wide, other, result) if differenced else result
-        elif differenced:
-            result = self._formula(wide, other, result)
-        elif truth is wide and not options.expected:
-            unchecked = "the op is not numerically differentiable, so only user_defined_grads can check it"
-            result = extended(result, weaknesses=[unchecked])
-        source = f"{truth.flat.x.dtypes[0]} backward" + f" of {truth.flat.runner.kernel.name}" * (
-            truth is other
-        )
-        basis: Basis = "reference" if truth is other else "own"
-        check = PrecisionCheck(
-            narrow.flat, truth.flat, self.tolerance, self.stream.of("precision"), basis, source
-        )
+        truth, result = self._verified_truth(wide, other, result)
+        is_reference = truth is other
+        source = f"{truth.flat.x.dtypes[0]} backward" + f" of {truth.flat.runner.kernel.name}" * is_reference
+        basis: Basis = "reference" if is_reference else "own"
+        stream = self.stream.of("precision")
+        check = PrecisionCheck(narrow.flat, truth.flat, self.tolerance, stream, basis, source)
         if truth is not narrow:
-            step = (
-                "the gradients" if truth is other else f"the precision in {narrow.flat.runner.sample.dtype}"
+            runner = narrow.flat.runner
+            runner.ahead(
+                result, "the gradients" if is_reference else f"the precision in {runner.sample.dtype}"
             )
-            narrow.flat.runner.ahead(result, step)
             result = self._precision(check, truth, self._outputs(truth, result))
         if not options.may_vanish:
-            run, is_defined = (other, True) if truth is other else (other or wide, False)
-            stream = self.stream.of("zero gradient")
+            run, stream = other or wide, self.stream.of("zero gradient")
             result = without_zero_gradients(
-                result, run.flat, truth.gradient, run.cotangent, stream, is_defined=is_defined
+                result, run.flat, truth.gradient, run.cotangent, stream, is_defined=is_reference
             )
         result = extended(
             result, weaknesses=[*_undefined_outputs(narrow.flat), *zero_cotangents(narrow.flat, options)]
@@ -227,6 +202,32 @@ class Values:
         if options.expected is not None:
             result = extended(check_expected(check, options, result), compared=["user_defined_grads"])
         return extended(result, allowances=self.tolerance.allowances.used)
+
+    def _verified_truth(self, wide: Run, other: Run | None, result: Result) -> tuple[Run, Result]:
+        """Checks the formula. Gives the run whose gradient is the truth: ``wide``, or the reference's."""
+        options = self.options
+        truth, differenced = wide, options.numeric
+        if other and other.gradient is not None:
+            can_difference = wide.flat.precision is FP64 and options.numeric
+            # A reference's float64 backward, once verified, resolves more than any narrow difference.
+            if self._is_trusted or not can_difference:
+                try:
+                    if options.numeric:  # which verifies the reference, and nothing of the kernel
+                        result = replace(self._formula(other, None, result), tallies=result.tallies)
+                    truth = other
+                    differenced = can_difference or (options.numeric and options.ties == "strict")
+                except Failed:  # as for a straight-through estimator
+                    truth, differenced = (other, False) if self._is_trusted else (wide, True)
+        if differenced and other and other.gradient is None and wide is self.narrow:
+            result, differenced = self._by_differences(other, result)
+        elif not differenced and truth is wide and not options.expected:
+            unchecked = "the op is not numerically differentiable, so only user_defined_grads can check it"
+            result = extended(result, weaknesses=[unchecked])
+        return truth, self._formula(wide, other, result) if differenced else result
+
+    @property
+    def _is_trusted(self) -> bool:
+        return self.reference is not None and self.reference.trusted
 
     def _by_differences(self, other: Run, result: Result) -> tuple[Result, bool]:
         """Judge a kernel that has no wider run by the slopes of its reference. Tells if elements are left."""
@@ -248,7 +249,7 @@ class Values:
     def _precision(self, check: PrecisionCheck, truth: Run, result: Result) -> Result:
         cotangent, x = self.narrow.flat.origin.defined_part(truth.cotangent), self.narrow.flat.x
         actual, due = self.narrow.gradient_for(cotangent), truth.gradient_for(cotangent)
-        if self.reference and self.reference.trusted and check.basis == "reference" and not all_finite(due):
+        if self._is_trusted and check.basis == "reference" and not all_finite(due):
             lost = undefined(x.views(actual), x.views(due), self.narrow.flat.inputs, of_gradients=True)
             result = extended(result, weaknesses=list(lost))
         result = check.check(cotangent, actual, due, result)

@@ -85,10 +85,8 @@ def by_position(run: Evaluation, names: Sequence[str]) -> Evaluation:
     def forward(inputs: Arrays) -> Arrays:
         return renamed(kernel.forward(inputs), ours)
 
-    outs, variant = (
-        renamed(run.outs, ours),
-        replace(kernel, forward=forward, backward=kernel.backward and backward),
-    )
+    variant = replace(kernel, forward=forward, backward=kernel.backward and backward)
+    outs = renamed(run.outs, ours)
     return replace(run.on(variant), outs=outs, values={name: outs[name] for name in theirs})
 
 

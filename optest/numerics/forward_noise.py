@@ -68,7 +68,7 @@ def input_steps(at: Linearization, k: int) -> list[float]:
 
 
 def is_measured(at: Linearization, k: int) -> bool:
-    """It is not where the joint tests have found forward and backward to be exact."""
+    """Whether that noise is known. It is never measured where the joint tests find forward exact."""
     return _key(at, k) in at.cache
 
 
@@ -87,7 +87,7 @@ def _input_sweeps(at: Linearization, k: int) -> Iterator[Sweep]:
 
 
 def _release_sweeps(at: Linearization, k: int) -> None:
-    """What they showed is kept."""
+    """Free their memory, after caching the one thing that is still read from them."""
     smallest_step(at, k)
     for kind in (_uniform, _relative, _inward):
         at.cache.pop((kind, k), None)
@@ -110,14 +110,19 @@ def _joined(at: Linearization, part: slice, sweeps: Iterable[Sweep], enough: flo
     for sweep in sweeps:
         reach = max(typical(point.x[part]) / (typical(sweep.direction[part]) or 1.0), 1.0)
         found.append(noise := estimate_noise(function, point, sweep, at.max_noise, reach))
-        slopes = best_slopes(sweep, noise)
-        resolved = slopes.resolved(function.outputs) | ~np.isfinite(point.y)
-        if noise.level < SINGLE_NOISE and slopes.changed.any() and resolved.all():
+        if noise.level < SINGLE_NOISE and _resolves_all(at, sweep, noise):
             # Little noise along one direction: what looked like 16 bits along another was kinks or a pole.
             found = [other for other in found if other.level < HALF_NOISE]
             if noise.level < enough:
                 break
     return reduce(Noise.joined, found)
+
+
+def _resolves_all(at: Linearization, sweep: Sweep, noise: Noise) -> bool:
+    """By this sweep's own noise. The tests take their slopes afresh, with the noise of all sweeps."""
+    slopes = best_slopes(sweep, noise)
+    resolved = slopes.resolved(at.function.outputs) | ~np.isfinite(at.point.y)
+    return bool(slopes.changed.any() and resolved.all())
 
 
 def _uniform(at: Linearization, k: int) -> Sweep:

@@ -55,12 +55,8 @@ class _Secants:
 
     def __init__(self, column: Column, cotangent: Array) -> None:
         self._cotangent, self._noise, slopes = cotangent, column.noise.size, column.slopes
-        self.outputs, self.slope, self.error, self.kinked = (
-            column.outputs,
-            slopes.value,
-            slopes.error,
-            slopes.kinked,
-        )
+        self.outputs, self.slope, self.error = column.outputs, slopes.value, slopes.error
+        self.kinked = slopes.kinked
         self.low, self.high = (np.where(self.kinked, end, self.slope) for end in (np.inf, -np.inf))
         self.margin, self.first_width = np.zeros((2, self.outputs.size))
         self.two_slopes, self.several = np.zeros((2, self.outputs.size), bool)  # the second: where kinks meet

@@ -20,6 +20,7 @@ FEWEST = 9
 # Other data of the same kind has each value moved by about this share.
 ANOTHER_DRAW = 0.25
 
+Side: TypeAlias = Literal["upper", "lower"]
 Rows: TypeAlias = Literal["probabilities", "log-probabilities", "unit vectors"]
 
 
@@ -27,7 +28,7 @@ Rows: TypeAlias = Literal["probabilities", "log-probabilities", "unit vectors"]
 class Structure:
     is_symmetric: bool = False
     # Which triangle of the last two axes is all one value, from which diagonal on, and that value.
-    triangle: tuple[Literal["upper", "lower"], int, complex] | None = None
+    triangle: tuple[Side, int, complex] | None = None
     rows: tuple[Rows, int] | None = None  # what the vectors along an axis are, and that axis from the end
     repeats: Literal["halves", "pairs"] | None = None  # along the last axis, as in RoPE's tables
     is_sorted: bool = False  # along the last axis
@@ -48,14 +49,11 @@ class Structure:
 
     def free(self, shape: tuple[int, ...]) -> Array:
         """A mask of the elements that are not in the constant triangle."""
+        every = np.ones(shape, bool)
         if not self.triangle:
-            return np.ones(shape, bool)
+            return every
         side, offset, _ = self.triangle
-        return (
-            ~np.triu(np.ones(shape, bool), offset)
-            if side == "upper"
-            else ~np.tril(np.ones(shape, bool), -offset)
-        )
+        return ~np.triu(every, offset) if side == "upper" else ~np.tril(every, -offset)
 
     def imposed(self, values: Array) -> Array:
         """``values`` have the array's rank, and are in double precision unless the array holds integers."""
@@ -103,18 +101,15 @@ def hermitian(array: Array) -> Array:
     return part
 
 
-def _triangle(values: Array) -> tuple[Literal["upper", "lower"], int, complex] | None:
+def _triangle(values: Array) -> tuple[Side, int, complex] | None:
     if values.ndim < 2 or values.size < FEWEST or min(values.shape[-2:]) < 2:
         return None
+    corners: dict[Side, Array] = {"upper": values[..., 0, -1], "lower": values[..., -1, 0]}
     for offset in (0, 1):
-        for triangle in (
-            ("upper", offset, values[..., 0, -1].flat[0]),
-            ("lower", offset, values[..., -1, 0].flat[0]),
-        ):
-            side: Literal["upper", "lower"] = "upper" if triangle[0] == "upper" else "lower"
-            found = side, offset, triangle[2].item()
+        for side, corner in corners.items():
+            found = side, offset, corner.flat[0].item()
             fixed = values[~Structure(triangle=found).free(values.shape)]
-            if fixed.size > 2 and (fixed == triangle[2]).all():
+            if fixed.size > 2 and (fixed == corner.flat[0]).all():
                 return found
     return None
 
@@ -125,13 +120,9 @@ def _rows(values: Array, eps: float) -> tuple[Rows, int] | None:
         for kind in kinds[-1:] if values.dtype.kind == "c" else kinds:
             with np.errstate(all="ignore"):
                 # A logarithm's rounding is relative to its own size.
-                allowed = (
-                    ROUNDINGS
-                    * eps
-                    * (np.log(values.shape[axis]) if kind == "log-probabilities" else np.abs(values))
-                )
+                size = np.log(values.shape[axis]) if kind == "log-probabilities" else np.abs(values)
                 made = _normalised(values, kind, axis)
-                if ((made == values) | (np.abs(made - values) <= allowed)).all():
+                if ((made == values) | (np.abs(made - values) <= ROUNDINGS * eps * size)).all():
                     return kind, axis
     return None
 

@@ -80,10 +80,8 @@ class Interval:
         differs = (np.diff(self.analytic[order]) != 0) | (np.diff(self.x[order]) != 0)
         starts = np.flatnonzero(np.r_[True, differs])
         counts = np.diff(np.r_[starts, order.size])
-        low, high = (
-            np.minimum.reduceat(self.low[order], starts),
-            np.maximum.reduceat(self.high[order], starts),
-        )
+        low = np.minimum.reduceat(self.low[order], starts)
+        high = np.maximum.reduceat(self.high[order], starts)
         # Where no member's gradient jumps, they are equal by chance, as in a symmetric matrix.
         is_tie = np.repeat(np.maximum.reduceat(self.width[order], starts) >= JUMPED * (high - low), counts)
         self.low[order[is_tie]], self.high[order[is_tie]] = (

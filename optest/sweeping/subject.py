@@ -49,9 +49,7 @@ class Draft:
 @dataclass(frozen=True)
 class Space:
     sizes: Sizes = field(default_factory=dict)  # the ordinary ones
-    allowed: Mapping[str, Sequence[int]] = field(
-        default_factory=dict
-    )  # for those that may not have any value
+    allowed: Mapping[str, Sequence[int]] = field(default_factory=dict)  # where the test lists them
     attrs: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # the ordinary value first
     elements: Callable[[Sizes], float] = lambda sizes: 0  # about how many the inputs have
 
