@@ -1,4 +1,4 @@
-"""The one place where a pass is earned: from the tallies of what its comparisons verified."""
+"""Derives the status and the resolution of a pass from the tallies of what its comparisons verified."""
 
 from __future__ import annotations
 

@@ -104,7 +104,7 @@ def adjusted(
 
 
 def _is_overwrite(failure: Failure) -> bool:
-    """Of all broken contracts that have an element and a cause, it alone compares no results."""
+    """Whether the kernel modified an argument: the only broken contract with a cause and no evidence."""
     return failure.kind == "contract" and failure.cause is not None and failure.evidence is None
 
 

@@ -129,8 +129,10 @@ class Contract:
         return again
 
     def _reduces(self, outs: Arrays) -> bool:
-        """Whether forward may be a maximum, which skips a NaN just past the end. That is worth a call between
-        large guards in the user's layout: a kernel that copies strided arrays has not met them yet.
+        """Whether forward may be a maximum, which skips a NaN just past the end.
+
+        That is worth a third call, between large guards in the user's layout. The second call had such
+        guards, but a kernel that copies strided arrays did not run between them.
         """
         if self.direction != "forward" or not self.has_third_call:
             return False
@@ -256,7 +258,7 @@ class Contract:
             truth, dtype = doubled(first[name]), first[name].dtype
             judges[name] = judge = Judge(doubled(second[name]), truth, dtype, precision, 0, allowances)
             if not judge.codes:
-                reordering = REORDERING * min(precision, FP32).eps * self._natural(truth.size)
+                reordering = REORDERING * min(precision, FP32).eps * self._term_size(truth.size)
                 limit = mixed_limit(truth, precision.repeat_error, reordering)
                 apply(judges, Term(None, "slack", {name: limit}), allowances)
         with weighing(f"{self._result(differing[0])} {text}" if differing else None):
@@ -274,7 +276,7 @@ class Contract:
             return max(precision, kernel.precision)
         return TF32 if precision is FP32 and kernel.has_tensor_cores else precision
 
-    def _natural(self, count: int) -> float:
+    def _term_size(self, count: int) -> float:
         """How large the terms of a result may be, judging by the first group of arguments."""
         given = [a for a in self.arguments[0].values() if dtypes.is_floating(a.dtype)]
         total = sum(rms(np.abs(a).astype(np.float64).reshape(-1)) * a.size**0.5 for a in given)

@@ -38,7 +38,10 @@ def after(so_far: Result, stage: str) -> Iterator[None]:
 
 @contextmanager
 def weighing(mismatch: str | None) -> Iterator[None]:
-    """What may excuse a failure. A handler of ``Failed`` needs no such mark."""
+    """Round the calls that may excuse a failure. Of nested ones, the outermost names the mismatch.
+
+    An ``except`` block for ``Failed`` or ``Refuted`` needs none: see ``mismatch_of``.
+    """
     try:
         yield
     except OutOfCalls as cut:
@@ -48,7 +51,7 @@ def weighing(mismatch: str | None) -> Iterator[None]:
 
 
 def mismatch_of(cut: OutOfCalls) -> str | None:
-    """The failure that was being weighed: as marked, or as it was being handled."""
+    """The failure that was being weighed: as ``weighing`` named it, or else the one being handled."""
     handled = cut.__context__
     while handled and not isinstance(handled, Failed | Refuted):
         handled = handled.__context__

@@ -15,7 +15,7 @@ from optest.numerics.judge import Finding, Judge
 from optest.numerics.linearization import Linearization
 from optest.numerics.sizes import peak_index
 
-# In standard deviations.
+# Where no element is beyond its own limit, those beyond this many standard deviations are shown as wrong.
 STANDS_OUT = 4
 
 

@@ -65,10 +65,9 @@ class ForwardMode:
             if result.failure:
                 return result
         best = min(found, key=lambda result: (len(result.weaknesses), result.resolution or 0))
-        needy = (
-            result for result in found if {"user tolerance", "coarser arithmetic"} & {*result.allowances}
-        )
-        return replace(next(needy, best), inputs=self.moving)
+        # The best draw must not hide that another passed only with a warning's allowance.
+        warned = (each for each in found if {"user tolerance", "coarser arithmetic"} & {*each.allowances})
+        return replace(next(warned, best), inputs=self.moving)
 
     def _draw(self, stream: Stream) -> Result:
         jvp, inputs = self.kernel.under(Jvp(self.moving)), self.sample.inputs

@@ -12,11 +12,11 @@ from optest.core.dtypes import Array
 
 
 @dataclass(frozen=True)
-class Ties:
+class TiedOrder:
     note: str | None  # a weakness, where their order may have been promised
 
 
-def tied_indices(run: Evaluation, name: str, expected: Array) -> Ties | None:
+def tied_indices(run: Evaluation, name: str, expected: Array) -> TiedOrder | None:
     """Whether the output ``name`` and ``expected`` differ, but index the same values of an input.
 
     Another output must hold those values: that shows that these integers are indices, and along which axis.
@@ -28,7 +28,7 @@ def tied_indices(run: Evaluation, name: str, expected: Array) -> Ties | None:
             # A stable sort has one order, and a maximum most often means the first. Top-k has no rule.
             has_rule = picked.shape[axis] in (1, run.point.inputs[source].shape[axis])
             note = f"{name} breaks the ties of {source} otherwise than expected, and was let pass"
-            return Ties(note if has_rule else None)
+            return TiedOrder(note if has_rule else None)
     return None
 
 

@@ -22,7 +22,7 @@ CLEAN_CALLS = 3
 def unwritten(
     sample: Sample, kernel: Kernel, checked: tuple[str, ...], outputs: Collection[str]
 ) -> Failure | None:
-    """Without ``outputs``, all count."""
+    """Compares a call whose new memory holds NaNs with ordinary calls. No ``outputs`` means all."""
     held: list[Arrays] = []  # if freed, a dirty result's memory would be the next call's
     with Runner(kernel, sample) as runner, tolerated():
 

@@ -20,6 +20,8 @@ FORWARD_APART, BACKWARD_APART = 16, 4
 MOST_OUTPUTS, UNSYSTEMATIC = 0.9, 0.6
 # So many distinct values do not all fit into 16 bits by chance, and do not look like noise by chance.
 ENOUGH = 8
+# They are looked for among the first so many, which saves a sort of all.
+COUNTED = 2**10
 # The shipped backward is free of a fault if it is this many times nearer to the differences.
 NEARER = 4
 
@@ -46,7 +48,7 @@ def is_stored_coarsely(ours: Array, theirs: Array, narrow: Flat) -> bool:
     ours, theirs = finite(ours), finite(theirs)
     for dtype in (d for d in (FLOAT16, BFLOAT16) if precision_of(d) > narrow.working_precision):
         if np.array_equal(theirs.astype(dtype), theirs) and not np.array_equal(ours.astype(dtype), ours):
-            return bool(np.unique(theirs[theirs != ours][: 2**10]).size >= min(ENOUGH, ours.size))
+            return bool(np.unique(theirs[theirs != ours][:COUNTED]).size >= min(ENOUGH, ours.size))
     return False
 
 

@@ -124,7 +124,7 @@ class WideRuns:
             roundings, *others = (each[name] for each in found)
             if others:
                 roundings = max(roundings, *others, key=lambda r: np.median(np.abs(finite(r))))
-            size, whole, terms = np.abs(roundings), tensor_rms(judge.size), self._natural(name)
+            size, whole, terms = np.abs(roundings), tensor_rms(judge.size), self._term_size(name)
             most = UNSTABLE * (judge.size + whole) + UNSTABLE_TERMS * terms
             allowed = np.minimum(size * min(eps, FP32.eps), most)
             if self.precision.width == "half":
@@ -183,7 +183,7 @@ class WideRuns:
         smaller = {n: np.asarray(UNSATURATED * inputs[n], inputs[n].dtype) for n in self.judges}
         unsaturated = reference.at(replace(reference.point, inputs=inputs | smaller)) or reference.doubled
         peaks = {name: float(np.abs(finite(unsaturated[name])).max(initial=0)) for name in self.judges}
-        return self._saturation({name: max(self._natural(name), peak) for name, peak in peaks.items()})
+        return self._saturation({name: max(self._term_size(name), peak) for name, peak in peaks.items()})
 
     def _saturation(self, slopes: Mapping[str, float]) -> Term:
         point, eps, amounts = self.reference.point, min(self.precision, FP32).eps, {}
@@ -205,7 +205,7 @@ class WideRuns:
         up, down = (self.reference.change(self.judges, s * level, salt, apart) for s in (1, -UNEVEN))
         return up, down
 
-    def _natural(self, name: str) -> float:
+    def _term_size(self, name: str) -> float:
         """How large the terms of a tensor may be, even where they cancel."""
         point, outs = self.reference.point, self.reference.outs
         if not self.subject.is_gradient:

@@ -12,6 +12,9 @@ from optest.core.kernel import Arrays, Direction, Kernel, Sample
 from optest.core.memory import Layouts
 from optest.core.op import REQUIRED, Function, Op, Parameters
 
+# An error shows this much of a value that a kernel should not have returned.
+LONGEST_REPR = 40
+
 # For each slot: its array's name, its arrays' names if it is a list, or None if it is absent.
 Layout: TypeAlias = tuple[str | tuple[str, ...] | None, ...]
 
@@ -189,4 +192,4 @@ def _takes_array(function: Function, position: int, attrs: Mapping[str, Any]) ->
 def _describe(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)}"
-    return "a bare array" if hasattr(value, "shape") else repr(value)[:40]
+    return "a bare array" if hasattr(value, "shape") else repr(value)[:LONGEST_REPR]

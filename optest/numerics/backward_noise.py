@@ -14,7 +14,7 @@ from optest.core.dtypes import Array
 from optest.core.precision import DOUBLE_NOISE, FP32, FP64, HALF_NOISE, Precision, like_half
 from optest.numerics.forward_noise import forward_noise
 from optest.numerics.jitter import JITTER_ROUNDINGS, UNEVEN, response
-from optest.numerics.linearization import Linearization, natural_gradient
+from optest.numerics.linearization import Linearization, term_size
 from optest.numerics.sizes import HIGH_QUARTILE, finite, norm, typical
 from optest.numerics.stencil import CENTRAL, changes, fit
 from optest.numerics.step_sweep import Noise
@@ -55,7 +55,7 @@ def backward_noise(at: Linearization, k: int, cotangent: Array, gradient: Array)
     # A jump of the gradient is a kink, which has its own rules.
     for part in at.function.inputs:
         most = precision.max_scatter * (np.abs(gradient[part]) + typical(gradient[part]))
-        most += precision.max_cancellation * natural_gradient(at.point, cotangent, part)
+        most += precision.max_cancellation * term_size(at.point, cotangent, part)
         np.minimum(noise[part], most, out=noise[part])
     return noise
 
@@ -79,7 +79,7 @@ def _scatters(at: Linearization, k: int, precision: Precision) -> bool:
     """Whether backward's second difference is that of rounding in ``precision``."""
     part, eps = at.function.inputs[k], precision.eps
     size = np.abs(at.gradient[part]) + typical(at.gradient[part])
-    size += CANCELLED * natural_gradient(at.point, at.cotangent, part)
+    size += CANCELLED * term_size(at.point, at.cotangent, part)
     level = precision.argument_roundings * eps
     responses = (_response(at, at.cotangent, at.gradient, n * level) for n in (1, LARGER))
     scatters = np.array([scatter[part] / size for _, scatter in responses])

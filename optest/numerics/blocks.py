@@ -31,7 +31,7 @@ RETESTS = 2
 
 
 class Split(NamedTuple):
-    """Neighbouring axes of a flat array, as ``count`` blocks that are ``stride`` elements apart."""
+    """Neighbouring axes of a flat array, as so many ``blocks`` that are ``stride`` elements apart."""
 
     blocks: int
     stride: int
@@ -53,7 +53,7 @@ class Blocks(NamedTuple):
 
 
 def by_blocks(differences: Differences, test: DotTest, k: int, coherent: float = 0) -> Blocks:
-    """``test`` is one of ``differences``, in which only input ``k`` has moved. ``coherent`` is as it had."""
+    """``test`` is one of ``differences``, in which only input ``k`` has moved. ``coherent`` is the test's."""
     function, found, retests = test.at.function, Blocks(), RETESTS
     part, cotangent = function.inputs[k], test.cotangent
     errors = np.abs(np.where(cotangent == 0, 0, cotangent * differences.error))

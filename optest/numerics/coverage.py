@@ -1,4 +1,4 @@
-"""The two ends of a derivative check: what it covered, or the counterexample that refutes backward."""
+"""The two outcomes of a derivative check: what it covered, or the counterexample that refutes backward."""
 
 from __future__ import annotations
 

@@ -88,9 +88,9 @@ def _in_float64(at: Linearization, first_step: float | None) -> _Left:
     if on_kinks := _only_kinks(at, here, beside, offset):
         return _Left([], on_kinks)
     left = _Left(list(at.inputs), fits=here.fit or beside.fit)
-    # What upsets the tests on both sides is likely rounding, unless backward fits a staircase's plateaus.
-    is_upset = beside.is_rough or not (beside.suspect or beside.resolved.all())
-    if is_upset and not any(tests.fit and not tests.is_rough for tests in (here, beside)):
+    # Tests that are inconclusive beside the point too suggest rounding, unless backward fits plateaus.
+    is_inconclusive = beside.is_rough or not (beside.suspect or beside.resolved.all())
+    if is_inconclusive and not any(tests.fit and not tests.is_rough for tests in (here, beside)):
         return left._replace(may_be_rounded=True)
     is_wrong_beside = _is_clear(beside.suspect)
     del beside  # it holds a whole point, and is seldom needed again
@@ -106,7 +106,7 @@ def _resolution(tests: JointTests) -> Coverage:
 
 
 def _only_kinks(at: Linearization, here: JointTests, beside: JointTests, offset: Array) -> Coverage | None:
-    """If all is well on both sides of the point, it was the point's kinks that upset the tests there."""
+    """If all is well on both sides of the point, kinks explain the tests at the point itself."""
     if here.suspect is None:
         resolved = beside.resolved | (here.resolved & beside.resolved.any())
         beside = replace(beside, resolved=resolved, resolution=np.fmin(beside.resolution, here.resolution))
@@ -114,8 +114,8 @@ def _only_kinks(at: Linearization, here: JointTests, beside: JointTests, offset:
         return None
     covered = _resolution(beside)
     # Elements next to 0 have hardly moved, so the points beside say nothing of them.
-    if (test := here.suspect) and (cramped := np.abs(offset) < SHORT_STEP * np.abs(test.direction)).any():
-        test = replace(test, gap=test.gap_over(elements := np.flatnonzero(cramped)))
+    if (test := here.suspect) and (unmoved := np.abs(offset) < SHORT_STEP * np.abs(test.direction)).any():
+        test = replace(test, gap=test.gap_over(elements := np.flatnonzero(unmoved)))
         covered |= _confirm(at, test, beside.fit, elements)
     return covered | check_kinks(at, offset, BESIDE)
 

@@ -21,6 +21,8 @@ OWN_DISTANCE, USUAL_DISTANCE = 16, 2
 ROUNDINGS = 2
 # An estimate with a larger relative error than this says nothing.
 RESOLVED = 0.25
+# A slope near 0 counts as resolved if its error is below this power of eps, times a slope of the usual size.
+NEAR_ZERO_POWER = 0.25
 
 
 class Slopes(NamedTuple):
@@ -40,7 +42,8 @@ class Line:
     def slopes(self, analytic: Array, enough: Array) -> Slopes:
         """It stops early if the usual steps confirm ``analytic`` to within ``enough``."""
         sides = cache(self._sides)
-        steps = [self.scale * RATIO**-k for k in range(MOST_STEPS) if k < 4 or self.eps < RATIO**-k]
+        powers = (k for k in range(MOST_STEPS) if k < USUAL_STEPS.start or self.eps < RATIO**-k)
+        steps = [self.scale * RATIO**-k for k in powers]
         if len(steps) >= USUAL_STEPS.stop:
             usual = self._best([(steps[k], *sides(steps[k])) for k in USUAL_STEPS], analytic)
             if (np.isinf(enough) | (np.abs(usual.value - analytic) + usual.error <= enough)).all():
@@ -75,7 +78,7 @@ class Line:
         other = np.argmin(np.where(is_other, errors, np.inf), axis=0)[None]
         is_taken = is_other.any(0) & (np.abs(value - analytic) > error)
         # At a jump no step gives a slope, and the best of them is as large as its error.
-        is_resolved = error <= RESOLVED * np.abs(value) + self.eps**0.25 * size / self.scale
+        is_resolved = error <= RESOLVED * np.abs(value) + self.eps**NEAR_ZERO_POWER * size / self.scale
         is_single = is_resolved & (kink <= error + self.eps**0.5 * np.abs(value))
         value, error = (
             np.where(is_taken, np.take_along_axis(a, other, 0)[0], own)

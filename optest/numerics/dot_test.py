@@ -108,8 +108,11 @@ class Differences:
         usual = moved or typical(self.error[self.change != 0]) or typical(self.error) or 1.0
         test = self._weighted(factors, gain, usual, coherent)
         # Where most outputs are huge, as a mask's fills are, no weight lifts the others above their errors.
-        if test.error_ratio <= 1 and (drowned := (self.error < usual / WIDE_RANGE) & (self.error > 0)).any():
-            others = replace(self, error=np.where(drowned, self.error, np.inf))
+        if (
+            test.error_ratio <= 1
+            and (outweighed := (self.error < usual / WIDE_RANGE) & (self.error > 0)).any()
+        ):
+            others = replace(self, error=np.where(outweighed, self.error, np.inf))
             finer = others.weighted_test(factors, gain, coherent)
             return finer if finer.error_ratio > 1 else test
         return test

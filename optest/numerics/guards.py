@@ -19,6 +19,8 @@ Poison: TypeAlias = Literal["nan", "large", "zero"]
 TILE, LONGEST_GUARD = 1024, 2**16
 # It wins any maximum, which may skip a NaN, and its square is finite in float32.
 LARGE = 1e15
+# In a dtype that cannot hold it, it is this share of the largest value.
+OF_LARGEST = 1 / 4
 
 
 class _Guarded(Block):
@@ -117,7 +119,7 @@ def _following(dtype: DType, poison: Poison) -> Array:
         return np.zeros(TILE * parts, bits)
     if poison == "large":
         signs = np.repeat(1 - 2 * (np.arange(TILE) % 2), parts)
-        return np.asarray(signs * min(LARGE, float(info.max) / 4)).astype(real).view(bits)
+        return np.asarray(signs * min(LARGE, OF_LARGEST * float(info.max))).astype(real).view(bits)
     # A signalling NaN: adding to it makes it a quiet one, so an accumulation out of bounds shows too.
     signalling = np.full(TILE * parts, np.inf).astype(real).view(bits)
     signalling |= 1

@@ -183,7 +183,7 @@ def _fit_exact(
     This is most of a passing check's own time, so it works in blocks and overwrites ``table``.
     """
     y, floor, step = at.point.y, at.tolerance.floor, typical(direction)
-    changes, errors, resolved = table[0], table[1], np.empty(y.size, bool)
+    moves, errors, resolved = table[0], table[1], np.empty(y.size, bool)
     for part in at.function.outputs:
         usual = typical(table[0, part])
         largest = float(np.fmax.reduce(np.abs(subsample(table[0, part])), initial=0))
@@ -205,9 +205,9 @@ def _fit_exact(
             if unchanged is not None:
                 error += unchanged * quantum
                 resolved[block] |= unchanged & (usual > 0)
-            changes[block], errors[block] = change, error
+            moves[block], errors[block] = change, error
     if not all_finite(errors):
         undefined = ~np.isfinite(errors)
-        changes[undefined], errors[undefined] = 0, np.inf
+        moves[undefined], errors[undefined] = 0, np.inf
         resolved[undefined] = ~np.isfinite(y[undefined])
-    return Differences(at, direction, changes, errors), resolved
+    return Differences(at, direction, moves, errors), resolved

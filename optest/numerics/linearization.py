@@ -177,7 +177,7 @@ def input_scale(x: Array) -> float:
     return max(scale, LEAST_SCALE)
 
 
-def natural_gradient(point: Point, cotangent: Array, part: slice) -> float:
+def term_size(point: Point, cotangent: Array, part: slice) -> float:
     """How large the terms of an input's gradient may be, even where they cancel."""
     count = part.stop - part.start
     scale = min(input_scale(point.x[part]), 1)

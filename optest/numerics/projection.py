@@ -19,6 +19,8 @@ from optest.numerics.slices import slice_sums
 MANTISSA_BITS = 16
 # Fewer slices than this say nothing of how much slices differ.
 FEWEST_SLICES = 3
+# Keeps the standard error of an exact fit above zero.
+LEAST_ERROR = 1e-9
 
 
 class Projection:
@@ -70,7 +72,9 @@ class Projection:
         pattern = pattern - self.of(pattern) * self.weights
         if not (power := dot(pattern, pattern)):
             return 0.0, np.inf
-        return dot(pattern, self.z) / power, max(self._scatter * self._repeats(pattern) / power**0.5, 1e-9)
+        return dot(pattern, self.z) / power, max(
+            self._scatter * self._repeats(pattern) / power**0.5, LEAST_ERROR
+        )
 
     def slices_beyond(self, free: float, limit: float) -> Iterator[tuple[int, int, float, float]]:
         """The worst slice of each axis whose scale is more than ``limit`` standard errors beyond ``free``.

@@ -21,7 +21,7 @@ from optest.numerics.noise import with_input_rounding
 from optest.numerics.sizes import typical
 from optest.numerics.step_sweep import Noise, sweep_upwards, usable_steps
 from optest.numerics.sweep_tests import OUTLYING_ERROR, SweepTests
-from optest.numerics.targeted_tests import BLIND, targeted_tests
+from optest.numerics.targeted_tests import SPOT_RESOLUTION, targeted_tests
 
 # Of many inputs, so many are moved one by one, and the others in so many groups.
 MOST_ALONE, GROUPS = 12, 8
@@ -53,7 +53,7 @@ def quick_tests(at: Linearization, inputs: Sequence[int], *, jointly: bool = Fal
     is_clear = tests.all_at_once(common[1], is_last=jointly or are_many)
     left = [] if jointly and is_clear else list(tests.passed.values())
     if is_clear and are_many:
-        left = [each for each in left if each.element_resolution > BLIND]
+        left = [each for each in left if each.element_resolution > SPOT_RESOLUTION]
     left.sort(key=lambda each: -each.element_resolution)
     has_blocks = [tests.alone(each) for each in left[:MOST_ALONE]]
     for group in filter(None, (left[MOST_ALONE + i :: GROUPS] for i in range(GROUPS))):
@@ -85,7 +85,7 @@ class _Tests:
             note_sweep(swept, self.passed.values())
 
     def all_at_once(self, sweeps: list[SweepTests], is_last: bool) -> bool:
-        """Whether no test fails. It ``is_last`` for some inputs if they may get no tests of their own."""
+        """Whether no test fails. ``is_last`` says that some inputs may get no tests of their own."""
         everyone, k = list(self.passed.values()), 0 if len(self.at.inputs) == 1 else None
         tests = self.uniform.ordinary(k)
         if is_last:
@@ -117,7 +117,7 @@ class _Tests:
         for swept, test in further:
             if not self.count(swept, [test], []):
                 return True
-        return blocks.agreeing >= own.group_count or tests.element_resolution <= BLIND
+        return blocks.agreeing >= own.group_count or tests.element_resolution <= SPOT_RESOLUTION
 
     def together(self, group: Sequence[InputTests]) -> None:
         swept, *_ = self._sweep(group, usable_steps(self.at))

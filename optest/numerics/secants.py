@@ -35,7 +35,7 @@ ENDS = 1 / 8
 WIDER = 1.1
 
 
-class Sample(NamedTuple):
+class _Moved(NamedTuple):
     offset: float  # how far the element was moved
     y: Array
 
@@ -70,7 +70,7 @@ class _Secants:
     def size(self) -> Array:
         return finite(np.maximum(np.abs(self.low), np.abs(self.high)))
 
-    def add(self, left: Sample, right: Sample) -> None:
+    def add(self, left: _Moved, right: _Moved) -> None:
         self._include(left.y != right.y)
         width, outputs = right.offset - left.offset, self.outputs
         secant, noise = (right.y[outputs] - left.y[outputs]) / width, 2 * self._noise[outputs] / width
@@ -78,7 +78,7 @@ class _Secants:
             beyond = sign * value > sign * bound
             bound[beyond], self.margin[beyond] = value[beyond], np.maximum(self.margin, 2 * noise)[beyond]
 
-    def bends(self, *samples: Sample) -> bool:
+    def bends(self, *samples: _Moved) -> bool:
         left, middle, right = (sample.y[self.outputs] for sample in samples)
         rise, next_rise = middle - left, right - middle
         straight = (
@@ -121,13 +121,13 @@ class _Secants:
 def secant_ranges(column: Column, cotangent: Array) -> Iterator[Range]:
     """Ever wider ranges, each for one more call of forward."""
     at, element, step = column.at, column.element, column.secant_step
-    seen, here = _Secants(column, cotangent), Sample(0.0, at.point.y)
+    seen, here = _Secants(column, cotangent), _Moved(0.0, at.point.y)
 
-    def sample(x: Array, offset: float) -> Sample:
+    def sample(x: Array, offset: float) -> _Moved:
         moved = x.copy()
         moved[element] += offset
         y = at.function.value(moved)
-        return Sample(offset, np.full_like(cotangent, np.nan) if y is None else y.copy())
+        return _Moved(offset, np.full_like(cotangent, np.nan) if y is None else y.copy())
 
     seen.add(sample(at.point.x, -step), here)
     seen.add(here, sample(at.point.x, step))

@@ -16,7 +16,7 @@ from optest.numerics.step_sweep import Noise, sweep_upwards
 from optest.numerics.sweep_tests import SweepTests
 
 # If the tests would miss an error of this size in one element, this many stretches get a spot check.
-BLIND, SPOTS = 0.01, 24
+SPOT_RESOLUTION, SPOTS = 0.01, 24
 
 
 def targeted_tests(
@@ -30,7 +30,7 @@ def targeted_tests(
         )
 
     stream, zero = at.stream.of("input tests"), at.gradient[at.function.inputs[k]] == 0
-    if element_resolution > BLIND:
+    if element_resolution > SPOT_RESOLUTION:
         directions = [_spots(at, k)]
         if zero.any() and not zero.all():  # a block that backward never wrote
             directions.insert(0, at.gradient == 0)

@@ -42,6 +42,7 @@ LARGE_TERMS = 2
 NEAR_LARGEST = 16
 # A change is a jump if a move that is this many times shorter keeps the second share of it.
 SHORTER, KEPT = 2**14, 1 / 16
+# Random moves of the arguments that are measured, and the most calls for weighing one tensor.
 DRAWS, MOST_CALLS = 4, 200
 
 _WHOLE = ("scale", "truncation", "noise")  # the findings that are of no one place

@@ -27,6 +27,7 @@ Status: TypeAlias = Literal[
     "cut short",  # by max_calls, before it had verified anything or with a mismatch unsettled
 ]
 
+# In characters.
 LONGEST_DETAIL = 140
 
 

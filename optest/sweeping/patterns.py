@@ -12,6 +12,7 @@ from typing import NamedTuple
 from optest.sweeping.case import Case, Way
 from optest.sweeping.subject import Space
 
+# A longer pattern is hard to read, and may fit the failures by chance.
 MOST_CONDITIONS = 3
 # Against the failing cases that a pattern covers: what a passing one costs, and what one more condition does.
 EXCEPTION, CONDITION = 1, 0.9
@@ -19,6 +20,7 @@ EXCEPTION, CONDITION = 1, 0.9
 SPORADIC_EXCEPTION, SPORADIC_CONDITION = 0.5, 3
 # A few wrong elements may be lost among many, so a pass at a size above the first counts as the second.
 LARGE, DILUTED = 128, 0.1
+# The tile sizes that a condition may name.
 MODULI = tuple(2**k for k in range(1, 12))
 # A pattern names no more variations than this.
 MOST_NAMED = 4

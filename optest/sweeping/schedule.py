@@ -26,10 +26,12 @@ POWERS = tuple(2**k for k in range(2, 12))
 # Multiples of a tile that are no power of two.
 BETWEEN = (6, 12, 24, 48, 96, 384)
 # Sizes that all axes have at once, and sizes for axes that all differ.
-ALL_EQUAL, ALL_DIFFERENT = (
-    (1, 2, 3, 8, 17, 64, 129),
-    ((2, 3, 5, 7, 11, 13, 17, 19), (37, 19, 11, 7, 5, 3, 2, 13)),
-)
+ALL_EQUAL = (1, 2, 3, 8, 17, 64, 129)
+ALL_DIFFERENT = ((2, 3, 5, 7, 11, 13, 17, 19), (37, 19, 11, 7, 5, 3, 2, 13))
+# Each attr is also tried at these sizes, which are one past the usual tiles.
+PAST_TILES = (129, 513, 2049)
+# Sizes that follow a larger call, whose leftovers they would show.
+AFTER_LARGER = (0, 3)
 # Up to this many combinations of attrs, all are tried.
 FEW_COMBINATIONS = 24
 # Of a long list of inputs, only the first few are also varied one at a time.
@@ -102,10 +104,10 @@ class Schedule:
             yield from (self.ragged.sized({name: size}) for size in listed)
 
     def attrs(self) -> Iterator[Case]:
-        """Every pair of values, at an ordinary and a ragged size."""
+        """Every pair of values, or every combination of a few, at an ordinary and a ragged size."""
         others = {name: range(1, len(values)) for name, values in self.space.attrs.items()}
         is_few = prod(map(len, self.space.attrs.values())) <= FEW_COMBINATIONS
-        for count in range(1, len(others) + 1 if is_few else 3):
+        for count in range(1, len(others) + 1) if is_few else (1, 2):
             for names in combinations(others, count):
                 for places in product(*(others[name] for name in names)):
                     choice = dict(zip(names, places, strict=True))
@@ -137,7 +139,10 @@ class Schedule:
 
     def ways(self, way: Way) -> Iterator[Case]:
         if way == "after a larger call":
-            cases = [self.usual, *(self.usual.sized({name: size}) for name in self._free for size in (0, 3))]
+            cases = [
+                self.usual,
+                *(self.usual.sized({name: size}) for name in self._free for size in AFTER_LARGER),
+            ]
         else:
             ones = [self.usual.sized({name: 1}) for name in self._free]
             cases = [self.usual, self.ragged, *self.each_attr(self.usual)]
@@ -153,7 +158,7 @@ class Schedule:
         for name in self._free:
             for base in (
                 self.usual.sized({name: 1}),
-                *(self._smalls[1].sized({name: n + 1}) for n in POWERS[5::2]),
+                *(self._smalls[1].sized({name: size}) for size in PAST_TILES),
             ):
                 yield from self.each_attr(base)
 

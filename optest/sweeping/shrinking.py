@@ -13,6 +13,7 @@ from optest.sweeping.patterns import Pattern, pattern_of
 from optest.sweeping.subject import Space
 from optest.sweeping.ways import MODE_OF
 
+# The failures beyond these are only counted.
 MOST_FAULTS = 4
 # Further cases that the search for one fault's smallest may run.
 MOST_TRIALS = 64
