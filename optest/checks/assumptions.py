@@ -104,7 +104,7 @@ def adjusted(
 
 
 def _is_overwrite(failure: Failure) -> bool:
-    """Whether the kernel modified an argument: the only broken contract with a cause and no evidence."""
+    """Whether it is like a modified argument: a broken contract that has a cause, and needed no judge."""
     return failure.kind == "contract" and failure.cause is not None and failure.evidence is None
 
 

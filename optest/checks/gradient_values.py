@@ -186,10 +186,8 @@ class Values:
         stream = self.stream.of("precision")
         check = PrecisionCheck(narrow.flat, truth.flat, self.tolerance, stream, basis, source)
         if truth is not narrow:
-            runner = narrow.flat.runner
-            runner.ahead(
-                result, "the gradients" if is_reference else f"the precision in {runner.sample.dtype}"
-            )
+            step = "the gradients" if is_reference else f"the precision in {narrow.flat.runner.sample.dtype}"
+            narrow.flat.runner.ahead(result, step)
             result = self._precision(check, truth, self._outputs(truth, result))
         if not options.may_vanish:
             run, stream = other or wide, self.stream.of("zero gradient")
