@@ -8,6 +8,7 @@ from itertools import islice
 
 from optest.checks.accounting import NARROWER_OUTPUT, ONLY_AS_ACCURATE, ONLY_THANKS_TO
 from optest.core.budget import UNSETTLED
+from optest.core.kernel import grad_name
 from optest.core.result import Result, extended
 from optest.sweeping.case import Case
 from optest.sweeping.outcome import Outcome, Status
@@ -65,8 +66,9 @@ class Summary:
         # The ordinary data may leave a gradient zero that another case has shown.
         gaps = {tally.gap: tally.verified or not result.verified.get(tally.tensor) for tally in first.tallies}
         kept = [text for text in first.weaknesses if gaps.get(text, True)]
-        # How well that data suits the op is for check_grad to say.
-        if self.settings.is_edges and first.inputs:
+        # How well that data suits the op is for check_grad to say, unless no case has verified a gradient.
+        is_verified = all(result.verified.get(grad_name(name)) for name in first.inputs)
+        if self.settings.is_edges and first.inputs and is_verified:
             kept = [text for text in kept if text in gaps or any(phrase in text for phrase in _OF_THE_KERNEL)]
         result = replace(result, weaknesses=tuple(kept))
         return extended(result, weaknesses=self._weaknesses(first, judged), refusals=self._refusals())

@@ -254,6 +254,14 @@ class TestDomain(EdgeTest):
         with self.assertWarnsRegex(WeakCheckWarning, "no variation was judged"):
             self.assertEqual(self.check_edges(["X"], "Out").status, "weak")
 
+    @parameterized.expand([("float32", None), ("float32", np.square), ("float64", np.square)])
+    def test_gradient_that_nothing_checks_warns(self, dtype, reference):
+        wrong = op(np.square, lambda dout, out, x: 7 * dout * x, numerically_differentiable=False)
+        self.op_type, self.dtype, self.reference = wrong.name, dtype, reference
+        self.inputs = {"X": np.random.uniform(0.5, 2, (4, 5))}
+        with self.assertWarnsRegex(WeakCheckWarning, "not numerically differentiable"):
+            self.check_edges()
+
     def test_other_inputs_and_the_generators_stay(self):
         seen = set()
 
