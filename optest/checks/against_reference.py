@@ -64,7 +64,7 @@ def _check(reference: Kernel, options: CompareOptions, runner: Runner, result: R
     truth = replace(truth, values=_chosen(options, truth.values))
     require_alike(outs, truth.values)
     result = extended(result, weaknesses=list(undefined(outs, truth.values, inputs)))
-    run = Evaluation(runner, Point(inputs), contract.returned | outs, outs)
+    run = Evaluation.of_outputs(runner, inputs, contract.returned | outs, outs)
     if repeats:
         with runner.kernel.dirty_memory():  # an element that is never written may be right by chance
             result = _second_call(contract, outs, truth, stream, result)
@@ -221,26 +221,19 @@ def _second_order(
         with Runner(kernel, replace(sample, inputs=inputs)) as beside:
             reference = by_position(widest_run(reference, beside), list(outs)).runner.kernel
     gradients = tuple(map(grad_name, first.inputs))
-    second = run_check(
-        "reference",
-        sample,
-        kernel.differentiated(first.inputs, outputs),
-        partial(
-            _check,
-            (reference.second_order or partial(backward_of, reference))(first.inputs, outputs),
-            replace(
-                options,
-                outputs=gradients,
-                gradient=replace(
-                    options.gradient, checked=(*first.inputs, *cotangents), outputs=gradients, may_vanish=True
-                ),
-                optional=frozenset(),
-                parameters=frozenset(),
-                is_named=False,
-                modes=("reverse",),
-            ),
-        ),
+    checked = (*first.inputs, *cotangents)
+    of_backward = replace(
+        options,
+        outputs=gradients,
+        gradient=replace(options.gradient, checked=checked, outputs=gradients, may_vanish=True),
+        optional=frozenset(),
+        parameters=frozenset(),
+        is_named=False,
+        modes=("reverse",),
     )
+    ours = kernel.differentiated(first.inputs, outputs)
+    theirs = (reference.second_order or partial(backward_of, reference))(first.inputs, outputs)
+    second = run_check("reference", sample, ours, partial(_check, theirs, of_backward))
     if second.failure:
         return replace(second, check="double gradient")
     # Here "x@GRAD" is the second-order gradient of x.

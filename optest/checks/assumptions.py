@@ -104,7 +104,7 @@ def adjusted(
 
 
 def _is_overwrite(failure: Failure) -> bool:
-    """Of all broken contracts that have an element and a cause, it alone compares no results."""
+    """Whether it is like a modified argument: a broken contract that has a cause, and needed no judge."""
     return failure.kind == "contract" and failure.cause is not None and failure.evidence is None
 
 

@@ -14,23 +14,23 @@ import numpy as np
 from optest.checks.cuts import weighing
 from optest.checks.evidence import Mismatch
 from optest.checks.flat import jittered_inputs
-from optest.checks.given_values import mixed_limit
 from optest.core import dtypes
 from optest.core.allowances import Allowances
 from optest.core.budget import OutOfCalls
 from optest.core.dtypes import Array, doubled
 from optest.core.errors import ContractError, unknown
 from optest.core.fatal import describe, is_fatal
-from optest.core.kernel import Arrays, Direction, InPlace, copies, refused_layouts
+from optest.core.kernel import Arrays, Direction, InPlace, copies, refused_layouts, tensor_words
 from optest.core.memory import Layouts, MemoryLayout
 from optest.core.precision import FP32, TF32, Precision, arithmetic_of, float8_only, precision_of
 from optest.core.result import Failed, Failure, Result, extended
 from optest.core.runner import Runner
 from optest.numerics.guards import Poison, all_guarded, breach, guarded
-from optest.numerics.judge import Judge, Term, apply, settle
+from optest.numerics.judge import Judge
 from optest.numerics.layouts import other_layout, same_bits, within
-from optest.numerics.sizes import rms, typical
+from optest.numerics.sizes import peak_index, rms, typical
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term, apply, mixed_limit, settle
 
 # Forward and backward, and each of them again for the contract.
 ALL_CALLS = 4
@@ -129,8 +129,10 @@ class Contract:
         return again
 
     def _reduces(self, outs: Arrays) -> bool:
-        """Whether forward may be a maximum, which skips a NaN just past the end. That is worth a call between
-        large guards in the user's layout: a kernel that copies strided arrays has not met them yet.
+        """Whether forward may be a maximum, which skips a NaN just past the end.
+
+        That is worth a third call, between large guards in the user's layout. The second call had such
+        guards, but a kernel that copies strided arrays did not run between them.
         """
         if self.direction != "forward" or not self.has_third_call:
             return False
@@ -174,7 +176,7 @@ class Contract:
         for name, array in first.items():
             has_nan = dtypes.is_floating(array.dtype) and np.isnan(array).any()
             if has_nan and (lost := np.isnan(array) & ~np.isnan(second[name])).any():
-                index = tuple(np.argwhere(lost)[0].tolist())
+                index = peak_index(lost)
                 values = second[name][index].item(), array[index].item()
                 summary = f"{self._result(name)} {_CHANGED}"
                 return Failure("contract", summary, name, index, *values, source="first call")
@@ -216,7 +218,7 @@ class Contract:
         return Failure("contract", summary, name, extent=extent, notes=(note,))
 
     def _result(self, name: str | None) -> str:
-        return f"{name}" if self.direction == "forward" else f"the gradient of {name}"
+        return tensor_words(str(name), self.direction == "backward")
 
     def may_overwrite(self, name: str) -> bool:
         declared = self.in_place, self.runner.kernel.in_place
@@ -237,7 +239,7 @@ class Contract:
         if before.shape != after.shape:
             return failure
         changed = ~((before == after) | ((before != before) & (after != after)))
-        index = tuple(int(i) for i in np.unravel_index(np.argmax(changed), changed.shape))
+        index = peak_index(changed)
         extent = f"{int(changed.sum()):,} of {changed.size:,} elements"
         return replace(
             failure, index=index, actual=after[index].item(), expected=before[index].item(), extent=extent
@@ -256,8 +258,8 @@ class Contract:
             truth, dtype = doubled(first[name]), first[name].dtype
             judges[name] = judge = Judge(doubled(second[name]), truth, dtype, precision, 0, allowances)
             if not judge.codes:
-                reordering = REORDERING * min(precision, FP32).eps * self._natural(truth.size)
-                limit = mixed_limit(truth, precision.repeat_error, precision.repeat_error, reordering)
+                reordering = REORDERING * min(precision, FP32).eps * self._term_size(truth.size)
+                limit = mixed_limit(truth, precision.repeat_error, reordering)
                 apply(judges, Term(None, "slack", {name: limit}), allowances)
         with weighing(f"{self._result(differing[0])} {text}" if differing else None):
             findings = settle(judges, self._conditioning(judges, precision, stream), allowances)
@@ -274,7 +276,7 @@ class Contract:
             return max(precision, kernel.precision)
         return TF32 if precision is FP32 and kernel.has_tensor_cores else precision
 
-    def _natural(self, count: int) -> float:
+    def _term_size(self, count: int) -> float:
         """How large the terms of a result may be, judging by the first group of arguments."""
         given = [a for a in self.arguments[0].values() if dtypes.is_floating(a.dtype)]
         total = sum(rms(np.abs(a).astype(np.float64).reshape(-1)) * a.size**0.5 for a in given)
@@ -329,10 +331,8 @@ def forward_contract(
             returned.update({name: out if name in kept else out.copy() for name, out in outs.items()})
         return kept
 
-    contract, layouts = (
-        Contract(runner, "forward", call, [inputs], [""], in_place, returned),
-        runner.kernel.layouts,
-    )
+    contract = Contract(runner, "forward", call, [inputs], [""], in_place, returned)
+    layouts = runner.kernel.layouts
     # Work in place has no meaning on elements that share memory.
     layouts |= {
         n: each.compact for n, each in layouts.items() if each.may_overlap and contract.may_overwrite(n)

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from optest.checks.flat import Flat
-from optest.checks.given_values import mixed_limit
 from optest.checks.judgement import WrongValues
 from optest.checks.precision import PrecisionCheck
 from optest.core import dtypes
@@ -16,9 +15,9 @@ from optest.core.kernel import Arrays
 from optest.core.options import GradOptions
 from optest.core.precision import narrowest, precision_of
 from optest.core.result import Failed, Failure, Result
-from optest.numerics.judge import Term
 from optest.numerics.packing import Packing
 from optest.numerics.sizes import all_finite
+from optest.numerics.terms import mixed_slack
 
 
 def user_cotangent(flat: Flat, options: GradOptions) -> Array | None:
@@ -50,11 +49,12 @@ def check_expected(check: PrecisionCheck, options: GradOptions, result: Result) 
     cotangent, scale = user_cotangent(narrow, options), 1.0
     if cotangent is None:
         cotangent = mean_cotangent(narrow)
-        if (
-            narrow.working_precision.width == "half"
-        ):  # scaled up by a power of two, so that 16 bits can hold it
+        if narrow.working_precision.width == "half":
+            # Scaled up by a power of two, so that 16 bits can hold it.
             scale = 2.0 ** np.floor(-np.log2(cotangent.max()) - 1)
-        elif cotangent.max() == 1:  # otherwise it stays, as a backward that clips is not linear
+        elif cotangent.max() == 1:
+            # A backward that ignores a cotangent of 1 would pass.
+            # Any other is not scaled, since a backward that clips is not linear.
             scale = 0.5
         cotangent *= scale
     actual = narrow.origin.vjp(cotangent)
@@ -65,11 +65,11 @@ def check_expected(check: PrecisionCheck, options: GradOptions, result: Result) 
     floating = [precision_of(a.dtype) for a in given.values() if dtypes.is_floating(a.dtype)]
     lost = max((precision.underflow for precision in floating), default=0)
     share, truth = narrowest(given).gradient_error, expected * scale
-    limits = {name: mixed_limit(t, share, share, lost * scale) for name, t in narrow.x.views(truth).items()}
+    slack = mixed_slack("given values", narrow.x.views(truth), share, lost * scale)
     tolerance = replace(check.tolerance, absolute=check.tolerance.absolute * scale)
     theirs = replace(check, tolerance=tolerance, basis="given", source="user_defined_grads")
     try:
-        judged = theirs.compare(cotangent, actual, truth, result, [Term("given values", "slack", limits)])
+        judged = theirs.compare(cotangent, actual, truth, result, [slack])
         return replace(judged, errors={**judged.errors, **result.errors})
     except Failed as failed:
         raise Failed(_in_users_terms(failed.failure, scale, options)) from None

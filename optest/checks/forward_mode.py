@@ -9,9 +9,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from optest.checks.cuts import weighing
-from optest.checks.evaluation import Evaluation, Point
+from optest.checks.evaluation import Evaluation
 from optest.checks.flat import Flat
-from optest.checks.given_values import mixed_limit
 from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import by_position, widest_run
 from optest.checks.running import loosened_if_needed, run_check
@@ -25,11 +24,11 @@ from optest.core.result import Failed, Result, extended
 from optest.core.runner import Runner
 from optest.core.transforms import Jvp, tangent_name
 from optest.numerics.directional import Line, Slopes
-from optest.numerics.judge import Term
 from optest.numerics.linearization import input_scale
 from optest.numerics.sizes import finite, norm, tensor_rms
 from optest.numerics.streams import COTANGENT, Stream
 from optest.numerics.structure import hermitian, is_symmetric
+from optest.numerics.terms import Term, mixed_limit
 
 # A 16-bit kernel may approximate its function. Its tangents may then be this many eps off forward's slopes.
 APPROXIMATION = 1 / 16
@@ -66,10 +65,9 @@ class ForwardMode:
             if result.failure:
                 return result
         best = min(found, key=lambda result: (len(result.weaknesses), result.resolution or 0))
-        needy = (
-            result for result in found if {"user tolerance", "coarser arithmetic"} & {*result.allowances}
-        )
-        return replace(next(needy, best), inputs=self.moving)
+        # The best draw must not hide that another passed only with a warning's allowance.
+        warned = (each for each in found if {"user tolerance", "coarser arithmetic"} & {*each.allowances})
+        return replace(next(warned, best), inputs=self.moving)
 
     def _draw(self, stream: Stream) -> Result:
         jvp, inputs = self.kernel.under(Jvp(self.moving)), self.sample.inputs
@@ -79,7 +77,7 @@ class ForwardMode:
         def body(runner: Runner, result: Result) -> Result:
             found = runner.outputs(inputs)
             outputs = tuple(name for name in self.outputs if tangent_name(name) in found)
-            run = Evaluation(runner, Point(inputs), found, {n: found[n] for n in map(tangent_name, outputs)})
+            run = Evaluation.of_outputs(runner, inputs, found, map(tangent_name, outputs))
             tangents = _Tangents(run, self.kernel, self.reference, self.moving, outputs, Loosening(), stream)
             result = replace(result, outputs=tuple(run.values))
             return loosened_if_needed(
@@ -158,13 +156,13 @@ class _Tangents:
     def _against_differences(self, subject: Evaluation, result: Result) -> Result:
         precision, analytic = self.run.precision, self._packed(subject.doubled)
         share = APPROXIMATION * precision.eps if precision.width == "half" else precision.gradient_error
-        limits = self._packed(
-            {n: mixed_limit(t, share, share) for n, t in subject.doubled.items()}, both=True
+        limits = self._flat.y.pack_sizes(
+            {n: mixed_limit(subject.doubled[tangent_name(n)], share) for n in self.outputs}
         )
         slopes = self._slopes(self._direction, analytic, limits)
         truth = self._unpacked(slopes.value)
         slack = {
-            name: np.abs(error) + mixed_limit(truth[name], share, share)
+            name: np.abs(error) + mixed_limit(truth[name], share)
             for name, error in self._unpacked(slopes.error).items()
         }
         source = (
@@ -226,11 +224,8 @@ class _Tangents:
         # An output that is not finite has no tangent.
         defined = self._unpacked(np.where(np.isfinite(self._flat.origin.y), 1.0, np.nan))
         truth = {name: np.where(np.isfinite(defined[name]), values, np.nan) for name, values in truth.items()}
-        terms, allowances = (
-            [*self._slack(truth, slack), *self._cancelled(truth, subject.precision)],
-            Allowances(),
-        )
-        judgement = Judgement(subject, truth, lambda: wide, basis, source, self.stream, allowances, terms)
+        terms = [*self._slack(truth, slack), *self._cancelled(truth, subject.precision)]
+        judgement = Judgement(subject, truth, lambda: wide, basis, source, self.stream, Allowances(), terms)
         found = judgement.check(replace(result, tallies=()))
         tallies = [tally._replace(is_shipped=subject is self.run) for tally in found.tallies]
         return extended(replace(found, tallies=(*result.tallies, *tallies)), compared=[source])
@@ -245,11 +240,8 @@ class _Tangents:
         yield from [Term("cancellation", "slack", amounts)] * bool(amounts)
 
     def _slack(self, truth: Arrays, own: Arrays | None) -> Iterator[Term]:
-        relative, absolute = self.loosening.amounts
         if own or self.loosening:
-            loose = {
-                name: mixed_limit(values, relative, relative, absolute) for name, values in truth.items()
-            }
+            loose = {name: mixed_limit(values, *self.loosening.amounts) for name, values in truth.items()}
             yield Term(None, "slack", {name: loose[name] + (own[name] if own else 0) for name in truth})
 
     @cached_property
@@ -271,13 +263,9 @@ class _Tangents:
     def _direction(self) -> Array:
         return self._flat.x.pack({name: self.run.point.inputs[tangent_name(name)] for name in self.moving})
 
-    def _packed(self, tangents: Arrays, *, both: bool = False) -> Array:
-        """With ``both``, real values stand for both parts of a complex element."""
-        y = self._flat.y
-        factors = {
-            n: 1 + 1j if both and dtype.kind == "c" else 1 for n, dtype in zip(y.names, y.dtypes, strict=True)
-        }
-        return y.pack({name: doubled(tangents[tangent_name(name)]) * factors[name] for name in y.names})
+    def _packed(self, tangents: Arrays) -> Array:
+        # The product spreads a NaN to both parts of a complex element.
+        return self._flat.y.pack({name: 1 * doubled(tangents[tangent_name(name)]) for name in self.outputs})
 
     def _unpacked(self, vector: Array) -> Arrays:
         return {tangent_name(name): view for name, view in self._flat.y.views(vector).items()}

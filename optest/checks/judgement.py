@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from optest.checks.accounting import NO_FINITE_OUTPUT
+from optest.checks.accounting import NO_FINITE_OUTPUT, ONLY_AS_ACCURATE
 from optest.checks.cuts import weighing
 from optest.checks.error_model import ErrorModel
 from optest.checks.evaluation import Evaluation
@@ -24,9 +24,10 @@ from optest.core.fatal import tolerated
 from optest.core.kernel import Arrays, copies
 from optest.core.precision import FP32, TF32, Precision, float8_only, narrowest, precision_of
 from optest.core.result import WEAK_RESOLUTION, Evidence, Failed, Result, Tally, TensorError, extended
-from optest.numerics.judge import Finding, Judge, Term, apply, settle
+from optest.numerics.judge import Finding, Judge
 from optest.numerics.sizes import tensor_rms
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term, apply, settle
 
 # Where the truth is from: the kernel's own wider run, a reference's, another kernel in the same dtype,
 # values that the test gives, or differences of a reference's forward.
@@ -338,7 +339,7 @@ def _problem(name: str, judge: Judge, finding: Finding) -> str | None:
 
 def only_as_accurate(precision: Precision) -> str:
     advice = f'if that is meant, pass precision="{precision.name}"'
-    return f"it is only as accurate as {coarser_name(precision)}; {advice}"
+    return f"it is {ONLY_AS_ACCURATE} {coarser_name(precision)}; {advice}"
 
 
 def coarser_name(precision: Precision) -> str:

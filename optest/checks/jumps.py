@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,13 +12,14 @@ from optest.checks.tied_gradients import TiedGradients
 from optest.core.dtypes import Array
 from optest.core.kernel import Arrays
 from optest.core.precision import FP64, Precision
-from optest.numerics.jitter import FINE, JITTER_ROUNDINGS, smooth_change
-from optest.numerics.judge import ROUNDING, Judge, Term
+from optest.numerics.jitter import JITTER_ROUNDINGS, finest_level, smooth_change
+from optest.numerics.judge import ROUNDING, Judge
 from optest.numerics.linearization import input_scale
 from optest.numerics.packing import Packing
 from optest.numerics.sizes import finite, typical
 from optest.numerics.streams import Stream
 from optest.numerics.subgradients import Interval
+from optest.numerics.terms import Term
 
 # Pairs of nearby points. A jump that the kernel crossed shows in most of them.
 PAIRS = 8
@@ -87,8 +88,7 @@ class Jumps:
 
     def _wrong_rule(self) -> Arrays:
         """The elements right on a jump that show another rule for ties, and not rounding."""
-        wide = self.reference.accuracy
-        up, down = self._changes(FINE if wide is FP64 else JITTER_ROUNDINGS * wide.eps, self.stream.salt())
+        up, down = self._changes(finest_level(self.reference.accuracy), self.stream.salt())
         barred = {}
         for name, judge in self.judges.items():
             off = np.abs(judge.error) > judge.limit
@@ -124,9 +124,7 @@ class Jumps:
         )
 
     def _changes(self, level: float, salt: int) -> tuple[Arrays, Arrays]:
-        reference, base = self.reference, self.reference.doubled
-        runs = (reference.at(reference.jittered(size, salt, apart=True)) or base for size in (level, -level))
-        up, down = ({n: finite(np.asarray(run[n] - base[n])) for n in self.judges} for run in runs)
+        up, down = (self.reference.change(self.judges, size, salt, apart=True) for size in (level, -level))
         return up, down
 
     def subgradients(self, least: float) -> Term:
@@ -138,18 +136,12 @@ class Jumps:
         packing = Packing(reference.point.inputs, judges)
         x = packing.pack(reference.point.inputs)
 
-        def sizes(of: Callable[[str, Judge], Array | float]) -> Array:
-            both_parts = {name: 1 + 1j if judge.dtype.kind == "c" else 1 for name, judge in judges.items()}
-            return packing.pack(
-                {name: np.asarray(of(name, judges[name]) * both_parts[name]) for name in judges}
-            )
-
         def gradient_at(moved: Array) -> Array:
             inputs = reference.point.inputs | packing.unpack(moved)
             found = reference.at(replace(reference.point, inputs=inputs))
             return packing.pack(found) if found else np.full(x.size, np.nan)
 
-        size, spread = np.abs(finite(x)), sizes(lambda _, judge: self._noise(judge))
+        size, spread = np.abs(finite(x)), packing.pack_sizes({n: self._noise(j) for n, j in judges.items()})
         for part in packing.parts:
             size[part] = np.maximum(size[part], least * input_scale(x[part]) if x[part].size else 0)
         # The truth may come from elsewhere than the run that is sampled, so only the error carries over.
@@ -162,6 +154,6 @@ class Jumps:
         # Only a jump counts: what changes smoothly has been allowed for.
         width, larger = interval.width, np.maximum(np.abs(interval.low), np.abs(interval.high))
         jump = (width > OVER_NOISE * spread) | (width > MOST_OF_IT * larger)
-        jump &= width > OVER_SLOPE * sizes(lambda name, _: self._smooth.get(name, 0))
+        jump &= width > OVER_SLOPE * packing.pack_sizes({name: self._smooth.get(name, 0) for name in judges})
         slack = packing.views(np.where(jump, WIDTHS * width, 0))
         return Term("crossed kink", "slack", {name: np.abs(amount) for name, amount in slack.items()})

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optest.checks.absorption import MASK
 from optest.checks.adjustment import Adjustment
 from optest.core import dtypes
 from optest.core.dtypes import Array, doubled
-from optest.core.kernel import Arrays, Backward, Forward, Kernel
+from optest.core.kernel import Arrays
 from optest.core.result import Failure
 from optest.core.runner import Runner
+from optest.numerics.sizes import LEAST_FILL
 
 
 def unmasked_rows(runner: Runner, checked: Sequence[str], failure: Failure) -> Adjustment | None:
@@ -24,27 +24,17 @@ def unmasked_rows(runner: Runner, checked: Sequence[str], failure: Failure) -> A
         return None
 
     def cleared(arrays: Arrays) -> Arrays:
-        return {n: np.where(rows[n], a.dtype.type(0), a) if n in rows else a for n, a in arrays.items()}
-
-    def forward(run: Forward) -> Forward:
-        return lambda given: run(cleared(given))
-
-    def backward(kernel: Kernel) -> Backward:
-        def run(douts: Arrays, outs: Arrays, given: Arrays) -> dict[str, Array | None]:
-            assert kernel.backward
-            found = kernel.backward(douts, outs, cleared(given))
-            return found | cleared({n: np.asarray(g) for n in rows if (g := found.get(n)) is not None})
-
-        return run
+        found = {name: np.asarray(arrays[name]) for name in rows if name in arrays}
+        return arrays | {name: np.where(rows[name], a.dtype.type(0), a) for name, a in found.items()}
 
     counts = " and ".join(f"{found.sum():,} of {found.size:,} rows of {name}" for name, found in rows.items())
     weakness = f"{counts} are wholly masked, which loses their inputs to rounding; they were checked as zeros"
-    return Adjustment("unmasked rows", forward, backward, weakness, is_on_inputs=True)
+    return Adjustment.on_inputs("unmasked rows", cleared, cleared, weakness)
 
 
 def _wholly_masked(values: Array) -> Array:
     """The rows, along the last axis, if this is a mask: zeros and one finite fill."""
     fill = values.min(initial=0)
-    is_mask = -np.inf < fill <= MASK and ((values == 0) | (values == fill)).all()
+    is_mask = -np.inf < fill <= -LEAST_FILL and ((values == 0) | (values == fill)).all()
     rows: Array = is_mask & (values == fill).all(-1, keepdims=True)
     return rows

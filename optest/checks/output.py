@@ -8,10 +8,11 @@ from functools import partial
 
 import numpy as np
 
+from optest.checks.accounting import EMPTY_ARRAYS, NARROWER_OUTPUT
 from optest.checks.contract import forward_contract
-from optest.checks.evaluation import Evaluation, Point
+from optest.checks.evaluation import Evaluation
 from optest.checks.evidence import Mismatch, WrongSpecialValue
-from optest.checks.given_values import despite_their_rounding, input_cast, mixed_limit, rounded_inputs
+from optest.checks.given_values import despite_their_rounding, input_cast, rounded_inputs
 from optest.checks.judgement import Basis, Judgement
 from optest.checks.reference import widest_run
 from optest.checks.running import loosened_if_needed, run_check
@@ -20,13 +21,14 @@ from optest.core import dtypes
 from optest.core.allowances import Allowances
 from optest.core.dtypes import Array, DType, as_double, doubled
 from optest.core.errors import ContractError
-from optest.core.kernel import Arrays, Kernel, Sample
+from optest.core.kernel import Arrays, Kernel, Sample, slot_of
 from optest.core.options import OutputOptions
-from optest.core.precision import Precision, narrowest, precision_of
+from optest.core.precision import FP64, Precision, narrowest, precision_of
 from optest.core.result import Failed, Result, Tally, extended
 from optest.core.runner import Runner
-from optest.numerics.judge import Term
+from optest.numerics.sizes import peak_index
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term, mixed_limit, mixed_slack
 
 
 def check_output(
@@ -45,15 +47,14 @@ def _check(
     outs = contract.first_call()
     result = contract.second_call(outs, stream, result)
     runner.ahead(result, "the outputs")
-    forward = Outputs(
-        Evaluation(runner, Point(runner.sample.inputs), outs, outs), options, stream.of("output")
-    )
+    run = Evaluation.of_outputs(runner, runner.sample.inputs, outs, outs)
+    forward = Outputs(run, options, stream.of("output"))
     if outs and options.expected:
         result = forward.against_given(options.expected, result)
     for reference in references if outs else ():
         result = forward.against(widest_run(reference, runner), result)
     if outs and not (options.expected or references):
-        if wide := forward.run.widened:
+        if wide := run.widened:
             result = forward.against(wide, result)
         unchecked = "the formula was not checked: give the test `outputs` or a `reference`"
         result = extended(result, weaknesses=[unchecked] * (options.needs_formula and not has_peers))
@@ -63,7 +64,7 @@ def _check(
     elif not result.outputs:
         return extended(result, weaknesses=["no output was compared"])
     if result.outputs and not any(outs[name].size for name in result.outputs):
-        return extended(result, weaknesses=["the arrays are empty, so only the contract was checked"])
+        return extended(result, weaknesses=[EMPTY_ARRAYS])
     return result
 
 
@@ -77,13 +78,9 @@ def _require_room(name: str, dtype: DType, expected: Array, source: str) -> None
             raise ContractError(f"{name} has dtype {dtype}, which cannot hold {theirs}", name)
 
 
-def _slot(name: str) -> str:
-    return name.partition("[")[0]
-
-
 def _kept(options: OutputOptions, outs: Arrays) -> Arrays:
     """A workspace that is not checked may hold anything."""
-    return {name: out for name, out in outs.items() if options.skipped.isdisjoint((name, _slot(name)))}
+    return {name: out for name, out in outs.items() if options.skipped.isdisjoint((name, slot_of(name)))}
 
 
 @dataclass(frozen=True)
@@ -130,9 +127,9 @@ class Outputs:
         outs, names = self.run.values, []
         for name, values in _kept(self.options, expected).items():
             if name not in outs:
-                if _slot(name) in outs or name in map(_slot, outs):
-                    ours, theirs = ("a list", "one array")[:: -1 if _slot(name) in outs else 1]
-                    raise TypeError(f"{_slot(name)} is {ours} in forward, but {theirs} in {source}")
+                if slot_of(name) in outs or name in map(slot_of, outs):
+                    ours, theirs = ("a list", "one array")[:: -1 if slot_of(name) in outs else 1]
+                    raise TypeError(f"{slot_of(name)} is {ours} in forward, but {theirs} in {source}")
                 if required:
                     raise ContractError(f"forward returned no {name}, which the test expects", name)
             elif outs[name].shape != values.shape:
@@ -176,25 +173,24 @@ class Outputs:
     def _slack(self, subject: Evaluation, expected: Arrays, basis: Basis) -> Iterator[Term]:
         options, sample = self.options, subject.runner.sample
         has_tolerance = options.atol is not None or options.rtol is not None
-        for name, values in (
-            expected.items() if has_tolerance or basis == "given" or any(self.loosened) else ()
-        ):
+        if not (has_tolerance or basis == "given" or any(self.loosened)):
+            return
+        for name, values in expected.items():
             is_floating, truth = dtypes.is_floating(subject.values[name].dtype), as_double(values)
             # The test's values are only as good as the dtypes that it computed them from and in.
-            theirs = (
-                narrowest({name: values}, rounded_inputs(sample, values)) if basis == "given" else narrowest()
-            )
+            theirs = narrowest({name: values}, rounded_inputs(sample, values)) if basis == "given" else FP64
             precision = max(theirs, subject.precision) if has_tolerance else theirs
             share = precision.output_error * is_floating
             relative = precision.eps * dtypes.is_floating(values.dtype)
             relative += share if options.rtol is None else options.rtol
             if has_tolerance:
-                limit = mixed_limit(truth, relative, share if options.atol is None else 0, options.atol or 0)
+                of_scale = share if options.atol is None else 0
+                limit = mixed_limit(truth, relative, options.atol or 0, of_scale=of_scale)
                 yield Term(None, "slack", {name: limit})
             elif basis == "given":
-                yield Term("given values", "slack", {name: mixed_limit(truth, relative, share)})
+                yield Term("given values", "slack", {name: mixed_limit(truth, relative, of_scale=share)})
             if any(self.loosened):
-                yield Term(None, "slack", {name: mixed_limit(truth, self.loosened[0], *self.loosened)})
+                yield mixed_slack(None, {name: truth}, *self.loosened)
 
     def _require_exact(
         self, name: str, expected: Array, basis: Basis, source: str, allowances: Allowances
@@ -218,7 +214,7 @@ class Outputs:
             ]
         if not odd.any():
             return
-        index = tuple(int(i) for i in np.argwhere(odd)[0])
+        index = peak_index(odd)
         if np.isnan(actual[index]) and np.isnan(truth[index]):
             notes.append("NaN never equals NaN unless you pass equal_nan=True.")
         elif not np.isfinite(truth[index]) and basis == "reference":
@@ -237,15 +233,14 @@ class Outputs:
         others = [array.dtype for array in inputs if dtypes.is_floating(array.dtype)]
         if not (others and dtypes.is_floating(out) and dtypes.is_floating(expected.dtype)):
             return None
-        declared = run.runner.kernel.precision or narrowest()
-        if out in dtypes.FLOAT8S or not precision_of(out) > max(
-            declared, *map(precision_of, (expected.dtype, *others))
-        ):
+        declared = run.runner.kernel.precision or FP64
+        due = max(declared, *map(precision_of, (expected.dtype, *others)))
+        if out in dtypes.FLOAT8S or not precision_of(out) > due:
             return None
         if reference and (kernel := reference.runner.kernel).autograd:  # it may narrow this output too
             written = reference.on(kernel.recast(None, out)) if kernel.recast else reference
             if (outs := written.runner.attempt(run.point.inputs)) and outs[name].dtype == out:
                 return None
         advice = f"make the reference return {out}" if reference else f"give the expected values in {out}"
-        compared = "narrower than the inputs, and was compared only to that precision"
+        compared = f"{NARROWER_OUTPUT}, and was compared only to that precision"
         return f"{name} is {out}, {compared}; if that is meant, {advice} too"

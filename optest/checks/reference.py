@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from optest.checks.evaluation import Evaluation, Point
+from optest.checks.evaluation import Evaluation
 from optest.core import dtypes
 from optest.core.dtypes import Array, DType
 from optest.core.errors import ContractError, NoTruth, OtherOutputs, OtherShape
 from optest.core.fatal import describe, is_fatal, tolerated
-from optest.core.kernel import Arrays, Kernel, Sample, copies
+from optest.core.kernel import Arrays, Kernel, Sample, copies, tensor_words
 from optest.core.precision import FP32, FP64, Precision, arithmetic_of
 from optest.core.runner import Runner
 from optest.numerics.layouts import strided
 from optest.numerics.packing import Packing
-from optest.numerics.sizes import finite, norm
+from optest.numerics.sizes import finite, norm, peak_index
 
 # No order of a sum moves a result by this share.
 OTHER_RESULT = 0.1
@@ -41,7 +41,7 @@ def widest_run(reference: Kernel, beside: Runner, checked: tuple[str, ...] = ())
             for precision, reason in refused.items():
                 if precision < arithmetic_of(beside.sample.without_exact(inputs)):
                     runner.refused(precision, reason)
-            return Evaluation(runner, Point(inputs), outs, outs)
+            return Evaluation.of_outputs(runner, inputs, outs, outs)
     raise errors[-1 if reference.recast else 0]
 
 
@@ -85,10 +85,8 @@ def by_position(run: Evaluation, names: Sequence[str]) -> Evaluation:
     def forward(inputs: Arrays) -> Arrays:
         return renamed(kernel.forward(inputs), ours)
 
-    outs, variant = (
-        renamed(run.outs, ours),
-        replace(kernel, forward=forward, backward=kernel.backward and backward),
-    )
+    variant = replace(kernel, forward=forward, backward=kernel.backward and backward)
+    outs = renamed(run.outs, ours)
     return replace(run.on(variant), outs=outs, values={name: outs[name] for name in theirs})
 
 
@@ -141,11 +139,11 @@ def undefined(actual: Arrays, truth: Arrays, inputs: Arrays, *, of_gradients: bo
     inherited = not all(np.isfinite(a).all() for a in inputs.values() if dtypes.is_floating(a.dtype))
     is_void = odd.keys() == truth.keys() and all(np.isnan(values).all() for values in odd.values())
     for name, values in odd.items():
-        ours, lost, what = actual[name], np.isnan(values), "the gradient of " * of_gradients + name
+        ours, lost, what = actual[name], np.isnan(values), tensor_words(name, of_gradients)
         bad = ~np.isfinite(values) & (ours != values) & ~(lost & np.isnan(ours))
         bad = lost if is_void and not (of_gradients or inherited) else bad
         if bad.any():
-            index = tuple(int(i) for i in np.argwhere(bad)[0])
+            index = peak_index(bad)
             raise NoTruth(
                 f"the reference is not finite in {bad.sum():,} of {bad.size:,} elements of {what}: at "
                 f"{list(index)} it gives {values[index]}, and the kernel {ours[index]}. "

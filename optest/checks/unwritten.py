@@ -9,10 +9,11 @@ import numpy as np
 
 from optest.core.dtypes import Array, is_floating
 from optest.core.fatal import tolerated
-from optest.core.kernel import Arrays, Kernel, Sample, copies, grad_name
+from optest.core.kernel import Arrays, Kernel, Sample, copies, grad_name, tensor_words
 from optest.core.result import Failure
 from optest.core.runner import Runner
 from optest.numerics.guards import all_guarded
+from optest.numerics.sizes import peak_index
 
 # Calls on ordinary memory, which may hold the same NaN by chance.
 CLEAN_CALLS = 3
@@ -21,7 +22,7 @@ CLEAN_CALLS = 3
 def unwritten(
     sample: Sample, kernel: Kernel, checked: tuple[str, ...], outputs: Collection[str]
 ) -> Failure | None:
-    """Without ``outputs``, all count."""
+    """Compares a call whose new memory holds NaNs with ordinary calls. No ``outputs`` means all."""
     held: list[Arrays] = []  # if freed, a dirty result's memory would be the next call's
     with Runner(kernel, sample) as runner, tolerated():
 
@@ -65,12 +66,12 @@ def _bits(values: Array) -> Array:
 
 def _failure(name: str, lost: Array, checked: tuple[str, ...]) -> Failure:
     tensor = next((n for n in checked if grad_name(n) == name), name)
-    what = name if tensor == name else f"the gradient of {tensor}"
+    what = tensor_words(tensor, is_gradient=tensor != name)
     return Failure(
         "contract",
         f"{what} comes from memory that was never written",
         tensor,
-        tuple(int(i) for i in np.argwhere(lost)[0]) if lost.ndim else (),
+        peak_index(lost),
         extent=f"{lost.sum():,} of {lost.size:,} elements",
         cause=f"{what} holds what was in a new, empty array",
         notes=("Write every element, or start from zeros.",),

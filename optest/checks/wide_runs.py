@@ -12,11 +12,20 @@ from optest.core import dtypes
 from optest.core.dtypes import Array, doubled
 from optest.core.kernel import Arrays
 from optest.core.precision import BF16, FP16, FP32, FP64, Precision, arithmetic_of, precision_of
-from optest.numerics.jitter import FINE, JITTER_ROUNDINGS, UNEVEN, jittered, rounding_error, smooth_change
-from optest.numerics.judge import Judge, Term
+from optest.numerics.jitter import (
+    FINE,
+    JITTER_ROUNDINGS,
+    UNEVEN,
+    finest_level,
+    jittered,
+    rounding_error,
+    smooth_change,
+)
+from optest.numerics.judge import Judge
 from optest.numerics.linearization import UNSATURATED, input_scale
-from optest.numerics.sizes import finite, norm, rms, typical
+from optest.numerics.sizes import finite, norm, rms, tensor_rms, typical
 from optest.numerics.streams import Stream
+from optest.numerics.terms import Term
 
 # Pairs of runs for each term: one may happen to leave an element where it was.
 PAIRS = 4
@@ -57,7 +66,7 @@ class WideRuns:
         wanted = self._rounding
         level, salt = max(wanted, LEAST_JITTER * self.accuracy.eps), self.stream.salt()
         # Equal inputs are moved alike in some samples and apart in others, as x - y may need.
-        up, down = (self._change(sign * level, salt, apart=salt % 2 == 1) for sign in (1, -1))
+        up, down = (self.reference.change(self.judges, s * level, salt, apart=salt % 2 == 1) for s in (1, -1))
         return Term(
             "conditioning", "sample", {n: smooth_change(up[n], down[n]) * (wanted / level) for n in up}
         )
@@ -103,7 +112,7 @@ class WideRuns:
         samples = {}
         for name in names:
             size = self.judges[name].size
-            change, most = smooth_change(up[name], down[name] / UNEVEN), size + rms(size.reshape(-1))
+            change, most = smooth_change(up[name], down[name] / UNEVEN), size + tensor_rms(size)
             # A jump does not grow with the jitter.
             samples[name] = np.sign(change) * np.minimum(np.abs(change) * (self._rounding / FINE), most)
         return Term("conditioning", "sample", samples)
@@ -115,7 +124,7 @@ class WideRuns:
             roundings, *others = (each[name] for each in found)
             if others:
                 roundings = max(roundings, *others, key=lambda r: np.median(np.abs(finite(r))))
-            size, whole, terms = np.abs(roundings), rms(judge.size.reshape(-1)), self._natural(name)
+            size, whole, terms = np.abs(roundings), tensor_rms(judge.size), self._term_size(name)
             most = UNSTABLE * (judge.size + whole) + UNSTABLE_TERMS * terms
             allowed = np.minimum(size * min(eps, FP32.eps), most)
             if self.precision.width == "half":
@@ -174,7 +183,7 @@ class WideRuns:
         smaller = {n: np.asarray(UNSATURATED * inputs[n], inputs[n].dtype) for n in self.judges}
         unsaturated = reference.at(replace(reference.point, inputs=inputs | smaller)) or reference.doubled
         peaks = {name: float(np.abs(finite(unsaturated[name])).max(initial=0)) for name in self.judges}
-        return self._saturation({name: max(self._natural(name), peak) for name, peak in peaks.items()})
+        return self._saturation({name: max(self._term_size(name), peak) for name, peak in peaks.items()})
 
     def _saturation(self, slopes: Mapping[str, float]) -> Term:
         point, eps, amounts = self.reference.point, min(self.precision, FP32).eps, {}
@@ -192,15 +201,11 @@ class WideRuns:
         return ONE_ROUNDING * self.precision.argument_roundings * self.precision.eps
 
     def _fine_pair(self, wide: Precision, salt: int, apart: bool = False) -> tuple[Arrays, Arrays]:
-        level = FINE if wide is FP64 else JITTER_ROUNDINGS * wide.eps
-        return self._change(level, salt, apart), self._change(-UNEVEN * level, salt, apart)
+        level = finest_level(wide)
+        up, down = (self.reference.change(self.judges, s * level, salt, apart) for s in (1, -UNEVEN))
+        return up, down
 
-    def _change(self, level: float, salt: int, apart: bool = False) -> Arrays:
-        base = self.reference.doubled
-        moved = self.reference.at(self.reference.jittered(level, salt, apart=apart)) or base
-        return {name: finite(np.asarray(moved[name] - base[name])) for name in self.judges}
-
-    def _natural(self, name: str) -> float:
+    def _term_size(self, name: str) -> float:
         """How large the terms of a tensor may be, even where they cancel."""
         point, outs = self.reference.point, self.reference.outs
         if not self.subject.is_gradient:

@@ -42,6 +42,7 @@ LARGE_TERMS = 2
 NEAR_LARGEST = 16
 # A change is a jump if a move that is this many times shorter keeps the second share of it.
 SHORTER, KEPT = 2**14, 1 / 16
+# Random moves of the arguments that are measured, and the most calls for weighing one tensor.
 DRAWS, MOST_CALLS = 4, 200
 
 _WHOLE = ("scale", "truncation", "noise")  # the findings that are of no one place
@@ -125,8 +126,7 @@ class _WrongTensor:
             return largest
         # Backward may form the outputs again, or a softmax inside them, and multiply by the other inputs.
         wide, shares = self.wide, [0.0]
-        outs = {name: wide.outs[name] for name in wide.point.douts}
-        forward = Evaluation(wide.runner, Point(wide.point.inputs), wide.outs, outs)
+        forward = Evaluation.of_outputs(wide.runner, wide.point.inputs, wide.outs, wide.point.douts)
         for name, out in forward.doubled.items():
             of_output = replace(self, name=name, subject=forward, wide=forward, truth=out)
             shares.append(float(of_output._response(stream)[0].max(initial=0)) / (tensor_rms(out) or 1))
