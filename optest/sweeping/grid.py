@@ -12,8 +12,7 @@ from typing import NamedTuple
 from optest.core.result import GridCell, GridRow
 from optest.sweeping.case import WAYS, Case
 from optest.sweeping.outcome import Outcome
-from optest.sweeping.subject import Space, Subject
-from optest.sweeping.summary import _REASONS
+from optest.sweeping.subject import Space
 from optest.sweeping.variations import BY_NAME
 
 # The kinds of row, from the top.
@@ -30,9 +29,10 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    subject: Subject
+    space: Space
     usual: Case  # it has the sizes at which other things vary
     outcomes: Mapping[Case, Outcome]
+    left_out: Mapping[Case, str]  # with the reason
 
     def rows(self) -> tuple[GridRow, ...]:
         """Each case that the sweep's result counts is in one row."""
@@ -42,22 +42,16 @@ class Grid:
             rows[row][case] = label
         return tuple(self._row(row, rows[row]) for row in sorted(rows))
 
-    @property
-    def _space(self) -> Space:
-        return self.subject.space
-
     def _counted(self) -> list[Case]:
         tried = [c for c, o in self.outcomes.items() if o.status in ("passed", "failed", "refused", "raised")]
-        # Which inputs share a leading axis is a guess, and only one has to be right.
-        guessed = {case.rank for case in tried if self.outcomes[case].status != "raised"} & {"a leading axis"}
-        return tried + [c for c, o in self.outcomes.items() if o.status in _REASONS and c.rank not in guessed]
+        return [*tried, *self.left_out]
 
     def _place(self, case: Case) -> tuple[_Row, str]:
         """Its row, and its label there."""
-        attrs = [f"{name}={self._space.attr_text(name, place)}" for name, place in case.attrs if place]
+        attrs = [f"{name}={self.space.attr_text(name, place)}" for name, place in case.attrs if place]
         places, way = tuple(place for _, place in reversed(case.attrs)), WAYS.index(case.way)
         sizes = " \N{MULTIPLICATION SIGN} ".join(str(size) for _, size in case.sizes)
-        names = " \N{MULTIPLICATION SIGN} ".join(self._space.sizes)
+        names = " \N{MULTIPLICATION SIGN} ".join(self.space.sizes)
         unusual = f" at {sizes}" * (case.sizes != self.usual.sizes)
         if case.variation:
             kind, varied = (_RANK, "rank") if case.rank else (_VALUES, "values")
@@ -68,18 +62,18 @@ class Grid:
             return _Row(_ATTRS, (), "several attrs"), _listed(attrs) + unusual
         if attrs:
             return _Row(_ATTR, places, attrs[0]), sizes or attrs[0]
-        if case == self._space.ordinary:
+        if case == self.space.ordinary:
             return _Row(_ORDINARY, (), "ordinary case", names), sizes or "as given"
         if name := self._varied_sizes.get(case):
-            return _Row(_SIZE, (list(self._space.sizes).index(name),), name), str(dict(case.sizes)[name])
+            return _Row(_SIZE, (list(self.space.sizes).index(name),), name), str(dict(case.sizes)[name])
         return _Row(_SIZES, (), "several sizes", names), sizes
 
     @cached_property
     def _varied_sizes(self) -> Mapping[Case, str]:
         """For a case that differs from another in one size alone, that size."""
-        sized = [case for case in self.outcomes if case == self._space.ordinary.sized(dict(case.sizes))]
+        sized = [case for case in self.outcomes if case == self.space.ordinary.sized(dict(case.sizes))]
         lines: dict[Case, list[Case]] = defaultdict(list)
-        for case, name in product(sized, self._space.sizes):
+        for case, name in product(sized, self.space.sizes):
             lines[_line(case, name)].append(case)
         ages = {line: -place for place, line in enumerate(lines)}
         passing = {line for line in lines if any(self.outcomes[c].status == "passed" for c in lines[line])}
@@ -101,12 +95,12 @@ class Grid:
         cases, setting = list(labels), row.setting
         if row.kind == _SIZE:
             cases.sort(key=lambda case: dict(case.sizes)[row.varied])
-            others = (name for name in self._space.sizes if name != row.varied)
+            others = (name for name in self.space.sizes if name != row.varied)
             setting = _listed(_span(name, [dict(case.sizes)[name] for case in cases]) for name in others)
         return GridRow(row.varied, setting, tuple(self._cell(case, labels[case]) for case in cases))
 
     def _cell(self, case: Case, label: str) -> GridCell:
-        outcome, words = self.outcomes[case], self._space.words(case) or "the test's own inputs"
+        outcome, words = self.outcomes[case], self.space.words(case) or "the test's own inputs"
         if outcome.status == "passed":
             return GridCell(label, words, "passed")
         if outcome.status == "failed":
@@ -114,11 +108,8 @@ class Grid:
             return GridCell(label, words, "failed", outcome.result.failure.summary)
         if outcome.status in ("refused", "raised"):
             return GridCell(label, words, "refused", outcome.detail)
-        reason = _REASONS[outcome.status]
-        if self.subject.is_own_definition:
-            reason = reason.replace("the reference", "the float64 forward")
         detail = f" ({outcome.detail})" * bool(outcome.detail)
-        return GridCell(label, words, "left out", f"a case {reason}{detail}")
+        return GridCell(label, words, "left out", f"a case {self.left_out[case]}{detail}")
 
 
 def _order(case: Case) -> tuple[object, ...]:

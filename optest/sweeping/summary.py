@@ -54,7 +54,7 @@ class Summary:
             calls=sum(outcome.result.calls for outcome in self.outcomes.values() if outcome.result),
             kinks=max(each.kinks for each in (first, *others)),
             cases=len(judged),
-            left_out=tuple(self._left_out()),
+            left_out=tuple(self._listed(cases, reason) for reason, cases in self.left_out().items()),
         )
         tallies = [tally._replace(gap=None) for each in others for tally in each.tallies if tally.verified]
         best = {tally.tensor: tally for tally in sorted(tallies, key=lambda t: t.verified * t.is_independent)}
@@ -86,16 +86,17 @@ class Summary:
         count = f"{len(cases)} cases {reason}, such as" if len(cases) > 1 else f"1 case {reason}:"
         return f"{count} {words}" + f" ({detail})" * bool(detail)
 
-    def _left_out(self) -> Iterator[str]:
+    def left_out(self) -> dict[str, list[Case]]:
+        """By reason, the cases that were neither judged nor refused."""
         tried = self._with("passed", "failed", "refused")
+        # Which inputs share a leading axis is a guess, and only one has to be right.
         ranks = {"a column shape", *(case.rank for case in tried if case.rank == "a leading axis")}
-        for status, reason in _REASONS.items():
-            # Which inputs share a leading axis is a guess, and only one has to be right.
-            if cases := [case for case in self._with(status) if case.rank not in ranks]:
-                is_own = self.subject.is_own_definition
-                yield self._listed(
-                    cases, reason.replace("the reference", "the float64 forward") if is_own else reason
-                )
+        definition = "the float64 forward" if self.subject.is_own_definition else "the reference"
+        return {
+            reason.replace("the reference", definition): cases
+            for status, reason in _REASONS.items()
+            if (cases := [case for case in self._with(status) if case.rank not in ranks])
+        }
 
     def _refusals(self) -> list[str]:
         """One line for each kind of variation that the kernel refused."""

@@ -60,9 +60,10 @@ def _result(explored: Exploration) -> Result:
 
 
 def _summed_up(explored: Exploration) -> Result:
-    subject, outcomes, trials = explored.subject, explored.outcomes, explored.trials
-    result = Summary(subject, explored.settings, outcomes).result(trials.first)
-    return replace(result, grid=Grid(subject, trials.usual, outcomes).rows())
+    summary, trials = Summary(explored.subject, explored.settings, explored.outcomes), explored.trials
+    left_out = {case: reason for reason, cases in summary.left_out().items() for case in cases}
+    grid = Grid(explored.space, trials.usual, explored.outcomes, left_out)
+    return replace(summary.result(trials.first), grid=grid.rows())
 
 
 def _fails(explored: Exploration, case: Case, token: str) -> bool:
