@@ -13,8 +13,9 @@ from pathlib import Path
 from types import ModuleType
 
 from optest.cli.steps import Loader, taking
-from optest.recording.events import Log, Step
+from optest.recording.events import Event, Step
 from optest.recording.exits import UsageError
+from optest.recording.log import Log
 from optest.report.replay import Launch
 
 __unittest = True
@@ -52,7 +53,7 @@ class Selection:
     def name_patterns(self) -> list[str]:
         return [keyword if "*" in keyword else f"*{keyword}*" for keyword in self.keywords]
 
-    def load(self, log: Log, broken: Collection[str], modules: list[ModuleType]) -> unittest.TestSuite:
+    def load(self, log: Log[Event], broken: Collection[str], modules: list[ModuleType]) -> unittest.TestSuite:
         """Fresh test instances, from ``modules``, which this fills, and from nothing that is ``broken``.
 
         What cannot be loaded becomes a test that raises the error.

@@ -17,8 +17,9 @@ from pathlib import Path
 
 from optest.cli import worker
 from optest.cli.interrupts import Interrupts, handling
-from optest.recording.events import Event, Heard, Log
+from optest.recording.events import Event, Heard
 from optest.recording.exits import Exit
+from optest.recording.log import Log
 
 # Seconds between looks at the worker.
 LOOK = 0.02
@@ -39,7 +40,7 @@ def run_worker(job: worker.Job, take: Callable[[Event], None], interrupts: Inter
         Path(place, worker.JOB).write_bytes(pickle.dumps(job))
         for name in (worker.EVENTS, worker.STACK):
             Path(place, name).touch()
-        log, code = Log(os.path.join(place, worker.EVENTS)), 0
+        log, code = Log[Event](os.path.join(place, worker.EVENTS)), 0
         if _is_watched() and not job.hunting:
             with handling(interrupts.usual):
                 worker.work(place)
@@ -84,7 +85,11 @@ def _serve(place: str, interrupts: Interrupts) -> None:
 
 
 def _attend(
-    pid: int, poll: Callable[[], int | None], log: Log, take: Callable[[Event], None], interrupts: Interrupts
+    pid: int,
+    poll: Callable[[], int | None],
+    log: Log[Event],
+    take: Callable[[Event], None],
+    interrupts: Interrupts,
 ) -> int:
     """The worker's exit code. A signal to stop is passed on to it, and enforced if it does not obey."""
     pending, sent = interrupts.pending, set[object]()

@@ -8,7 +8,8 @@ import unittest
 from typing import Any
 
 from optest.cli.steps import begin
-from optest.recording.events import Key, Kind, Left, Log, Outcome, Step, Timed
+from optest.recording.events import Event, Key, Kind, Left, Outcome, Step, Timed
+from optest.recording.log import Log
 from optest.recording.observer import Observer, message_of
 from optest.report.table import Problem
 
@@ -16,7 +17,7 @@ __unittest = True
 
 
 class Recorder(unittest.TextTestResult):
-    log: Log
+    log: Log[Event]
     keys: dict[int, list[Key]]  # by the ``id`` of each test object, which a suite may hold twice
     observer: Observer
     _undeclared: unittest.TestCase | None = None

@@ -11,12 +11,13 @@ from fnmatch import fnmatch
 from types import ModuleType
 from typing import Any
 
-from optest.recording.events import Left, Log, Step
+from optest.recording.events import Event, Left, Step
+from optest.recording.log import Log
 
 __unittest = True
 
 
-def begin(log: Log, step: Step) -> None:
+def begin(log: Log[Event], step: Step) -> None:
     for stream in (sys.stdout, sys.stderr):  # a crash would lose what earlier tests printed
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()
@@ -24,7 +25,7 @@ def begin(log: Log, step: Step) -> None:
 
 
 @contextmanager
-def taking(log: Log, step: Step) -> Iterator[None]:
+def taking(log: Log[Event], step: Step) -> Iterator[None]:
     """An exception leaves the step open, to be blamed."""
     begin(log, step)
     yield
@@ -34,7 +35,7 @@ def taking(log: Log, step: Step) -> Iterator[None]:
 class Loader(unittest.TestLoader):
     """Leaves out the ``broken`` files, which ended an earlier worker."""
 
-    def __init__(self, log: Log, broken: Collection[str], modules: list[ModuleType]) -> None:
+    def __init__(self, log: Log[Event], broken: Collection[str], modules: list[ModuleType]) -> None:
         super().__init__()
         self.log, self.broken, self.modules = log, broken, modules
         self._interrupt: KeyboardInterrupt | None = None

@@ -22,7 +22,8 @@ from optest.cli.loading import Selection, each_test
 from optest.cli.recorder import Recorder, traceback_of
 from optest.cli.steps import class_name, narrowed
 from optest.cli.uncollected import uncollected
-from optest.recording.events import Ended, Heard, Key, Listed, Loaded, Log
+from optest.recording.events import Ended, Event, Heard, Key, Listed, Loaded
+from optest.recording.log import Log
 from optest.recording.observer import Observer, message_of
 from optest.recording.settings import setting
 from optest.report import journal, replay
@@ -70,7 +71,7 @@ def serve(place: str) -> None:
 def work(place: str) -> None:
     with open(os.path.join(place, JOB), "rb") as file:
         job: Job = pickle.load(file)
-    log, sys.argv[:] = Log(os.path.join(place, EVENTS)), job.argv
+    log, sys.argv[:] = Log[Event](os.path.join(place, EVENTS)), job.argv
     try:
         with ExitStack() as stack:
             if job.hunting:  # the tests' own output, and their warnings, would come once for each seed
@@ -91,14 +92,14 @@ def work(place: str) -> None:
         log.write(Ended(message_of(error), traceback_of(error), isinstance(error, KeyboardInterrupt)))
 
 
-def _recorder(job: Job, log: Log) -> Recorder:
+def _recorder(job: Job, log: Log[Event]) -> Recorder:
     recorder = Recorder(unittest.TextTestRunner(sys.stderr).stream, True, job.verbosity)
     recorder.failfast, recorder.buffer, recorder.tb_locals = job.failfast, job.buffer, job.tb_locals
     recorder.log, recorder.keys, recorder.observer = log, {}, Observer(log.write, job.maps)
     return recorder
 
 
-def _load(job: Job, log: Log, recorder: Recorder) -> Any:
+def _load(job: Job, log: Log[Event], recorder: Recorder) -> Any:
     modules: list[ModuleType] = []
     suite = job.selection.load(log, job.broken, modules)
     tests, seen = list(each_test(suite)), Counter[str]()
@@ -117,7 +118,7 @@ def _load(job: Job, log: Log, recorder: Recorder) -> Any:
 
 
 @contextmanager
-def _hearing(job: Job, log: Log, recorder: Recorder) -> Iterator[list[int]]:
+def _hearing(job: Job, log: Log[Event], recorder: Recorder) -> Iterator[list[int]]:
     """Gives the Ctrl-Cs so far. Under -c the first lets the test finish."""
     heard: list[int] = []
 

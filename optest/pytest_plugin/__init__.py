@@ -14,8 +14,11 @@ import pytest
 
 from optest.pytest_plugin.news import Listener, Relay
 from optest.pytest_plugin.recorder import Recorder
+from optest.pytest_plugin.start import Start, require_configuration
 from optest.pytest_plugin.summary import Summary
 from optest.recording.settings import setting
+
+_START = "optest-start"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -42,7 +45,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """So early that a conftest.py sees the environment that it will see in a replay."""
+    require_configuration(early_config)
     _set_environment(early_config, early_config.known_args_namespace)
+    early_config.pluginmanager.register(Start(), _START)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -54,7 +59,9 @@ def pytest_configure(config: pytest.Config) -> None:
     register(Recorder(has_page=options.optest_html is not None, is_hunt=bool(options.optest_seeds)))
     if hasattr(config, "workerinput"):  # an xdist worker, whose reports go to the controller
         return
-    receiver = Relay(config) if options.optest_relay else Summary(config)
+    start = config.pluginmanager.get_plugin(_START)
+    start = start if isinstance(start, Start) else Start()
+    receiver = Relay(config) if options.optest_relay else Summary(config, start)
     register(Listener(receiver.take))
     register(receiver)
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import pytest
 
 from optest.recording.exits import CTRL_C
+from optest.recording.log import Log
 
 # With the tests' ids, one test's id, a report, the reason for stopping early, and nothing.
 Topic: TypeAlias = Literal["collected", "started", "report", "stopped", "ended"]
@@ -45,23 +47,25 @@ class Listener:
 
 
 class Relay:
-    """Writes the news. The debugger, the JUnit file and the cache belong to the first seed's process."""
+    """Writes the news. The debugger, the cache and the run's files belong to the first seed's process."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self.config = config
-        config.option.usepdb, config.option.trace, config.option.xmlpath = False, False, None
+        options = config.option
+        self.config, self.log = config, Log[str](options.optest_relay)
+        options.usepdb = options.trace = False
+        options.xmlpath = options.report_log = None
+        options.log_file, options.basetemp = os.devnull, f"{options.optest_relay}.tmp"
 
     def take(self, topic: Topic, value: Any) -> None:
         if topic == "report":
             value = self.config.hook.pytest_report_to_serializable(config=self.config, report=value)
             value.pop("node", None)  # xdist's handle of a worker
-        with open(self.config.option.optest_relay, "a", encoding="ascii") as file:
-            file.write(json.dumps([topic, value], default=repr, skipkeys=True) + "\n")
+        # As JSON, since a test may attach any object to its report.
+        self.log.write(json.dumps([topic, value], default=repr, skipkeys=True))
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         """After a crash, the file names the tests that this seed's earlier processes began."""
-        with open(self.config.option.optest_relay, "rb") as file:
-            begun = {value for topic, value in relayed(self.config, file) if topic == "started"}
+        begun = {value for topic, value in relayed(self.config, self.log) if topic == "started"}
         items[:] = [item for item in items if item.nodeid not in begun]
 
     @pytest.hookimpl(tryfirst=True)
@@ -71,11 +75,8 @@ class Relay:
         self.take("ended", None)
 
 
-def relayed(config: pytest.Config, file: IO[bytes]) -> Iterator[News]:
-    """What has been written since the last call."""
-    while (line := file.readline()).endswith(b"\n"):
-        topic, value = json.loads(line)
+def relayed(config: pytest.Config, log: Log[str]) -> Iterator[News]:
+    for topic, value in map(json.loads, log.news()):
         if topic == "report":
             value = config.hook.pytest_report_from_serializable(config=config, data=value)
         yield topic, value
-    file.seek(-len(line), 1)

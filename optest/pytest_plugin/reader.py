@@ -84,4 +84,4 @@ def _problem(report: Any, found: Problem | None) -> Problem:
     part = " (teardown)" * (report.when == "teardown")
     if hasattr(report, "context"):  # of a subtest
         part = report.head_line.removeprefix(report.location[2])
-    return replace(found, test=report.nodeid + part, traceback=trace * (trace != found.message))
+    return replace(found, test=report.nodeid + part, traceback="" if trace == found.message else trace)

@@ -52,7 +52,7 @@ class Recorder:
         from optest.recording.observer import Observer
         from optest.report.table import MOST_HEAT_MAPS
 
-        return Observer(self.events.append, MOST_HEAT_MAPS * self.has_page)
+        return Observer(self.events.append, MOST_HEAT_MAPS if self.has_page else 0)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self) -> Iterator[None]:

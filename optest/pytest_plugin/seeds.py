@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,19 +16,25 @@ import pytest
 
 from optest.pytest_plugin.news import News, relayed
 from optest.pytest_plugin.reader import Reader
+from optest.pytest_plugin.start import Start
 from optest.recording.exits import CTRL_C, Exit
 from optest.recording.hunt import REFRESH, hunt
 from optest.recording.ledger import WHOLE_RUN, Ledger
+from optest.recording.log import Log
 from optest.report.replay import command
 from optest.report.table import Report
 
 # Of the output of a process that ended badly.
 LAST_LINES = 60
+_BOOT = """
+import os, sys
+sys.path[:], sys.argv[:] = sys.argv[1].split(os.pathsep), sys.argv[2:]
+import pytest
+sys.exit(pytest.main())
+"""
 
 
-def under_seeds(
-    config: pytest.Config, seed: int, first: Sequence[News], environment: Mapping[str, str]
-) -> Report:
+def under_seeds(config: pytest.Config, seed: int, first: Sequence[News], start: Start) -> Report:
     """A test's first failure under a further seed is also handed to pytest, and so fails the run."""
     failures: dict[str, tuple[int, list[Any]]] = {}
 
@@ -36,7 +43,7 @@ def under_seeds(
         if ledger.seed == seed:
             reader.read(first)
         else:
-            _run_again(config, environment, reader)
+            _run_again(config, start, reader)
         reader.close()
         for reports in reader.failed:
             failures.setdefault(reports[0].nodeid, (ledger.seed, reports))
@@ -50,28 +57,35 @@ def under_seeds(
     seeds, quiet = range(seed, seed + config.option.optest_seeds), config.getoption("verbose", 0) < 0
     report, _ = hunt(seeds, run, replay, failfast=config.option.maxfail == 1, quiet=quiet)
     for failed_at, reports in failures.values():
-        for each in reports * (failed_at != seed):
-            each.sections.append(("optest", f"This is the test's first failure, under seed {failed_at}."))
-            if each.when == "collect":
-                config.hook.pytest_collectreport(report=each)
-            elif each.when != "call" or not each.passed:  # the first seed has counted the passes
-                config.hook.pytest_runtest_logreport(report=each)
+        if failed_at != seed:
+            _hand_over(config, reports, failed_at)
     return report
 
 
-def _run_again(config: pytest.Config, environment: Mapping[str, str], reader: Reader) -> None:
+def _hand_over(config: pytest.Config, reports: Sequence[Any], seed: int) -> None:
+    for report in reports:
+        report.sections.append(("optest", f"This is the test's first failure, under seed {seed}."))
+        if report.when == "collect":
+            config.hook.pytest_collectreport(report=report)
+        elif report.when != "call" or not report.passed:  # the first seed has counted the passes
+            config.hook.pytest_runtest_logreport(report=report)
+
+
+def _run_again(config: pytest.Config, start: Start, reader: Reader) -> None:
     """When a test crashes its process, another takes up the rest."""
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "news").open("w+b") as news:
-        ours = [f"--optest-further-seed={reader.ledger.seed}", f"--optest-relay={news.name}"]
-        line = [sys.executable, "-m", "pytest", *ours, *map(str, config.invocation_params.args)]
-        output = Path(folder, "output")
+    with tempfile.TemporaryDirectory(prefix="optest-", ignore_cleanup_errors=True) as folder:
+        output, news = Path(folder, "output"), Log[str](str(Path(folder, "news")))
+        Path(news.path).touch()
+        ours = [f"--optest-further-seed={reader.ledger.seed}", f"--optest-relay={news.path}"]
+        line = [sys.executable, "-c", _BOOT, os.pathsep.join(start.path), start.program, *ours]
+        line += map(str, config.invocation_params.args)
         while True:
             done = reader.ledger.report.tests
             with output.open("wb") as printed:
                 process = subprocess.Popen(
                     line,
                     cwd=config.invocation_params.dir,
-                    env=environment,
+                    env=start.environment,
                     stdin=subprocess.DEVNULL,
                     stdout=printed,
                     stderr=printed,
@@ -81,11 +95,10 @@ def _run_again(config: pytest.Config, environment: Mapping[str, str], reader: Re
             except KeyboardInterrupt:
                 reader.stopped = CTRL_C
                 return
-            # Only the user stops the hunt. What made pytest stop is a failure under this seed.
-            reader.stopped = ""
             if not _is_explained(reader, process.returncode):
                 lines = output.read_text(errors="replace").splitlines()[-LAST_LINES:]
                 _blame(reader, "\n".join([str(Exit(process.returncode)), *lines]))
+            reader.stopped = ""  # only the user stops the hunt
             is_stuck = reader.ledger.report.tests == done
             if reader.has_ended or is_stuck or not reader.ledger.waiting or config.option.maxfail == 1:
                 return
@@ -103,9 +116,12 @@ def _follow(process: subprocess.Popen[bytes], fresh: Callable[[], Iterable[News]
 
 
 def _is_explained(reader: Reader, code: int) -> bool:
-    """Whether what was reported accounts for the exit code."""
-    after_failures = (pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED)
-    return reader.has_ended and (code in after_failures if reader.failed else code == pytest.ExitCode.OK)
+    """Whether the run has ended in order: with its failures reported, or with none and not cut short."""
+    if not reader.has_ended:
+        return False
+    if reader.failed:
+        return code in (pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED)
+    return code == pytest.ExitCode.OK and not reader.stopped
 
 
 def _blame(reader: Reader, text: str) -> None:

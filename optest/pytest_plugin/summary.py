@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,15 +9,19 @@ import pytest
 
 from optest.pytest_plugin.news import News, Topic
 from optest.pytest_plugin.recorder import has_findings
+from optest.pytest_plugin.start import Start
 from optest.recording.exits import CTRL_C, UsageError
 
 if TYPE_CHECKING:
     from optest.report.table import Report
 
+# With these options pytest only lists things, as for an editor, and runs no test.
+_LISTINGS = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
+
 
 class Summary:
-    def __init__(self, config: pytest.Config) -> None:
-        self.config, self.environment = config, dict(os.environ)  # before any test has changed it
+    def __init__(self, config: pytest.Config, start: Start) -> None:
+        self.config, self.start = config, start
         self.news: list[News] = []
         self.lines: list[str] = []
         self.title, self.page = "optest", None
@@ -41,15 +44,21 @@ class Summary:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         codes = pytest.ExitCode
-        if self.config.option.collectonly or session.exitstatus in (codes.USAGE_ERROR, codes.INTERNAL_ERROR):
+        is_listing = any(self.config.getoption(name, False) for name in _LISTINGS)
+        if is_listing or session.exitstatus in (codes.USAGE_ERROR, codes.INTERNAL_ERROR):
             return
         if not (self.is_asked or any(has_findings(value) for topic, value in self.news if topic == "report")):
             return
+        from optest.core.seeding import base_seed
         from optest.report.html_page import page
         from optest.report.table import OUTSIDE_CHECKS, seeds_text
         from optest.report.table_text import report_text
 
-        report = self._report()
+        try:
+            seed = base_seed()
+        except ValueError:  # each check has failed with this error
+            return
+        report = self._report(seed)
         if not self.is_asked and all(check.implementation == OUTSIDE_CHECKS for check in report.checks):
             return
         self.title = f"optest: {seeds_text(report.seeds)}"
@@ -65,8 +74,7 @@ class Summary:
             terminalreporter.write_sep("=", self.title)
             terminalreporter.write_line("\n\n".join(self.lines))
 
-    def _report(self) -> Report:
-        from optest.core.seeding import base_seed
+    def _report(self, seed: int) -> Report:
         from optest.pytest_plugin.reader import Reader
         from optest.pytest_plugin.seeds import under_seeds
         from optest.recording.ledger import Ledger
@@ -75,8 +83,8 @@ class Summary:
             if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
                 terminal.write_line("")
                 terminal.flush()
-            return under_seeds(self.config, base_seed(), self.news, self.environment)
-        reader = Reader(Ledger(base_seed()))
+            return under_seeds(self.config, seed, self.news, self.start)
+        reader = Reader(Ledger(seed))
         reader.read(self.news)
         reader.close()
         return reader.ledger.report

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import pickle
-from collections.abc import Iterator
 from dataclasses import dataclass
-from io import BytesIO, FileIO
 from typing import Literal, TypeAlias
 
 from optest.report.details import Detail
@@ -101,30 +97,3 @@ class Ended:
 Event: TypeAlias = (
     Loaded | Listed | Step | Left | Declared | NoGradient | Checked | Outcome | Timed | Heard | Ended
 )
-
-
-class Log:
-    """Each event goes to a file at once, and so outlives a crash.
-
-    The file is opened anew each time, as a test may close every descriptor.
-    """
-
-    def __init__(self, path: str) -> None:
-        self.path, self._process, self._read = path, os.getpid(), 0
-
-    def write(self, event: Event) -> None:
-        if os.getpid() == self._process:  # not from a process that a test forked
-            with FileIO(self.path, "a") as file:
-                file.write(pickle.dumps(event))
-
-    def news(self) -> Iterator[Event]:
-        with FileIO(self.path) as file:
-            start = file.seek(self._read)
-            data = BytesIO(file.readall())
-        while True:
-            try:
-                event = pickle.load(data)
-            except (EOFError, pickle.UnpicklingError):  # the rest is not written yet
-                return
-            self._read = start + data.tell()
-            yield event

@@ -32,6 +32,7 @@ def hunt(
     report, codes = Report(), list[int]()
     histories: dict[str, History] = {}
     tests: set[str] = set()
+    reached: set[tuple[str, int]] = set()
     bars: list[Callable[[], object]] = []
     with ExitStack() as stack:
 
@@ -46,6 +47,7 @@ def hunt(
             tests |= {name for name, _ in ledger.listed or ()}
             for history in _histories(ledger, replay):
                 histories[history.test] = _joined(histories.get(history.test), history)
+                reached.add((history.test, seed))
             codes.append(ledger.exit_code)
             if ledger.signal or codes[-1] == NO_TESTS or (failfast and codes[-1] == FAILURE):
                 break
@@ -54,6 +56,9 @@ def hunt(
     for name in histories.keys() - tests:
         right = tuple(seed for seed in finished if seed not in histories[name].wrong)
         histories[name] = replace(histories[name], right=right)
+    for name in histories.keys() & tests:
+        missed = tuple(seed for seed in finished if (name, seed) not in reached)
+        histories[name] = replace(histories[name], missed=missed)
     if report.stopped:
         report.stopped += f", under seed {report.seeds[-1]}"
     report.tests, report.histories = len(tests), list(histories.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from optest.core.seeding import base_seed
@@ -15,6 +16,7 @@ _KEPT = (
     *("-c", "--config-file", "--rootdir", "--confcutdir", "--import-mode", "-p", "-o", "--override-ini"),
     *("-m", "-W", "--pythonwarnings"),
 )
+_DOCTESTS = ("--doctest-modules", "--doctest-glob")
 
 
 def arguments_for(item: Any) -> list[str]:
@@ -46,7 +48,10 @@ def _seeds(config: Any) -> Iterator[str]:
 def _options(config: Any) -> Iterator[str]:
     """Those of the command line that the test may depend on, such as a conftest's ``--device``."""
     added = getattr(getattr(config._parser, "_anonymous", None), "options", ())
-    custom = {name for option in added for name in option.names()}
+    custom = {name for option in added for name in option.names()} | {
+        *_named_in_conftests(config),
+        *_DOCTESTS,
+    }
     words = list(map(str, config.invocation_params.args))
     for word, following in zip(words, [*words[1:], "-"], strict=False):
         name = word.partition("=")[0] if word.startswith("--") else word[:2]
@@ -55,3 +60,13 @@ def _options(config: Any) -> Iterator[str]:
             is_value = not following.startswith("-") and following not in config.option.file_or_dir
             if word == name and (is_value or name not in custom):
                 yield following
+
+
+def _named_in_conftests(config: Any) -> Iterator[str]:
+    """pytest does not record who added an option to a group, so the names are read from the hook's code."""
+    for plugin in config.pluginmanager.get_plugins():
+        if isinstance(plugin, ModuleType) and plugin.__name__.endswith("conftest"):
+            code = getattr(vars(plugin).get("pytest_addoption"), "__code__", None)
+            yield from (
+                c for c in getattr(code, "co_consts", ()) if isinstance(c, str) and c.startswith("--")
+            )

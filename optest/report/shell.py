@@ -22,7 +22,11 @@ def command_line(settings: Mapping[str, str], arguments: Sequence[str]) -> str:
         words = [shlex.quote(_escaped(word)) for word in words]
     else:
         assigned = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
-        return " ".join([*assigned, "python", shlex.join(arguments)])
+        # Unlike `python -m pytest`, the script leaves the current folder off the path.
+        is_script = (
+            list(arguments[:2]) == ["-m", "pytest"] and os.path.basename("".join(sys.argv[:1])) == "pytest"
+        )
+        return " ".join([*assigned, shlex.join(arguments[1:] if is_script else ["python", *arguments])])
     return " ".join(["python -m optest replay", *words])
 
 

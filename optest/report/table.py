@@ -17,7 +17,9 @@ from optest.report.html_heat_map import HeatMap
 Shown: TypeAlias = Literal["failed", "weak", "passed", "expected failure", "not run"]
 STATUSES: tuple[Shown, ...] = get_args(Shown)
 # How a test fares under many seeds, the most interesting last.
-HistoryKind: TypeAlias = Literal["always right", "always skipped", "always wrong", "wrong for some seeds"]
+HistoryKind: TypeAlias = Literal[
+    "always right", "always skipped", "not run under some seeds", "always wrong", "wrong for some seeds"
+]
 # In the place of an implementation, for a test that raised or was skipped outside a check's verdict.
 OUTSIDE_CHECKS = "(test)"
 # Each takes a fraction of a second to draw and about 20 kB of the page.
@@ -58,11 +60,14 @@ class History:
     wrong: tuple[int, ...]
     message: str  # of its first failure
     replay: str
+    missed: tuple[int, ...] = ()  # the seeds whose run ended without it
 
     @property
     def kind(self) -> HistoryKind:
         if self.wrong:
             return "wrong for some seeds" if self.right else "always wrong"
+        if self.missed:
+            return "not run under some seeds"
         return "always right" if self.right else "always skipped"
 
     @property
@@ -137,8 +142,9 @@ class Report:
 
     def sorted_histories(self) -> dict[HistoryKind, list[History]]:
         kinds = {kind: [h for h in self.histories if h.kind == kind] for kind in get_args(HistoryKind)}
-        if not kinds["always skipped"]:
-            del kinds["always skipped"]
+        for rare in ("always skipped", "not run under some seeds"):
+            if not kinds[rare]:
+                del kinds[rare]
         return kinds if self.histories else {}
 
 

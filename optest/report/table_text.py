@@ -54,6 +54,8 @@ def _history(history: History) -> Iterator[str]:
     yield f"  {history.test}"
     if history.is_flaky:
         yield f"    wrong for these seeds: {', '.join(map(str, history.wrong))}"
+    if history.missed:
+        yield f"    not run under these seeds: {', '.join(map(str, history.missed))}"
     if history.message:
         yield f"    {history.message.splitlines()[0]}"
     yield f"    {history.replay}"

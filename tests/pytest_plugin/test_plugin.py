@@ -206,6 +206,27 @@ class TestOptions(PluginTest):
         self.write("test_a.py", "def test(): os.mkdir('page.html')")
         self.assertIn("is a folder", self.pytest("--optest-html=page.html", code=1))
 
+    def test_a_page_elsewhere_cannot_hide_the_configuration(self):
+        self.write("project/test_a.py", WEAK)
+        (self.folder / "project/pytest.ini").write_text("[pytest]\naddopts = --optest-strict")
+        self.folder /= "project"
+        for name in ("page.html", "../page.html"):
+            (self.folder / name).touch()
+        self.python("-m", "pytest", "--optest-html", "page.html", code=1)
+        self.assertIn(
+            "equals sign", self.python("-m", "pytest", "--optest-html", "../page.html", code=4).stderr
+        )
+
+    def test_a_replay_keeps_the_options_of_a_conftests_group(self):
+        self.write("test_a.py", FUNCTIONS)
+        conftest = "def pytest_addoption(parser): parser.getgroup('kernels').addoption('--backend')"
+        (self.folder / "conftest.py").write_text(conftest)
+        self.assertRegex(self.pytest("--backend=fast -x", code=1), r"OPTEST_SEED=0 python .* --backend=fast")
+
+    def test_a_bad_seed_is_the_tests_failure(self):
+        self.write("test_a.py", RIGHT)
+        self.assertRegex(self.pytest(code=1, OPTEST_SEED="abc"), r"whole number(?s:.*)2 failed")
+
     def test_collecting_writes_no_page(self):
         self.write("test_a.py", RIGHT)
         self.pytest("--collect-only --optest-html=page.html --optest-seeds 2")
@@ -252,6 +273,36 @@ class TestSeeds(PluginTest):
         text = self.pytest("--optest-seeds 3", code=1)
         self.assertIn(words, text)
         self.assertIn("wrong for these seeds: 1\n", text)
+
+    def test_a_test_that_was_cut_off_is_not_always_right(self):
+        self.write("test_a.py", "def test_a(): assert SEED() == 0\ndef test_b(): pass")
+        text = self.pytest("--optest-seeds 3 -x", code=1)
+        self.assertEqual(group(text, "not run under some seeds"), ["test_b"])
+
+    def test_leaving_pytest_early_is_a_failure(self):
+        self.write(
+            "test_a.py", "import pytest\ndef test(): SEED() and pytest.exit('no device', returncode=0)"
+        )
+        self.assertIn("no device", self.pytest("--optest-seeds 2", code=1))
+
+    def test_a_further_seed_starts_as_the_first_did(self):
+        """With the same path and environment. It writes over none of the first seed's files."""
+        source = """
+        import logging, sys
+        from unittest import mock
+
+        def test(monkeypatch):
+            logging.error(f"under seed {SEED()}")
+            monkeypatch.setattr("builtins.open", mock.mock_open())
+            assert os.getcwd() not in sys.path and "" not in sys.path and os.environ["FLAGS"] == "x"
+            assert SEED() == 0, "as planted"
+        """
+        self.write("tests/test_a.py", source)
+        (self.folder / "tests/conftest.py").write_text("import os; os.environ['FLAGS'] += 'x'")
+        script = Path(sys.executable).with_name("pytest")
+        text = self.python(script, "tests", "--optest-seeds=2", "--log-file=log", code=1, FLAGS="").stdout
+        self.assertIn("as planted\n    OPTEST_SEED=1 pytest tests/test_a.py::test\n", text)
+        self.assertEqual(re.findall(r"under seed \d", (self.folder / "log").read_text()), ["under seed 0"])
 
     def test_exitfirst_stops_after_the_first_seed_with_a_failure(self):
         self.write("test_a.py", "def test(): assert SEED() != 1")
