@@ -23,9 +23,8 @@ __unittest = True
 def implementation_kernel(call: Call, impl: Implementation) -> Kernel:
     """``impl`` bound to the attrs and slots of ``call``."""
     device = device_of(impl.device)
-    traits: dict[str, Any] = {
-        name: getattr(impl, name) for name in ("dtypes", "contiguous", "in_place", "precision")
-    }
+    traits: dict[str, Any] = {name: getattr(impl, name) for name in ("dtypes", "contiguous", "precision")}
+    traits["in_place"] = call.overwritable(impl.in_place)
     if impl.framework == "numpy":
         return as_given(
             call, call.kernel(impl.name, impl.forward, impl.backward_kernel, device=device, **traits)

@@ -57,7 +57,7 @@ class PythonApi:
         returns = Returns.of(call, self.out_sig, order)
         compared = returns.names if self.out_sig else returns.names[:1]
         binding = _binding(call, api, framework, self.attrs, order, compared)
-        in_place = call.op.in_place or _name(api).endswith("_")
+        in_place = _name(api).endswith("_") or call.overwritable(call.op.in_place)
         caveats, remarks = tuple(_left_out(call, binding, order)), tuple(_own_defaults(call, binding))
         remarks += (_RAN_THOUGH_OFF,) * self.is_off
 
@@ -72,7 +72,7 @@ class PythonApi:
 
         def kernel_of(function: Named) -> Kernel:
             if framework == "numpy":
-                kernel = as_given(call, Kernel(name, function, None))
+                kernel = as_given(call, Kernel(name, function, None, in_place=in_place))
             else:
                 bridge = replace(Bridge.of_call(call, framework, function, device), private=returns.state)
                 kernel = bridge.kernel(name, in_place=in_place)

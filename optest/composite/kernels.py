@@ -72,7 +72,12 @@ def _decomposed(call: Call, rule: Function) -> Kernel:
 def _with_backward_rule(call: Call, rule: Function) -> Kernel:
     op = call.op
     bound = call.kernel(
-        RULE, op.forward, rule, dtypes=op.dtypes, contiguous=op.contiguous, in_place=op.in_place
+        RULE,
+        op.forward,
+        rule,
+        dtypes=op.dtypes,
+        contiguous=op.contiguous,
+        in_place=call.overwritable(op.in_place),
     )
     saved = _BackwardRule(bound, call.sample.exact)
 

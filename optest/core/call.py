@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from optest.core.errors import ContractError, unknown
-from optest.core.kernel import Arrays, Direction, Kernel, Sample
+from optest.core.kernel import Arrays, Direction, InPlace, Kernel, Sample
 from optest.core.memory import Layouts
 from optest.core.op import REQUIRED, Function, Op, Parameters
 
@@ -39,6 +39,17 @@ class Call:
             None if names is None else inputs[names] if isinstance(names, str) else [inputs[n] for n in names]
             for names in self.layout
         ]
+
+    def overwritable(self, declared: InPlace) -> InPlace:
+        """``declared`` by the names of arrays. A slot stands for those that the test gives, if any."""
+        if isinstance(declared, bool):
+            return declared
+        slots = {slot.name: names for slot, names in zip(self.op.inputs, self.layout, strict=True)}
+        found: set[str] = set()
+        for name in declared:
+            members = name if name in self.sample.inputs else slots.get(self.op.aliases.get(name, name), name)
+            found.update([members] if isinstance(members, str) else members or ())
+        return frozenset(found)
 
     def named_outputs(self, returned: Any, *, partial: bool = False) -> dict[str, Any]:
         """What forward returned, by name. With ``partial``, trailing outputs may be left out."""

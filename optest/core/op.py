@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, get_args
 from optest.core.dtypes import DType, as_dtype
 from optest.core.errors import Names, name_list, suggests_keywords, unknown
 from optest.core.kernel import InPlace
-from optest.core.options import read_in_place
+from optest.core.options import NAME_TYPES, read_in_place
 from optest.core.precision import Precision, PrecisionLike, read_precision
 
 Function: TypeAlias = Callable[..., Any]
@@ -120,7 +120,7 @@ class Op:
         dtypes: Iterable[Any] | None = None,
         exact: Iterable[str] = (),
         contiguous: bool = False,
-        in_place: bool = False,
+        in_place: bool | Names = False,
         numerically_differentiable: bool = True,
         ignored_attrs: Iterable[str] = (),
         aliases: Mapping[str, str] | None = None,
@@ -131,7 +131,7 @@ class Op:
         self.dtypes = read_dtypes(dtypes)
         self.exact = frozenset(name_list(exact, "exact"))
         self.contiguous = contiguous
-        self.in_place = in_place
+        self.in_place = _declared_in_place(in_place)
         self.numerically_differentiable = numerically_differentiable
         self.ignored_attrs = tuple(name_list(ignored_attrs, "ignored_attrs"))
         self.aliases = dict(aliases or {})
@@ -221,7 +221,7 @@ class Op:
             raise TypeError("implementation needs parentheses: write @op.implementation(...)")
         if framework not in FRAMEWORKS:
             raise ValueError(unknown("framework", framework, FRAMEWORKS))
-        traits = read_dtypes(dtypes), contiguous, read_in_place(in_place), read_precision(precision)
+        traits = read_dtypes(dtypes), contiguous, _declared_in_place(in_place), read_precision(precision)
 
         def attach(kernel: Function) -> Implementation:
             label = name or f"{framework}:{device}"
@@ -245,6 +245,11 @@ class Op:
 def define_op(name: str, *slots: Sequence[str], **traits: Any) -> Callable[[Function], Op]:
     """Decorator: make a forward kernel an ``Op``."""
     return lambda forward: Op(name, forward, *slots, **traits)
+
+
+def _declared_in_place(value: object) -> InPlace:
+    """What is no list of names counts by its truth, as it always has."""
+    return read_in_place(value) if isinstance(value, NAME_TYPES) and value else bool(value)
 
 
 def _require_slots(names: Iterable[str], slots: Sequence[Slot], kind: str, where: str) -> None:

@@ -17,6 +17,7 @@ from optest.core.kernel import Arrays, InPlace
 Ties: TypeAlias = Literal["any", "strict"]
 Mode: TypeAlias = Literal["reverse", "forward", "vmap"]
 MODES: tuple[Mode, ...] = get_args(Mode)
+NAME_TYPES = (str, list, tuple, set, frozenset)  # those in which a user gives names
 # One array for each of some names: in their order, or by name.
 UserArrays: TypeAlias = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
 
@@ -46,7 +47,7 @@ def switch(name: str, value: object) -> bool:
 
 def read_in_place(value: object) -> InPlace:
     """True or False, or the names of the arguments that may be overwritten."""
-    if isinstance(value, str | list | tuple | set | frozenset):
+    if isinstance(value, NAME_TYPES):
         return frozenset(name_list(value, "in_place"))
     return switch("in_place", value)
 

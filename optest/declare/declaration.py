@@ -112,7 +112,7 @@ class Declaration:
             checked,
             outputs,
             atol=self.atol if atol is None else atol,
-            in_place=read_in_place(in_place),
+            in_place=call.overwritable(read_in_place(in_place)),
             numeric=self.op.numerically_differentiable,
             cotangents=read(user_defined_grad_outputs, outputs or (), "user_defined_grad_outputs"),
             expected=read(user_defined_grads, checked, "user_defined_grads"),

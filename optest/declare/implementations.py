@@ -49,7 +49,7 @@ def own_kernel(call: Call) -> Kernel:
         op.backward_kernel,
         dtypes=op.dtypes,
         contiguous=op.contiguous,
-        in_place=op.in_place,
+        in_place=call.overwritable(op.in_place),
     )
     return as_given(call, kernel)
 

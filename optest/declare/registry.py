@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from optest.composite import BUILTINS
-from optest.core.errors import suggests_keywords, unknown
+from optest.core.errors import Names, suggests_keywords, unknown
 from optest.core.op import Function, Op
 
 _user_ops: dict[str, Op] = {}
@@ -21,7 +21,7 @@ def register_op(
     dtypes: Iterable[Any] | None = None,
     exact: Iterable[str] = (),
     contiguous: bool = False,
-    in_place: bool = False,
+    in_place: bool | Names = False,
     numerically_differentiable: bool = True,
     ignored_attrs: Iterable[str] = (),
     aliases: Mapping[str, str] | None = None,
@@ -34,7 +34,7 @@ def register_op(
         dtypes: the only dtypes that the kernels may be handed.
         exact: inputs that a test's dtype never casts, such as labels stored as floats.
         contiguous: the kernels are only handed C-contiguous arrays.
-        in_place: the kernels may overwrite their arguments.
+        in_place: the kernels may overwrite their arguments, or those that it names, such as "dout".
         numerically_differentiable: false where backward is not forward's derivative by design.
         ignored_attrs: attrs that tests may pass and that the kernels never see.
         aliases: other names for slots, as ``{other name: slot}``.
