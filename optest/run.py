@@ -19,13 +19,14 @@ from optest.checks.gradient import check_gradient
 from optest.checks.gradient_values import Reference
 from optest.checks.lacked_dtype import lacked_dtype
 from optest.checks.modes import check_modes, further_modes, has_mode, missing
+from optest.checks.omissions import with_omissions
 from optest.checks.output import check_output
 from optest.checks.second_order import check_second_order
 from optest.core.allowances import Allowances
 from optest.core.budget import Budget
 from optest.core.dtypes import FLOAT64, is_floating, with_precision
 from optest.core.fatal import tolerated
-from optest.core.kernel import Kernel, Sample, refusal, slot_of
+from optest.core.kernel import Kernel, Sample, refusal
 from optest.core.op import OWN_KERNEL, PYTHON_API, RULE
 from optest.core.options import CompareOptions, GradOptions, OutputOptions, gradient_of
 from optest.core.plan import Plan
@@ -87,23 +88,10 @@ def with_able_kernels(plan: Plan, use: Callable[[Plan], T], meter: Wrap = lambda
 
 def verdict(plan: Plan, results: Sequence[Result]) -> Result:
     first, *others = map(diagnose, results)
-    if (weaknesses := (*plan.weaknesses, *_uncompared(plan, results))) and not first.failure:
-        first = replace(first, weaknesses=weaknesses + first.weaknesses)
+    if plan.weaknesses and not first.failure:
+        first = replace(first, weaknesses=plan.weaknesses + first.weaknesses)
     absent = [_blank(plan, name, not_run=reason) for name, reason in plan.not_run]
     return conclude([first, *others, *absent], plan.sample.inputs, plan.origin)
-
-
-def _uncompared(plan: Plan, results: Sequence[Result]) -> Iterator[str]:
-    """A framework's function may omit outputs, which otherwise the op's own kernel has to give."""
-    if plan.own or plan.check in ("sweep", "edges") or any(result.failure for result in results):
-        return
-    options, given = plan.options, {name for result in results for name in result.outputs}
-    covered = given | set(map(slot_of, given))
-    if isinstance(options, OutputOptions):
-        if left := [name for name in options.expected or () if name not in covered | options.skipped]:
-            yield f"no implementation gives {', '.join(left)}; if that is meant, list it in no_check_set"
-    elif plan.check == "gradient" and (left := [n for n in options.outputs or () if n not in covered]):
-        yield f"no implementation gives {', '.join(left)}; leave it out of output_names"
 
 
 def _for_outputs(plan: Plan) -> Plan:
@@ -234,14 +222,15 @@ def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
         standard = replace(standard, name="the op's own kernel")
     if isinstance(options, OutputOptions):
         references = [reference for reference in (plan.reference, standard) if reference]
-        return check_output(sample, kernel, options, references, has_peers=len(plan.kernels) > 1)
+        result = check_output(sample, kernel, options, references, has_peers=len(plan.kernels) > 1)
+        return with_omissions(plan, result, kernel)
     assert isinstance(options, GradOptions)
     # The test's reference stands in only where the kernel cannot run in float64.
     fallback = Reference(plan.reference, always=False) if plan.reference else None
     reference = Reference(standard, always=True) if standard else fallback
     if plan.reference and plan.reference.backward:  # then it says what the gradient is
         reference = Reference(plan.reference, always=True, trusted=True)
-    result = check_gradient(sample, kernel, options, reference)
+    result = with_omissions(plan, check_gradient(sample, kernel, options, reference), kernel)
     # Differencing a backward says little until the backward itself is right.
     if plan.check == "double gradient" and not result.failure:
         with after(result, SECOND_ORDER):
@@ -252,7 +241,9 @@ def _check(plan: Plan, kernel: Kernel, standard: Kernel | None) -> Result:
 def _pairs(plan: Plan, meter: Wrap) -> Iterator[Result]:
     assert isinstance(plan.options, GradOptions)
     for first, second in combinations(map(meter, plan.kernels), 2):
-        yield compare_gradients(plan.sample, first, second, plan.options)
+        result = compare_gradients(plan.sample, first, second, plan.options)
+        # A pair that ran out of calls has not learnt its outputs, and says why.
+        yield with_omissions(plan, result, first, second) if result.outputs else result
     if len(plan.kernels) == 1:
         name = plan.kernels[0].name
         alone = f"only one implementation ({name}) can run, so nothing was compared"

@@ -9,6 +9,7 @@ from typing import Any
 
 from optest.backends.adapter import tidied
 from optest.checks.modes import has_mode, missing
+from optest.checks.omissions import with_omissions
 from optest.core.dtypes import is_floating
 from optest.core.errors import Names
 from optest.core.kernel import Kernel, Sample, slot_of
@@ -66,7 +67,11 @@ class DeclaredSweep:
             is_named = self.inputs_to_check is not None or self.no_grad_set or self.settings.is_edges
             varied = self._inputs(declared) if is_named else ()
             subject = Subject(Space() if self.settings.is_edges else space, draft, is_own_definition, varied)
-            results.append(sweep_kernel(subject, self.settings)[0])
+            result = sweep_kernel(subject, self.settings)[0]
+            if self.settings.is_edges and result.inputs:
+                # Edges drop the ordinary case's weaknesses as its data's, but these are the kernel's.
+                result = with_omissions(self._gradient_plan(declared, varied, kernel), result, kernel)
+            results.append(result)
         return verdict(replace(whole, check=results[0].check), results)
 
     def _able(self, declared: Declaration) -> Plan:

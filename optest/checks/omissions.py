@@ -1,0 +1,45 @@
+"""What a kernel's pass has not covered, though the test may think that it has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from optest.core.kernel import Kernel, slot_of
+from optest.core.op import PYTHON_API
+from optest.core.options import GradOptions, OutputOptions
+from optest.core.plan import Plan
+from optest.core.result import Result, extended
+
+
+def with_omissions(plan: Plan, result: Result, *kernels: Kernel) -> Result:
+    """``result`` is that of one kernel, or of a pair. A failure needs no more said."""
+    if result.failure:
+        return result
+    return extended(result, weaknesses=_omitted_outputs(plan, result, kernels))
+
+
+def is_python_api(kernel: Kernel) -> bool:
+    """On any device."""
+    return kernel.name.partition(":")[0] == PYTHON_API
+
+
+def _omitted_outputs(plan: Plan, result: Result, kernels: tuple[Kernel, ...]) -> Iterator[str]:
+    """A framework's function may leave out outputs, and so those that the test names too."""
+    options, covered = plan.options, {*result.outputs, *map(slot_of, result.outputs)}
+    if isinstance(options, GradOptions):
+        named, advice = list(options.outputs or ()), "leave it out of output_names"
+    else:
+        assert isinstance(options, OutputOptions)
+        # Tests list all of an op's outputs, where its public function returns only the main ones.
+        if all(map(is_python_api, kernels)) and (plan.own or not all(map(is_python_api, plan.kernels))):
+            return
+        named = [n for n in options.expected or () if options.skipped.isdisjoint((n, slot_of(n)))]
+        advice = "if that is meant, list it in no_check_set"
+    if not (left := ", ".join(name for name in named if name not in covered)):
+        return
+    if len(kernels) > 1:
+        yield f"one of the two does not give {left}; {advice}"
+    elif plan.own or len(plan.kernels) > 1:
+        yield f"this implementation does not give {left}; {advice}"
+    else:
+        yield f"no implementation gives {left}; {advice}"
