@@ -20,6 +20,7 @@ from optest.core.precision import PrecisionLike
 from optest.core.result import Result
 from optest.declare.declaration import Declaration
 from optest.declare.seeded_case import SeededCase
+from optest.declare.updated import with_updated_arguments
 from optest.report.signals import without_own_frames
 from optest.run import run
 
@@ -87,7 +88,8 @@ class OpTest(SeededCase):
         declared = _declaration(self, "check_output", by_position, flags)
         options = declared.output_options(atol, rtol, no_check_set, equal_nan)
         device = "cpu" if only_cpu else None
-        return run(declared.plan("output", options, implementations, device, precision, max_calls))
+        plan = declared.plan("output", options, implementations, device, precision, max_calls)
+        return run(with_updated_arguments(plan))
 
     @without_own_frames
     def check_grad(

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from optest.core.budget import Budget
 from optest.core.dtypes import Array
-from optest.core.kernel import Arrays, Forward, Kernel
+from optest.core.kernel import Arrays, Correction, Forward, Kernel
 from optest.core.memory import stand_in
 from optest.numerics.guards import all_guarded
 from optest.numerics.layouts import same_bits
@@ -43,10 +44,15 @@ def with_updates(kernel: Kernel, names: Collection[str]) -> Kernel:
         with on_copies(inputs) as handed:
             return backward({n: d for n, d in douts.items() if n not in labels.values()}, outs, handed)
 
+    def corrected(budget: Budget) -> Correction | None:
+        found = kernel.corrected(budget) if kernel.corrected else None
+        return found and replace(found, kernel=with_updates(found.kernel, names))
+
     return replace(
         kernel,
         forward=returning(kernel.forward),
         backward=backward and run_backward,
+        corrected=kernel.corrected and corrected,
         reseeded=reseeded and (lambda draw: returning(reseeded(draw))),
         recast=recast and (lambda arithmetic, dtype: with_updates(recast(arithmetic, dtype), names)),
     )

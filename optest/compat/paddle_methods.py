@@ -20,6 +20,7 @@ from optest.core.options import OutputOptions, Ties, UserArrays
 from optest.core.result import Result
 from optest.declare.bits import declared_dtype
 from optest.declare.declaration import Declaration
+from optest.declare.updated import with_updated_arguments
 from optest.report.signals import without_own_frames
 from optest.run import run, verdict, with_able_kernels
 
@@ -45,7 +46,8 @@ def check_output_with_place(
     """``check_output`` for the implementations on ``place``."""
     declared = _declaration(self, check_output_with_place, by_position, flags)
     options = declared.output_options(atol, rtol, no_check_set, equal_nan)
-    return run(declared.plan("output", options, implementations, device_of(place), max_calls=max_calls))
+    plan = declared.plan("output", options, implementations, device_of(place), max_calls=max_calls)
+    return run(with_updated_arguments(plan))
 
 
 @without_own_frames

@@ -14,16 +14,16 @@ from optest.backends.arguments import Arguments, Bound
 from optest.backends.detect import adapter_of_tensor, framework_of, home_of, is_native, other_framework
 from optest.backends.framework_call import FrameworkCall
 from optest.backends.numpy_call import bind_numpy, numpy_kernel
-from optest.backends.updates import updated_by, with_updates
-from optest.checks.reference import blaming_the_reference, fill_caches
+from optest.backends.updates import with_updates
+from optest.checks.reference import blaming_the_reference
 from optest.core.call import Call
-from optest.core.dtypes import FLOAT64, DType, as_dtype, doubled, is_floating
+from optest.core.dtypes import FLOAT64, DType, as_dtype
 from optest.core.errors import ContractError
-from optest.core.fatal import is_fatal, tolerated
+from optest.core.fatal import is_fatal
 from optest.core.kernel import Arrays, InPlace, Kernel, Sample
 from optest.core.op import Function, Op
-from optest.core.precision import arithmetic_of
 from optest.declare.implementations import own_kernel
+from optest.declare.updated import left_alone, only_the_reference, updated_by_reference
 
 __unittest = True
 
@@ -59,12 +59,9 @@ def bind_pair(
     changed = _updated(theirs, bound.inputs, reference, framework)
     named = in_place if isinstance(in_place, frozenset) else frozenset()
     weaknesses = list(_unchecked_state(call, bound, changed, in_place))
-    # A reference may use an argument as scratch space, so that alone does not make it a result.
-    unsure = changed - bound.held - named
-    for name in sorted(unsure and unsure - updated_by(bound.kernel, bound.inputs)):
+    for name in left_alone(bound.kernel, bound.inputs, changed - bound.held - named):
         changed.remove(name)
-        advice = f"to compare that too, pass in_place={[name]}, or else let the reference work on a copy"
-        weaknesses.append(f"the reference overwrites {name}, and the kernel does not; {advice}")
+        weaknesses.append(only_the_reference(name, f"pass in_place={[name]}"))
     if changed:
         bound = replace(bound, kernel=with_updates(bound.kernel, sorted(changed)))
         theirs = with_updates(theirs, sorted(changed))
@@ -120,12 +117,7 @@ def _unchecked_state(
 
 def _updated(kernel: Kernel, inputs: Arrays, reference: Function, framework: str) -> set[str]:
     try:
-        if kernel.recast:  # so that it does not update a cast copy
-            fill_caches(kernel, inputs)
-            wide = {name: doubled(a) if is_floating(a.dtype) else a for name, a in inputs.items()}
-            with tolerated():
-                return updated_by(kernel.recast("wide", arithmetic_of(inputs).dtype), wide)
-        return updated_by(kernel, inputs)
+        return updated_by_reference(kernel, inputs)
     except ContractError:
         return set()
     except Exception as error:  # the check will try other dtypes, and report it if none runs

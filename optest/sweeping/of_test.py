@@ -17,10 +17,11 @@ from optest.core.op import OWN_KERNEL
 from optest.core.options import GradOptions, Loosening, OutputOptions, require_order
 from optest.core.plan import Plan
 from optest.core.precision import PrecisionLike
-from optest.core.result import CheckName, Result
+from optest.core.result import CheckName, Result, extended
 from optest.core.runner import Runner
 from optest.declare import names
 from optest.declare.declaration import Declaration
+from optest.declare.updated import with_updated_arguments
 from optest.ops import BUILTINS
 from optest.run import checked, verdict
 from optest.sweeping.domain import between_guards
@@ -71,6 +72,8 @@ class DeclaredSweep:
             if self.settings.is_edges and result.inputs:
                 # Edges drop the ordinary case's weaknesses as its data's, but these are the kernel's.
                 result = with_omissions(self._gradient_plan(declared, varied, kernel), result, kernel)
+                (updating,) = with_updated_arguments(replace(whole, kernels=(kernel,))).kernels
+                result = result if result.failure else extended(result, weaknesses=updating.caveats)
             results.append(result)
         return verdict(replace(whole, check=results[0].check), results)
 
@@ -107,7 +110,8 @@ class DeclaredSweep:
             # A backward rule runs the op's own forward, so its outputs show nothing new.
             if not (kernel.borrows_forward and has_gradient):
                 found.insert(0, self._output_plan(declared, has_gradient=has_gradient))
-            return [replace(plan, kernels=(kernel,), own=plan.own and own, not_run=()) for plan in found]
+            found = [replace(plan, kernels=(kernel,), own=plan.own and own, not_run=()) for plan in found]
+            return [with_updated_arguments(plan) if plan.check == "output" else plan for plan in found]
 
         return Draft(declared.call.sample, whole.reference or own or kernel, plans, declared.call.attrs)
 
