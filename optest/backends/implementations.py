@@ -12,6 +12,7 @@ from optest.backends.adapter import Tensors, adapter_for
 from optest.backends.attributes import in_classes
 from optest.backends.bridge import Bridge
 from optest.backends.devices import cuda_device_count, device_of, parse_device
+from optest.backends.modules import trained_parameters
 from optest.core.call import Call
 from optest.core.kernel import Kernel
 from optest.core.op import OWN_KERNEL, Framework, Implementation
@@ -34,7 +35,9 @@ def implementation_kernel(call: Call, impl: Implementation) -> Kernel:
     def function(tensors: Tensors) -> Tensors:
         return call.named_outputs(impl.forward(*call.arguments(tensors), **attrs), partial=True)
 
-    return Bridge.of_call(call, impl.framework, function, device, impl.contiguous).kernel(impl.name, **traits)
+    bridge = Bridge.of_call(call, impl.framework, function, device, impl.contiguous)
+    parameters = trained_parameters(impl.forward, bridge.adapter)
+    return bridge.kernel(impl.name, hidden_parameters=parameters, **traits)
 
 
 def as_given(call: Call, kernel: Kernel) -> Kernel:

@@ -22,6 +22,14 @@ def owner_of(fn: Any) -> Any:
     return getattr(fn, "__self__", fn)
 
 
+def trained_parameters(fn: Any, adapter: Adapter) -> tuple[str, ...]:
+    """Those that require a gradient, if ``fn`` is a module or a module's method."""
+    if not isinstance(module := owner_of(fn), adapter.module_types):
+        return ()
+    found = _by_path(module).items()
+    return tuple(path for path, (t, is_parameter) in found if is_parameter and adapter.requires_grad(t))
+
+
 class NamedTensors:
     """Names tensors as they are met. One that is met twice, like a tied weight, stays one tensor."""
 

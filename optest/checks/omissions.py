@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from optest.core.errors import listed
 from optest.core.kernel import Kernel, slot_of
 from optest.core.op import PYTHON_API
 from optest.core.options import GradOptions, OutputOptions
@@ -15,12 +16,21 @@ def with_omissions(plan: Plan, result: Result, *kernels: Kernel) -> Result:
     """``result`` is that of one kernel, or of a pair. A failure needs no more said."""
     if result.failure:
         return result
-    return extended(result, weaknesses=_omitted_outputs(plan, result, kernels))
+    parameters = map(_unchecked_parameters, kernels) if isinstance(plan.options, GradOptions) else ()
+    return extended(result, weaknesses=[*_omitted_outputs(plan, result, kernels), *parameters])
 
 
 def is_python_api(kernel: Kernel) -> bool:
     """On any device."""
     return kernel.name.partition(":")[0] == PYTHON_API
+
+
+def _unchecked_parameters(kernel: Kernel) -> str | None:
+    if not kernel.hidden_parameters:
+        return None
+    advice = "make them inputs of the op, or check the module with gradcheck"
+    names = listed(kernel.hidden_parameters)
+    return f"the gradients of the module's parameters ({names}) were not checked; {advice}"
 
 
 def _omitted_outputs(plan: Plan, result: Result, kernels: tuple[Kernel, ...]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from optest.backends.adapter import Named, Tensors, adapter_for
 from optest.backends.bridge import Bridge
 from optest.backends.detect import framework_of, is_native, signature_of
 from optest.backends.implementations import as_given, lacks_device
+from optest.backends.modules import trained_parameters
 from optest.compat.api_op import ApiOp
 from optest.compat.arguments import Binding, MismatchError
 from optest.compat.binding import Binder
@@ -75,7 +76,8 @@ class PythonApi:
                 kernel = as_given(call, Kernel(name, function, None, in_place=in_place))
             else:
                 bridge = replace(Bridge.of_call(call, framework, function, device), private=returns.state)
-                kernel = bridge.kernel(name, in_place=in_place)
+                parameters = trained_parameters(api, bridge.adapter)
+                kernel = bridge.kernel(name, in_place=in_place, hidden_parameters=parameters)
             return replace(kernel, may_lack_dtype=True, caveats=caveats, remarks=remarks)
 
         corrected = partial(

@@ -98,6 +98,8 @@ class Kernel:
     # How it may differ from the op that the test declares. Both are notes on a failure.
     caveats: tuple[str, ...] = ()  # these weaken a pass too
     remarks: tuple[str, ...] = ()
+    # Those of a module that require a gradient, but are no inputs of the check.
+    hidden_parameters: tuple[str, ...] = ()
     # After a failure: the kernel less an error that is no fault of its formula, if it has one.
     corrected: Callable[[Budget], Correction | None] | None = None
     # How the calls so far were not those that the user would make. It is asked at the end of a check.
