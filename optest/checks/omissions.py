@@ -38,6 +38,8 @@ def _omitted_outputs(plan: Plan, result: Result, kernels: tuple[Kernel, ...]) ->
     options, covered = plan.options, {*result.outputs, *map(slot_of, result.outputs)}
     if isinstance(options, GradOptions):
         named, advice = list(options.outputs or ()), "leave it out of output_names"
+    elif isinstance(options, OutputOptions) and options.named and kernels[0].autograd:
+        named, advice = list(options.named), "leave it out of output_names"
     else:
         assert isinstance(options, OutputOptions)
         # Tests list all of an op's outputs, where its public function returns only the main ones.

@@ -105,6 +105,7 @@ class OutputOptions:
     equal_nan: bool = False
     expected: Arrays | None = None  # the test's values
     is_stable: bool = False  # the order of tied indices is part of the result
+    named: tuple[str, ...] = ()  # a sweep's output_names, where no gradient check goes with it
     loosening: Loosening = Loosening()
     needs_formula: bool = True  # false where a gradient check goes with it, so that it may lack a truth
 

@@ -121,7 +121,7 @@ class DeclaredSweep:
         return names.floating_inputs(declared.call, self.no_grad_set)
 
     def _output_plan(self, declared: Declaration, *, has_gradient: bool) -> Plan:
-        call, skipped = declared.call, list[str]()
+        call, skipped, wanted = declared.call, list[str](), tuple[str, ...]()
         if self.output_names is not None:
             wanted = names.output_names(call, self.output_names, "output_names")
             every = (
@@ -130,7 +130,7 @@ class DeclaredSweep:
             skipped = [name for name in every if not any(name in (w, slot_of(w)) for w in wanted)]
         options = OutputOptions(skipped=frozenset(skipped), equal_nan=True)
         if not has_gradient:  # then the test's own outputs may be all that there is to compare with
-            options = declared.output_options(None, None, skipped, True)
+            options = replace(declared.output_options(None, None, skipped, True), named=wanted)
         options = replace(options, loosening=self.loosening, needs_formula=not has_gradient)
         plan = self._plan(declared, "output", options)
         if self.order == 2:  # a composite rule is then among the implementations

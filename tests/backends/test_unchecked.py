@@ -31,9 +31,10 @@ class TestOmittedOutputs(Case):
             ("check_double_grad", {}),
             ("check_edges", {}),
             ("check_sweep", {"max_cases": 4}),
+            ("check_sweep", {"max_cases": 4, "modes": []}),
         ]
     )
-    def test_named_in_a_gradient_check(self, name, options):
+    def test_named_in_output_names(self, name, options):
         self.attach_short()
         check, options = getattr(self, name), {"implementations": ["whole", "short"], **options}
         with warnings.catch_warnings():
