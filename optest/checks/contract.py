@@ -20,7 +20,7 @@ from optest.core.budget import OutOfCalls
 from optest.core.dtypes import Array, doubled
 from optest.core.errors import ContractError, unknown
 from optest.core.fatal import describe, is_fatal
-from optest.core.kernel import Arrays, Direction, InPlace, copies, refused_layouts, tensor_words
+from optest.core.kernel import Arrays, Direction, InPlace, copies, grad_name, refused_layouts, tensor_words
 from optest.core.memory import Layouts, MemoryLayout
 from optest.core.precision import FP32, TF32, Precision, arithmetic_of, float8_only, precision_of
 from optest.core.result import Failed, Failure, Result, extended
@@ -221,20 +221,18 @@ class Contract:
         return tensor_words(str(name), self.direction == "backward")
 
     def may_overwrite(self, name: str) -> bool:
-        declared = self.in_place, self.runner.kernel.in_place
+        declared, name = (self.in_place, self.runner.kernel.in_place), _as_declared(name)
         return any(name in names if isinstance(names, frozenset) else names for names in declared)
 
     def _overwritten(self, group: str, name: str, before: Array, after: Array) -> Failure:
-        what = _argument(group, name)
+        what, allowed = _argument(group, name), [_as_declared(group or name)]
         failure = Failure(
             "contract",
             f"{self.direction} modified its argument {what}",
             name,
             source="before the call",
             cause=f"{self.direction} writes into {what}, which the caller still needs",
-            notes=(
-                f"Write to a new array. Only if its callers expect this, declare in_place={[group or name]}.",
-            ),
+            notes=(f"Write to a new array. Only if its callers expect this, declare in_place={allowed}.",),
         )
         if before.shape != after.shape:
             return failure
@@ -300,6 +298,11 @@ class Contract:
             except Exception:  # outside the kernel's domain, which shows nothing
                 continue
             yield Term("conditioning", "sample", changes)
+
+
+def _as_declared(name: str) -> str:
+    """At second order the cotangents are among the inputs."""
+    return "dout" if name.endswith(grad_name("")) else name
 
 
 def _argument(group: str, name: str) -> str:
