@@ -74,6 +74,7 @@ class OpTest(SeededCase):
         no_check_set: Names | None = None,
         equal_nan: bool | None = None,
         *by_position: object,
+        in_place: bool | Names | None = None,
         implementations: Names | None = None,
         only_cpu: bool = False,
         precision: PrecisionLike | None = None,
@@ -84,11 +85,12 @@ class OpTest(SeededCase):
 
         It needs no tolerance. If ``atol`` or ``rtol`` is given, each element may be off by that much.
         ``precision`` is the narrowest arithmetic that the kernels may use inside, as for ``compare``.
+        With ``in_place`` they may overwrite their arguments, or those that it names.
         """
         declared = _declaration(self, "check_output", by_position, flags)
         options = declared.output_options(atol, rtol, no_check_set, equal_nan)
         device = "cpu" if only_cpu else None
-        plan = declared.plan("output", options, implementations, device, precision, max_calls)
+        plan = declared.plan("output", options, implementations, device, precision, max_calls, in_place)
         return run(with_updated_arguments(plan))
 
     @without_own_frames
@@ -151,6 +153,8 @@ class OpTest(SeededCase):
         max_relative_error: float | None = None,
         atol: float | None = None,
         exhaustive: bool = False,
+        ties: Ties = "any",
+        in_place: bool | Names | None = None,
         implementations: Names | None = None,
         only_cpu: bool = False,
         precision: PrecisionLike | None = None,
@@ -164,6 +168,8 @@ class OpTest(SeededCase):
             max_relative_error=max_relative_error,
             atol=atol,
             exhaustive=exhaustive,
+            ties=ties,
+            in_place=in_place,
         )
         device = "cpu" if only_cpu else None
         return run(declared.plan("double gradient", options, implementations, device, precision, max_calls))
@@ -182,6 +188,7 @@ class OpTest(SeededCase):
         precision: PrecisionLike | None = None,
         ties: Ties = "any",
         order: Literal[1, 2] = 1,
+        in_place: bool | Names | None = None,
         skip: Names = (),
         max_calls: int | None = None,
         **flags: object,
@@ -198,7 +205,7 @@ class OpTest(SeededCase):
         where = implementations, "cpu" if only_cpu else None, precision
         declare = partial(_with_attrs, self, "check_edges", flags)
         settings = Settings.for_edges(skip, ties, max_calls)
-        return DeclaredSweep(declare, *names, settings, order, *where, loosening).run()
+        return DeclaredSweep(declare, *names, settings, order, *where, loosening, in_place).run()
 
     @without_own_frames
     def check_sweep(

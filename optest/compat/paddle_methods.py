@@ -17,6 +17,7 @@ from optest.core.dtypes import BFLOAT16, FLOAT16, Array, DType, as_dtype, double
 from optest.core.errors import CheckError, Names
 from optest.core.op import Function
 from optest.core.options import OutputOptions, Ties, UserArrays
+from optest.core.precision import PrecisionLike
 from optest.core.result import Result
 from optest.declare.bits import declared_dtype
 from optest.declare.declaration import Declaration
@@ -39,14 +40,16 @@ def check_output_with_place(
     no_check_set: Names | None = None,
     equal_nan: bool | None = None,
     *by_position: object,
+    in_place: bool | Names | None = None,
     implementations: Names | None = None,
+    precision: PrecisionLike | None = None,
     max_calls: int | None = None,
     **flags: object,
 ) -> Result:
     """``check_output`` for the implementations on ``place``."""
     declared = _declaration(self, check_output_with_place, by_position, flags)
     options = declared.output_options(atol, rtol, no_check_set, equal_nan)
-    plan = declared.plan("output", options, implementations, device_of(place), max_calls=max_calls)
+    plan = declared.plan("output", options, implementations, device_of(place), precision, max_calls, in_place)
     return run(with_updated_arguments(plan))
 
 
@@ -58,7 +61,7 @@ def check_grad_with_place(
     output_names: Names | None,
     no_grad_set: Names | None = None,
     numeric_grad_delta: float | None = None,
-    in_place: bool | None = None,
+    in_place: bool | Names | None = None,
     max_relative_error: float | None = None,
     user_defined_grads: UserArrays | None = None,
     user_defined_grad_outputs: UserArrays | None = None,
@@ -66,6 +69,7 @@ def check_grad_with_place(
     exhaustive: bool = False,
     ties: Ties = "any",
     implementations: Names | None = None,
+    precision: PrecisionLike | None = None,
     max_calls: int | None = None,
     **flags: object,
 ) -> Result:
@@ -79,7 +83,7 @@ def check_grad_with_place(
         exhaustive=exhaustive,
         ties=ties,
     )
-    return run(declared.plan("gradient", options, implementations, device_of(place), max_calls=max_calls))
+    return run(declared.plan("gradient", options, implementations, device_of(place), precision, max_calls))
 
 
 @without_own_frames
@@ -111,10 +115,15 @@ def check_output_with_place_customized(
 
 @without_own_frames
 def check_inplace_output_with_place(
-    self: TestCase, place: object, no_check_set: Names | None = None, inplace_atol: float | None = None
+    self: TestCase,
+    place: object,
+    no_check_set: Names | None = None,
+    inplace_atol: float | None = None,
+    *,
+    precision: PrecisionLike | None = None,
 ) -> Result:
     """There is no separate in-place pass here, so this checks the output."""
-    return check_output_with_place(self, place, inplace_atol, no_check_set=no_check_set)
+    return check_output_with_place(self, place, inplace_atol, no_check_set=no_check_set, precision=precision)
 
 
 def np_dtype_to_base_dtype(input: Any) -> Any:

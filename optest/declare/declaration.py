@@ -127,11 +127,15 @@ class Declaration:
         device: str | None = None,
         precision: PrecisionLike | None = None,
         max_calls: int | None = None,
+        in_place: bool | Names | None = None,
     ) -> Plan:
         require_count("max_calls", max_calls)
         call = self.call
         chosen = None if implementations is None else tuple(name_list(implementations, "implementations"))
-        selection = replace(self.selection, names=chosen, precision=read_precision(precision))
+        allowed = call.overwritable(read_in_place(in_place))
+        selection = replace(
+            self.selection, names=chosen, precision=read_precision(precision), in_place=allowed
+        )
         if device:
             selection = replace(selection, devices=lambda: [device])
         elif check == "comparison":  # it is across devices

@@ -13,7 +13,7 @@ from optest.composite import rule_kernel
 from optest.core.call import Call
 from optest.core.dtypes import DType
 from optest.core.errors import unknown
-from optest.core.kernel import Kernel, refusal
+from optest.core.kernel import InPlace, Kernel, refusal
 from optest.core.op import OWN_KERNEL, PYTHON_API, RULE, RuleKind
 from optest.core.plan import Plan
 from optest.core.precision import Precision
@@ -39,6 +39,7 @@ class Selection:
     rule_kind: RuleKind | None = None  # None for whichever the op has
     python_api: Api | None = None
     precision: Precision | None = None  # the check's, which goes before an implementation's own
+    in_place: InPlace = False  # the check's, which adds to an implementation's own
 
 
 def own_kernel(call: Call) -> Kernel:
@@ -93,10 +94,18 @@ def with_kernels(plan: Plan, call: Call, selection: Selection) -> Plan:
         weaknesses.append(f"no kernel ran on {device}: {which} stood in for it")
     if not ready:
         raise ValueError(nothing_ran(op.name, not_run))
-    made = (candidate.make() for candidate in ready)
-    kernels = tuple(replace(k, precision=selection.precision) if selection.precision else k for k in made)
+    kernels = tuple(_as_selected(candidate.make(), selection) for candidate in ready)
     noted = (*plan.weaknesses, *weaknesses)
     return replace(plan, kernels=kernels, own=own, rule_alone=only_rule, not_run=not_run, weaknesses=noted)
+
+
+def _as_selected(kernel: Kernel, selection: Selection) -> Kernel:
+    """With what the check says of all its kernels."""
+    own, added = kernel.in_place, selection.in_place
+    if isinstance(own, frozenset) and isinstance(added, frozenset):
+        added |= own
+    in_place = own is True or added or own
+    return replace(kernel, precision=selection.precision or kernel.precision, in_place=in_place)
 
 
 class _Candidate(NamedTuple):

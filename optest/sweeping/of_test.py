@@ -145,7 +145,6 @@ class DeclaredSweep:
         options = declared.grad_options(
             inputs,
             self.output_names,
-            in_place=self.in_place,
             max_relative_error=self.loosening.max_relative_error,
             atol=self.loosening.atol,
             ties=self.settings.ties,
@@ -157,7 +156,7 @@ class DeclaredSweep:
 
     def _plan(self, declared: Declaration, check: CheckName, options: OutputOptions | GradOptions) -> Plan:
         where = self.implementations, self.device, self.precision
-        return declared.plan(check, options, *where, self.settings.max_calls)
+        return declared.plan(check, options, *where, self.settings.max_calls, self.in_place)
 
 
 def _gives_floats(kernel: Kernel, sample: Sample) -> bool:

@@ -1,5 +1,7 @@
 """What an op, an implementation or a check says that a kernel may overwrite."""
 
+from functools import partial
+
 import numpy as np
 from parameterized import parameterized
 
@@ -73,3 +75,56 @@ class TestDeclared(Case):
         self.use(square, in_place=["dout"])
         self.python_api = torch.square_
         self.assertEqual(self.check_output().status, "passed")
+
+
+class TestGivenToACheck(Case):
+    def setUp(self):
+        self.inputs, self.reference = {"X": uniform(4, 5)}, square
+
+    @parameterized.expand(
+        [
+            ("check_output", {}),
+            ("check_output_with_place", {"place": "cpu"}),
+            ("check_edges", {}),
+            ("check_sweep", {"max_cases": 10}),
+        ]
+    )
+    def test_forward(self, name, options):
+        check = partial(getattr(self, name), **options)
+        self.use(squares_in_place, consumes_dout, in_place=["dout"])
+        for allowed in (True, ["X"]):
+            self.assertEqual(check(in_place=allowed).status, "passed")
+        for allowed in (None, ["out"]):
+            with self.fails("modified its argument X"):
+                check(in_place=allowed)
+
+    def test_check_double_grad(self):
+        op = self.use(squares_in_place, square_grad())
+        op.composite_backward(lambda dout, out, x: dout * x * 2)
+        self.assertEqual(self.check_double_grad(in_place=["X"]).status, "passed")
+        with self.fails("modified its argument X"):
+            self.check_double_grad()
+
+    @needs("torch")
+    def test_a_cotangent_at_second_order(self):
+        import torch
+
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x * x
+
+            @staticmethod
+            def backward(ctx, dout):
+                return dout.mul_(2) * ctx.saved_tensors[0]
+
+        self.use_square().implementation(framework="torch")(lambda x: Square.apply(x))
+        for allowed in (True, ["dout"]):
+            self.assertEqual(self.check_double_grad(in_place=allowed).status, "passed")
+        with self.fails("modified its argument dout"):
+            self.check_double_grad()
+
+    def test_compare_grad_needs_none(self):
+        self.use_square().implementation("other")(squares_in_place).backward(consumes_dout)
+        self.assertEqual(self.compare_grad().status, "passed")
