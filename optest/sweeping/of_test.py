@@ -9,6 +9,7 @@ from typing import Any
 
 from optest.backends.adapter import tidied
 from optest.checks.modes import has_mode, missing
+from optest.checks.omissions import with_omissions
 from optest.core.dtypes import is_floating
 from optest.core.errors import Names
 from optest.core.kernel import Kernel, Sample, slot_of
@@ -16,10 +17,11 @@ from optest.core.op import OWN_KERNEL
 from optest.core.options import GradOptions, Loosening, OutputOptions, require_order
 from optest.core.plan import Plan
 from optest.core.precision import PrecisionLike
-from optest.core.result import CheckName, Result
+from optest.core.result import CheckName, Result, extended
 from optest.core.runner import Runner
 from optest.declare import names
 from optest.declare.declaration import Declaration
+from optest.declare.updated import with_updated_arguments
 from optest.ops import BUILTINS
 from optest.run import checked, verdict
 from optest.sweeping.domain import between_guards
@@ -66,7 +68,13 @@ class DeclaredSweep:
             is_named = self.inputs_to_check is not None or self.no_grad_set or self.settings.is_edges
             varied = self._inputs(declared) if is_named else ()
             subject = Subject(Space() if self.settings.is_edges else space, draft, is_own_definition, varied)
-            results.append(sweep_kernel(subject, self.settings)[0])
+            result = sweep_kernel(subject, self.settings)[0]
+            if self.settings.is_edges and result.inputs:
+                # Edges drop the ordinary case's weaknesses as its data's, but these are the kernel's.
+                result = with_omissions(self._gradient_plan(declared, varied, kernel), result, kernel)
+                (updating,) = with_updated_arguments(replace(whole, kernels=(kernel,))).kernels
+                result = result if result.failure else extended(result, weaknesses=updating.caveats)
+            results.append(result)
         return verdict(replace(whole, check=results[0].check), results)
 
     def _able(self, declared: Declaration) -> Plan:
@@ -102,7 +110,8 @@ class DeclaredSweep:
             # A backward rule runs the op's own forward, so its outputs show nothing new.
             if not (kernel.borrows_forward and has_gradient):
                 found.insert(0, self._output_plan(declared, has_gradient=has_gradient))
-            return [replace(plan, kernels=(kernel,), own=plan.own and own, not_run=()) for plan in found]
+            found = [replace(plan, kernels=(kernel,), own=plan.own and own, not_run=()) for plan in found]
+            return [with_updated_arguments(plan) if plan.check == "output" else plan for plan in found]
 
         return Draft(declared.call.sample, whole.reference or own or kernel, plans, declared.call.attrs)
 
@@ -112,7 +121,7 @@ class DeclaredSweep:
         return names.floating_inputs(declared.call, self.no_grad_set)
 
     def _output_plan(self, declared: Declaration, *, has_gradient: bool) -> Plan:
-        call, skipped = declared.call, list[str]()
+        call, skipped, wanted = declared.call, list[str](), tuple[str, ...]()
         if self.output_names is not None:
             wanted = names.output_names(call, self.output_names, "output_names")
             every = (
@@ -121,7 +130,7 @@ class DeclaredSweep:
             skipped = [name for name in every if not any(name in (w, slot_of(w)) for w in wanted)]
         options = OutputOptions(skipped=frozenset(skipped), equal_nan=True)
         if not has_gradient:  # then the test's own outputs may be all that there is to compare with
-            options = declared.output_options(None, None, skipped, True)
+            options = replace(declared.output_options(None, None, skipped, True), named=wanted)
         options = replace(options, loosening=self.loosening, needs_formula=not has_gradient)
         plan = self._plan(declared, "output", options)
         if self.order == 2:  # a composite rule is then among the implementations
@@ -136,7 +145,6 @@ class DeclaredSweep:
         options = declared.grad_options(
             inputs,
             self.output_names,
-            in_place=self.in_place,
             max_relative_error=self.loosening.max_relative_error,
             atol=self.loosening.atol,
             ties=self.settings.ties,
@@ -148,7 +156,7 @@ class DeclaredSweep:
 
     def _plan(self, declared: Declaration, check: CheckName, options: OutputOptions | GradOptions) -> Plan:
         where = self.implementations, self.device, self.precision
-        return declared.plan(check, options, *where, self.settings.max_calls)
+        return declared.plan(check, options, *where, self.settings.max_calls, self.in_place)
 
 
 def _gives_floats(kernel: Kernel, sample: Sample) -> bool:
