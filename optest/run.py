@@ -19,7 +19,7 @@ from optest.checks.gradient import check_gradient
 from optest.checks.gradient_values import Reference
 from optest.checks.lacked_dtype import lacked_dtype
 from optest.checks.modes import check_modes, further_modes, has_mode, missing
-from optest.checks.omissions import with_omissions
+from optest.checks.omissions import with_lone_outputs, with_omissions
 from optest.checks.output import check_output
 from optest.checks.second_order import check_second_order
 from optest.core.allowances import Allowances
@@ -64,7 +64,8 @@ def checked(plan: Plan, budget: Budget | None = None) -> tuple[Plan, list[Result
 
     def check(plan: Plan) -> tuple[Plan, list[Result]]:
         plan = _for_outputs(plan) if plan.check == "output" else _for_gradients(plan)
-        return plan, list((_pairs if plan.check == "comparison" else _each_kernel)(plan, meter))
+        results = list((_pairs if plan.check == "comparison" else _each_kernel)(plan, meter))
+        return plan, with_lone_outputs(plan, results)
 
     return with_able_kernels(plan, check, meter)[1]
 

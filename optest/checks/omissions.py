@@ -20,6 +20,22 @@ def with_omissions(plan: Plan, result: Result, *kernels: Kernel) -> Result:
     return extended(result, weaknesses=[*_omitted_outputs(plan, result, kernels), *parameters])
 
 
+def with_lone_outputs(plan: Plan, results: list[Result]) -> list[Result]:
+    """With no reference, the first kernel's formula is checked only in outputs that another gives."""
+    (first, *peers), options = results, plan.options
+    if not (peers and isinstance(options, OutputOptions) and options.needs_formula):
+        return results
+    if plan.is_builtin or plan.reference or options.expected or any(result.failure for result in results):
+        return results
+    if plan.own and plan.own.name != first.implementation:  # then each was compared with that
+        return results
+    given = {name for peer in peers for name in peer.outputs}
+    if not (lone := ", ".join(name for name in first.outputs if name not in given)):
+        return results
+    advice = "give the test `outputs` or a `reference`, or list it in no_check_set"
+    return [extended(first, weaknesses=[f"no other implementation gives {lone}; {advice}"]), *peers]
+
+
 def is_python_api(kernel: Kernel) -> bool:
     """On any device."""
     return kernel.name.partition(":")[0] == PYTHON_API

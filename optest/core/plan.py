@@ -44,6 +44,7 @@ class Plan:
     may_be_masked: bool = True  # false where very low values are known to be data, and no mask's fill
     not_run: tuple[tuple[str, str], ...] = ()  # each implementation's name, and the reason
     weaknesses: tuple[str, ...] = ()  # of the declaration itself
+    is_builtin: bool = False  # the op is, and so its own kernel needs no check
     max_calls: int | None = None  # the user's, for each kernel
     spent: int = 0  # the calls that it took to make the plan
     follow_up: FollowUp | None = None

@@ -29,6 +29,7 @@ from optest.declare.misspelt import attributes_of, misspelt
 from optest.declare.references import declared_reference
 from optest.declare.registry import get_op
 from optest.declare.seeded_case import origin_of, seed_of
+from optest.ops import is_builtin
 
 __unittest = True
 
@@ -154,6 +155,7 @@ class Declaration:
             forward_rule=partial(rule_kernel, call, "comp") if self.op.forward_rule else None,
             weaknesses=(*self.weaknesses, *misspelt(self.attributes, call, reads_outputs=check == "output")),
             max_calls=max_calls,
+            is_builtin=is_builtin(self.op),
         )
         return with_kernels(plan, call, selection)
 

@@ -22,7 +22,7 @@ from optest.core.runner import Runner
 from optest.declare import names
 from optest.declare.declaration import Declaration
 from optest.declare.updated import with_updated_arguments
-from optest.ops import BUILTINS
+from optest.ops import is_builtin
 from optest.run import checked, verdict
 from optest.sweeping.domain import between_guards
 from optest.sweeping.resampling import resampled_space
@@ -63,7 +63,7 @@ class DeclaredSweep:
             trusts_own = not any(r.failure and r.implementation == OWN_KERNEL for r in results)
             space, draft = resampled_space(partial(self._draft, kernel.name, trusts_own), sizes, listed)
             # A built-in op raises only where its arguments are wrong.
-            is_standard = kernel.name != OWN_KERNEL or BUILTINS.get(declared.op.name) is declared.op
+            is_standard = kernel.name != OWN_KERNEL or is_builtin(declared.op)
             is_own_definition = not (whole.reference or (whole.own and trusts_own and is_standard))
             is_named = self.inputs_to_check is not None or self.no_grad_set or self.settings.is_edges
             varied = self._inputs(declared) if is_named else ()

@@ -46,6 +46,15 @@ class TestOmittedOutputs(Case):
         ]
         self.assertEqual(said, [["short"], []])
 
+    def test_an_output_that_only_the_ops_own_kernel_gives(self):
+        self.attach_short()
+        self.outputs = None
+        with self.assertWarnsRegex(WeakCheckWarning, "no other implementation gives B"):
+            self.check_output(implementations=["numpy", "short"])
+        self.check_output(implementations=["numpy", "short"], no_check_set=["B"])
+        self.check_output(implementations=["whole", "short"])
+        self.check_output()
+
     def test_not_named(self):
         self.attach_short()
         self.assertEqual(self.check_grad().status, "passed")
