@@ -24,18 +24,8 @@ _START = "optest-start"
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("optest").addoption
     add("--optest-html", metavar="FILE", help="write the table and the failures as one self-contained page")
-    add(
-        "--optest-seed",
-        type=int,
-        metavar="N",
-        help="seed the tests' data, as OPTEST_SEED=N does",
-    )
-    add(
-        "--optest-seeds",
-        type=int,
-        metavar="N",
-        help="run under N seeds, and name the flaky tests",
-    )
+    add("--optest-seed", type=int, metavar="N", help="seed the tests' data, as OPTEST_SEED=N does")
+    add("--optest-seeds", type=int, metavar="N", help="run under N seeds, and name the flaky tests")
     add("--optest-strict", action="store_true", help="fail a weak check, as OPTEST_STRICT=1 does")
     # For the process that runs a further one of --optest-seeds: that seed, and the file to report to.
     add("--optest-further-seed", type=int, help=argparse.SUPPRESS)
