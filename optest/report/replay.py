@@ -84,7 +84,8 @@ def command(
     if on_path:
         folders = dict.fromkeys([on_path, *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
         settings["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    return command_line(settings, arguments)
+    as_script = list(arguments[:2]) == ["-m", "pytest"] and whereabouts.is_pytest_script()
+    return command_line(settings, arguments, as_script=as_script)
 
 
 def _unittest() -> Launch:

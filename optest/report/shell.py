@@ -13,8 +13,11 @@ _UNQUOTABLE = re.compile(r"""["%!$`\u201c-\u201e]|\\$|~(?=[0-9A-F]{2})""")
 _PLAIN = re.compile(r"-[\w-]+|[\w.][\w./:=-]*", re.ASCII)
 
 
-def command_line(settings: Mapping[str, str], arguments: Sequence[str]) -> str:
-    """Windows's shells share no way to set a variable, so there ``optest replay`` sets them."""
+def command_line(settings: Mapping[str, str], arguments: Sequence[str], *, as_script: bool = False) -> str:
+    """Windows's shells share no way to set a variable, so there ``optest replay`` sets them.
+
+    With ``as_script``, the module after ``-m`` is run by its script, which keeps the folder off the path.
+    """
     words = [*(f"{name}={value}" for name, value in settings.items()), *arguments]
     if sys.platform == "win32" or os.name == "nt":
         words = [word if _PLAIN.fullmatch(word) else f'"{word}"' for word in map(_escaped, words)]
@@ -22,11 +25,7 @@ def command_line(settings: Mapping[str, str], arguments: Sequence[str]) -> str:
         words = [shlex.quote(_escaped(word)) for word in words]
     else:
         assigned = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
-        # Unlike `python -m pytest`, the script leaves the current folder off the path.
-        is_script = (
-            list(arguments[:2]) == ["-m", "pytest"] and os.path.basename("".join(sys.argv[:1])) == "pytest"
-        )
-        return " ".join([*assigned, shlex.join(arguments[1:] if is_script else ["python", *arguments])])
+        return " ".join([*assigned, shlex.join(arguments[1:] if as_script else ["python", *arguments])])
     return " ".join(["python -m optest replay", *words])
 
 

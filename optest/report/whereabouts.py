@@ -22,6 +22,12 @@ def pytest_item() -> Any:
     return next(_locals("_pytest.runner", "call_and_report", "item"), None)
 
 
+def is_pytest_script() -> bool:
+    """Whether the user typed ``pytest``. An xdist worker is told its controller's command."""
+    worker = getattr(item.config, "workerinput", {}) if (item := pytest_item()) else {}
+    return os.path.basename("".join(worker.get("mainargv", sys.argv)[:1])) == "pytest"
+
+
 def unittest_case() -> unittest.TestCase | None:
     """The test that is running, or whose class or module is being set up."""
     tests = [*_locals("unittest.case", "run", "self"), *_locals("unittest.suite", "run", "test")]

@@ -223,6 +223,11 @@ class TestOptions(PluginTest):
         (self.folder / "conftest.py").write_text(conftest)
         self.assertRegex(self.pytest("--backend=fast -x", code=1), r"OPTEST_SEED=0 python .* --backend=fast")
 
+    def test_a_workers_replay_line_keeps_the_script(self):
+        self.write("test_a.py", FUNCTIONS)
+        text = self.python(Path(sys.executable).with_name("pytest"), "-n", "1", code=1).stdout
+        self.assertIn("OPTEST_SEED=0 pytest 'test_a.py::test_halve[float16-50]'", text)
+
     def test_a_bad_seed_is_the_tests_failure(self):
         self.write("test_a.py", RIGHT)
         self.assertRegex(self.pytest(code=1, OPTEST_SEED="abc"), r"whole number(?s:.*)2 failed")
