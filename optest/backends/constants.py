@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from optest.core.dtypes import KNOWN, Array
 from optest.core.errors import ContractError
 from optest.core.memory import MemoryLayout, is_misaligned
 from optest.numerics.guards import breach, guarded
+from optest.numerics.layouts import same_bits
 
 __unittest = True
 
@@ -31,6 +32,16 @@ class Constants:
                     copy.flags.writeable = value.flags.writeable
                     made[id(value)] = copy if type(value) is np.ndarray else in_class_of(value, copy)
                 self.copies[path] = made[id(value)]
+
+    def written(self, returned: Iterable[Any]) -> list[str]:
+        """Those that a function has changed, and that are not among what it ``returned``."""
+        arrays = [value for value in returned if isinstance(value, np.ndarray)]
+        return [
+            path
+            for path, copy in self._guarded.items()
+            if not same_bits(copy, np.asarray(self.leaves[path]))
+            and not any(np.may_share_memory(copy, array) for array in arrays)
+        ]
 
     def check_guards(self, writer: str) -> None:
         for path, array in self._guarded.items():

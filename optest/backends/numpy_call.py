@@ -83,6 +83,7 @@ def numpy_kernel(
     count, slots, given = len(arguments.positional), _slots(arguments), _given(arguments, inputs)
     fill = arguments.filler({path: path for path in given})
     nest: list[trees.Build] = []  # how forward nests its outputs
+    unseen: list[str] = []  # the constants in which a reference leaves a result
 
     def run_forward(named: Arrays, draw: int = 0) -> Arrays:
         with rewound(arguments.generators):
@@ -96,11 +97,18 @@ def numpy_kernel(
                 raise ContractError(other_framework(home_of(type(leaves[path])), "numpy"))
         if not nest:
             nest.append(trees.template(returned, arguments.out, {name: name for name in outputs}))
+            unseen.extend(arguments.constants.written(outputs.values()) if fn is not arguments.fn else ())
         if is_compared:
             outputs = {path: value for path, value in leaves.items() if isinstance(value, kinds | int)}
         return {name: np.asanyarray(value) for name, value in outputs.items()}
 
+    def weaknesses() -> list[str]:
+        advice = "pass it among args to compare that too, or else let the reference work on a copy"
+        return [f"the reference writes into {path}, which was not compared; {advice}" for path in unseen]
+
     kernel = Kernel(name, run_forward, None, may_omit=True, reseeded=lambda n: partial(run_forward, draw=n))
+    if name != OWN_KERNEL:  # a reference, whose inputs' classes are the kernel's concern
+        return replace(in_classes(kernel, given), weaknesses=weaknesses)
     if backward is None:
         return in_classes(kernel, given)
     defaults = {n: value for n, value in Parameters.of(fn, count).attrs.items() if value is not REQUIRED}

@@ -16,10 +16,11 @@ from optest.numerics.layouts import same_bits
 __unittest = True
 
 
-def updated_by(kernel: Kernel, inputs: Arrays) -> set[str]:
+def updated_by(kernel: Kernel, inputs: Arrays) -> Arrays:
+    """The new values of the inputs that it changes."""
     handed = all_guarded(inputs, kernel.layouts)
     kernel.forward(dict(handed))
-    return {name for name, array in inputs.items() if not same_bits(array, handed[name])}
+    return {name: handed[name] for name, array in inputs.items() if not same_bits(array, handed[name])}
 
 
 def with_updates(kernel: Kernel, names: Collection[str]) -> Kernel:

@@ -221,8 +221,8 @@ class Contract:
         return tensor_words(str(name), self.direction == "backward")
 
     def may_overwrite(self, name: str) -> bool:
-        declared, name = (self.in_place, self.runner.kernel.in_place), _as_declared(name)
-        return any(name in names if isinstance(names, frozenset) else names for names in declared)
+        declared, known_as = (self.in_place, self.runner.kernel.in_place), {name, _as_declared(name)}
+        return any(known_as & names if isinstance(names, frozenset) else names for names in declared)
 
     def _overwritten(self, group: str, name: str, before: Array, after: Array) -> Failure:
         what, allowed = _argument(group, name), [_as_declared(group or name)]

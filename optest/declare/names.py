@@ -7,6 +7,7 @@ from typing import Any
 from optest.core import dtypes
 from optest.core.call import Call
 from optest.core.errors import name_list, unknown
+from optest.core.kernel import slot_of
 
 
 def input_names(call: Call, names: Any, what: str) -> tuple[str, ...]:
@@ -60,7 +61,7 @@ def output_names(call: Call, names: Any, what: str) -> tuple[str, ...]:
     found: list[str] = []
     for given in name_list(names, what):
         name = given if given in inner or given in slots else call.op.aliases.get(given, given)
-        if name not in inner and name.partition("[")[0] not in slots:
+        if name not in inner and slot_of(name) not in slots:
             raise ValueError(unknown("output", given, [*slots, *inner], f"of op {call.op.name!r} in {what}"))
         found += call.output_names.get(name, (name,))
     return tuple(dict.fromkeys(found))

@@ -56,10 +56,11 @@ def bind_pair(
         if call
         else numpy_kernel("reference", arguments, reference, None, bound.inputs, is_compared=True)
     )
-    changed = _updated(theirs, bound.inputs, reference, framework)
-    named = in_place if isinstance(in_place, frozenset) else frozenset()
-    weaknesses = list(_unchecked_state(call, bound, changed, in_place))
-    for name in left_alone(bound.kernel, bound.inputs, changed - bound.held - named):
+    updates = _updated(theirs, bound.inputs, reference, framework)
+    changed, named = set(updates), in_place if isinstance(in_place, frozenset) else frozenset()
+    weaknesses = list(_unchecked_state(call, bound, changed, in_place) if call else theirs.weaknesses())
+    unsure = {name: updates[name] for name in changed - bound.held - named}
+    for name in left_alone(bound.kernel, bound.inputs, unsure):
         changed.remove(name)
         weaknesses.append(only_the_reference(name, f"pass in_place={[name]}"))
     if changed:
@@ -115,17 +116,17 @@ def _unchecked_state(
             yield f"the kernel overwrites {name}, and the reference does not; {advice}"
 
 
-def _updated(kernel: Kernel, inputs: Arrays, reference: Function, framework: str) -> set[str]:
+def _updated(kernel: Kernel, inputs: Arrays, reference: Function, framework: str) -> Arrays:
     try:
         return updated_by_reference(kernel, inputs)
     except ContractError:
-        return set()
+        return {}
     except Exception as error:  # the check will try other dtypes, and report it if none runs
         if is_fatal(error):
             raise
         if (home := framework_of(reference, guess=False)) not in (None, "numpy", framework):
             raise TypeError(f"reference: {other_framework(home, framework)}") from error
-        return set()
+        return {}
 
 
 def _of_op(op: Op, arguments: Arguments, names: Mapping[str, str], inputs: Arrays) -> Kernel:

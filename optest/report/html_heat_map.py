@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from optest.core.dtypes import Array
+from optest.core.kernel import tensor_words
 from optest.core.op import OWN_KERNEL
 from optest.core.result import Result
 
@@ -46,7 +47,7 @@ def heat_map(result: Result, errors: Array) -> HeatMap | None:
     which = "" if result.implementation == OWN_KERNEL else f" ({result.implementation})"
     # A failed ``compare`` lists no inputs.
     is_gradient = failure.kind in ("formula", "precision") or failure.tensor in result.inputs
-    tensor = f"the gradient of {failure.tensor}" if is_gradient else failure.tensor
+    tensor = tensor_words(str(failure.tensor), is_gradient)
     return pooled(f"Absolute error of {tensor}{which}", errors, failure.allowed or 0)
 
 

@@ -58,6 +58,11 @@ class TestDeclared(Case):
         with self.fails("modified its argument a"):
             self.check_output()
 
+    def test_a_slot_that_is_named_as_a_gradient(self):
+        self.inputs = {"Out@GRAD": uniform(4, 5)}
+        self.use(squares_in_place, inputs=["Out@GRAD"], in_place=["Out@GRAD"])
+        self.assertEqual(self.check_output().status, "passed")
+
     def test_a_misspelt_name(self):
         self.use(square, in_place=["dot"])
         with self.assertRaisesRegex(ValueError, "'dot'.*'dout'"):

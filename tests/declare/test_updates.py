@@ -3,6 +3,7 @@
 import numpy as np
 from parameterized import parameterized
 
+from optest import compare
 from tests.support.cases import FLOATS, Case, statuses, uniform
 from tests.support.markers import needs
 
@@ -47,6 +48,30 @@ class TestUpdates(Case):
         self.declare(lambda x, mean: 2 * x, in_place=["Mean"])
         with self.fails(r"Mean \(updated\)"):
             self.check_output()
+
+    def test_an_implementation_that_neither_declares_nor_makes_the_update(self):
+        self.declare(step(), in_place=["Mean"]).implementation("pure")(lambda x, mean: 2 * x)
+        for chosen in (None, "pure"):
+            with self.weak("the reference overwrites Mean, and the kernel does not"):
+                self.assertEqual(statuses(self.check_output(implementations=chosen))["pure"], "weak")
+
+    def test_an_update_that_the_dtype_rounds_away(self):
+        self.dtype, self.reference = "float16", step(1e-6)
+        self.declare(step(1e-6))
+        self.assertEqual(self.check_output().status, "passed")
+        self.declare(step())
+        with self.fails(r"Mean \(updated\)"):
+            self.check_output()
+
+    def test_a_result_in_a_keyword_is_not_passed_in_silence(self):
+        def scale(by):
+            return lambda x, out: (np.multiply(x, by, out=out), 0)[1]  # a status, as from C
+
+        x = uniform(4, 5)
+        with self.weak("the reference writes into out, which was not compared"):
+            self.assertEqual(len(compare(scale(3), scale(2), x, {"out": np.zeros_like(x)}).weaknesses), 1)
+        with self.fails(r"out \(updated\)"):
+            compare(scale(3), scale(2), (x, np.zeros_like(x)))
 
     def test_scratch_space_of_the_kernel_alone(self):
         self.declare(step())
