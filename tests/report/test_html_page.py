@@ -92,7 +92,7 @@ class TestErrors(unittest.TestCase):
 
     def test_a_wrong_gradient_is_named_as_one(self):
         backward = lambda dout, out, x: dout * out * np.float32(1.01)
-        report, result = report_of(compare, np.exp, np.exp, self.x, backward=backward)
+        report, result = report_of(compare, lambda x: np.exp(x), np.exp, self.x, backward=backward)
         self.assertIn("x@GRAD wrong 1.0e-02", Page(report).text)
         self.assertIn("the gradient of x", heat_map(result, np.ones(2)).title)
 
