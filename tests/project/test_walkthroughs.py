@@ -10,6 +10,7 @@ import unittest
 from pathlib import Path
 
 from tests.project.test_docs import BLOCK, ROOT, TUTORIAL
+from tests.support.cases import clean_environment
 from tests.support.markers import slow
 
 # Digits and checksums may vary with NumPy's version. In these lines they may not.
@@ -47,8 +48,8 @@ class Reader(unittest.TestCase):
     def type(self, command):
         words = shlex.split(command)
         at = words.index("python")
-        environment = {k: v for k, v in os.environ.items() if not k.startswith(("OPTEST_", "PYTEST_"))}
-        environment.update((word.split("=", 1) for word in words[:at]), PYTHONPATH=str(ROOT))
+        environment = clean_environment()
+        environment.update(word.split("=", 1) for word in words[:at])
         # -B: an edit may leave a file's size and time as they were, and the cached bytecode would then run.
         arguments = [sys.executable, "-B", *words[at + 1 :]]
         return subprocess.run(arguments, cwd=self.folder, env=environment, capture_output=True, text=True)

@@ -144,7 +144,9 @@ class TestInert(PluginTest):
 
     def test_a_program_may_import_optest_and_then_start_pytest(self):
         self.write("test_a.py", RIGHT)
-        code = "import optest, os, pytest; print(pytest.main(['-W', 'error', '--optest-seed=3']), os.environ)"
+        code = (
+            "import optest, os, pytest; print(int(pytest.main(['-Werror', '--optest-seed=3'])), os.environ)"
+        )
         text = self.python("-c", code, code=0).stdout
         self.assertRegex(text, r"optest: seed 3(?s:.*)\n0 environ")
         self.assertNotIn("OPTEST_SEED", text)

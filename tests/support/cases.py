@@ -23,9 +23,10 @@ _numbers = itertools.count()
 
 def clean_environment():
     """The environment without optest's settings, in which a subprocess imports this optest."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("OPTEST_", "PYTEST_"))}
-    # Tests read the output, which Python 3.14 colours where FORCE_COLOR is set.
-    return {**kept, "PYTHON_COLORS": "0", "PYTHONPATH": str(Path(optest.__file__).parents[1])}
+    # Tests read the output, which pytest and Python 3.14 colour where these say so.
+    dropped = ("OPTEST_", "PYTEST_", "FORCE_COLOR", "PY_COLORS", "PYTHON_COLORS")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    return {**kept, "PYTHONPATH": str(Path(optest.__file__).parents[1])}
 
 
 class Case(OpTest):
