@@ -29,7 +29,8 @@ class Reader:
 
     def take(self, topic: Topic, value: Any) -> None:
         if topic == "collected":
-            self.ledger.take(Loaded(tuple(map(self._listed, value)), {}))
+            if self.ledger.listed is None:  # each xdist worker lists the same tests
+                self.ledger.take(Loaded(tuple(map(self._listed, value)), {}))
         elif topic == "started":
             self.running.setdefault(value, [])
         elif topic == "stopped":
